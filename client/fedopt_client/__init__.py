@@ -1,0 +1,1 @@
+"""The deployment client: connects, retries and keeps its state on disk."""

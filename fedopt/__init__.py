@@ -1,0 +1,24 @@
+"""Federated learning on torch. `fedopt.simulate` is the way in."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that `fedopt --help` does not wait for torch.
+_HOMES = {
+    "simulate": "fedopt.simulation",
+    "Result": "fedopt.runs.session",
+    "Algorithm": "fedopt.algorithms.base",
+    "Aggregator": "fedopt.aggregators.base",
+    "Optimizer": "fedopt.optim.base",
+    "FedoptError": "fedopt.errors",
+    "InputError": "fedopt.errors",
+    "RunError": "fedopt.errors",
+    "SettingsError": "fedopt.errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedopt' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Aggregators: a round's updates in, one out."""

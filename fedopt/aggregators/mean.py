@@ -1,0 +1,60 @@
+"""Means, which stream: memory does not grow with the cohort."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import Tensor
+
+from fedopt.aggregators.base import Aggregate, Aggregation, Aggregator
+from fedopt.messages import Tensors, Updates, weighted_sum
+
+if TYPE_CHECKING:
+    from fedopt.problem import Problem
+
+
+class Mean(Aggregator, name="mean"):
+    """The mean weighted by example counts."""
+
+    summable: ClassVar[bool] = True
+
+    def start(self, problem: Problem) -> Aggregation:
+        return RunningMean(weighted=True)
+
+
+class PlainMean(Aggregator, name="plain-mean"):
+    """The mean with every client counting the same."""
+
+    def start(self, problem: Problem) -> Aggregation:
+        return RunningMean(weighted=False)
+
+
+class RunningMean:
+    def __init__(self, weighted: bool) -> None:
+        self._weighted = weighted
+        self._sums: Tensors = {}
+        self._clients: list[int] = []
+        self._examples: list[Tensor] = []
+
+    def _weights(self, examples: Tensor) -> Tensor:
+        return examples if self._weighted else torch.ones_like(examples)
+
+    def add(self, updates: Updates) -> None:
+        weights = torch.ones(1) if updates.summed else self._weights(updates.examples)
+        for name, rows in updates.tensors.items():
+            if name not in self._sums:
+                self._sums[name] = weighted_sum(rows, weights)
+            elif len(rows) == 1:
+                self._sums[name].add_(rows[0], alpha=float(weights))
+            else:
+                self._sums[name].add_(weighted_sum(rows, weights))
+        self._clients += updates.clients
+        self._examples.append(updates.examples)
+
+    def finish(self) -> Aggregate:
+        examples = torch.cat(self._examples)
+        weights = self._weights(examples).double()
+        total = float(weights.sum())
+        means = {name: summed.div_(total) for name, summed in self._sums.items()}
+        return Aggregate(means, self._clients, examples, weights / total)

@@ -1,0 +1,26 @@
+"""Gradients in place of local steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from fedopt.algorithms.base import Algorithm
+from fedopt.messages import Tensors
+
+if TYPE_CHECKING:
+    from fedopt.local.work import LocalWork
+
+
+class FedSGD(Algorithm, name="fedsgd"):
+    """Clients send their full gradient, summed over batches; the step size is `server.optimizer.lr`."""
+
+    def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"client": {"batch_size": 1024}, "server": {"optimizer": {"name": "sgd", "lr": 0.1}}}
+
+    @property
+    def summable(self) -> bool:
+        return True
+
+    def client_update(self, work: LocalWork) -> Tensors:
+        return {"delta": work.full_gradient()}

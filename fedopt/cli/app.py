@@ -1,0 +1,46 @@
+"""The command group, and the arguments that several commands share."""
+
+import itertools
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedopt.errors import SettingsError
+
+app = typer.Typer(
+    help="Federated learning on torch: simulate, study and deploy from one config.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG] [KEY=VALUE ...]", help="A YAML file, then overrides by dotted path."),
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs/.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Carry on with the run in --out, or start it.")]
+
+
+def run_folder(out: Path | None, resume: bool) -> Path:
+    if out is not None:
+        return out
+    if resume:
+        raise SettingsError("--resume needs --out, the folder of the run")
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs", name)).exists())
+
+
+def run_settings(words: list[str] | None, out: Path, resume: bool) -> dict[str, object]:
+    """`--resume` with no settings, or only `rounds=`, takes the run's own."""
+    from fedopt.config.files import read_arguments
+
+    words, saved = words or [], out / "config.yaml"
+    if resume and saved.exists() and all(word.startswith("rounds=") for word in words):
+        words = [str(saved), *words]
+    return read_arguments(words)

@@ -1,0 +1,13 @@
+from fedopt.cli.app import Out, Resume, Words, app, run_folder, run_settings
+
+
+@app.command()
+def simulate(words: Words = None, out: Out = None, resume: Resume = False) -> None:
+    """Train with every client in this process."""
+    folder = run_folder(out, resume)
+    settings = run_settings(words, folder, resume)
+
+    from fedopt.config.resolve import resolve
+    from fedopt.simulation import run
+
+    run(resolve(settings), folder, resume, progress=True)

@@ -1,0 +1,43 @@
+"""Every setting of an experiment."""
+
+from pathlib import Path
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from fedopt.algorithms.base import Algorithm
+from fedopt.config.client import ClientSettings
+from fedopt.config.deployment import DeploymentSettings
+from fedopt.config.server import ServerSettings
+from fedopt.data.partition import Partition
+from fedopt.data.source import Source
+from fedopt.executors.base import Placement
+from fedopt.losses.base import Loss
+from fedopt.models.base import Model
+from fedopt.parts import Settings
+from fedopt.trackers.base import Tracker
+from fedopt.transforms.base import Transform
+
+
+class Config(Settings):
+    seed: NonNegativeInt = 0
+    rounds: PositiveInt = 100
+    data: Source = Field(default={}, validate_default=True)
+    partition: Partition | None = None  # None: the data's own clients if it has any, else iid
+    model: Model = Field(default={}, validate_default=True)
+    loss: Loss | None = None  # None: whatever suits the targets
+    algorithm: Algorithm = Field(default={}, validate_default=True)
+    client: ClientSettings = Field(default={}, validate_default=True)
+    server: ServerSettings = Field(default={}, validate_default=True)
+    deployment: DeploymentSettings = Field(default={}, validate_default=True)
+    evaluate_every: NonNegativeInt = 1
+    checkpoint_seconds: NonNegativeFloat = 10
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    stack: bool = True  # False: always plain autograd
+    executor: Placement = Field(default={}, validate_default=True)
+    trackers: tuple[Tracker, ...] = ()
+    plugins: tuple[Path, ...] = ()
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """What is done to each upload, in the order of encoding."""
+        return []

@@ -1,0 +1,1 @@
+"""Data: sources, partitions, and the examples that each client holds."""

@@ -1,0 +1,12 @@
+"""What every party must agree on about the data before round 1."""
+
+from typing import Any
+
+from fedopt.parts import Settings
+
+
+class Description(Settings):
+    input_shape: tuple[int, ...] = ()  # of one example; empty when there are several inputs
+    classes: tuple[str, ...] = ()  # label names by index; empty for regression
+    outputs: int = 1  # how many numbers the model should give for an example
+    encoding: dict[str, Any] = {}  # the source's own recipe for turning raw input into tensors

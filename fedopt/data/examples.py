@@ -1,0 +1,106 @@
+"""Examples, and the batches that are drawn from them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Sample(NamedTuple):
+    """Some examples. Inputs are a tensor, a tuple of positional arguments or a dict of named ones."""
+
+    inputs: Any
+    targets: Any
+    weights: Tensor | None = None
+
+    def map(self, change: Callable[[Tensor], Any]) -> Sample:
+        return Sample(*(map_tensors(change, part) for part in self))
+
+
+@dataclass(slots=True)
+class Batch:
+    """One step's examples for adjacent rows of a stack. Every tensor is `[clients, batch, ...]`."""
+
+    rows: slice
+    inputs: Any
+    targets: Any
+    weights: Tensor | None  # a client's loss is mean(weights * values); padding weighs nothing
+    sizes: np.ndarray  # each client's examples, less padding
+    seeds: np.ndarray  # for each client's dropout and the like
+
+    def client(self, row: int) -> Sample:
+        return Sample(self.inputs, self.targets, self.weights).map(lambda tensor: tensor[row])
+
+
+class Examples(ABC):
+    """An indexed collection. Threads read it at the same time."""
+
+    # Whether `take` ignores its seed and gives one shape, so that one call can serve a whole stack.
+    uniform = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        """The examples at `index`, in new tensors. Augmentation draws on `seed`, and is off without one."""
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
+        """The same examples, delivered on `device` with floats as `dtype`."""
+        return _Delivered(self, device, dtype)
+
+
+class TensorExamples(Examples):
+    uniform = True
+
+    def __init__(self, whole: Sample) -> None:
+        self.whole = whole
+
+    def __len__(self) -> int:
+        return len(tensors_in(self.whole)[0])
+
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        return self.whole.map(lambda tensor: tensor.index_select(0, index.to(tensor.device)))
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
+        return TensorExamples(_deliver(self.whole, device, dtype))
+
+
+class _Delivered(Examples):
+    def __init__(self, source: Examples, device: torch.device, dtype: torch.dtype) -> None:
+        self._source, self._device, self._dtype = source, device, dtype
+        self.uniform = source.uniform
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        return _deliver(self._source.take(index.cpu(), seed), self._device, self._dtype)
+
+
+def _deliver(sample: Sample, device: torch.device, dtype: torch.dtype) -> Sample:
+    return sample.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+
+
+def map_tensors(change: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `change` to each tensor in nested tuples, lists and mappings, and to its twins in `others`."""
+    if isinstance(tree, Tensor):
+        return change(tree, *others)
+    if isinstance(tree, Mapping):
+        return {key: map_tensors(change, tree[key], *(other[key] for other in others)) for key in tree}
+    if isinstance(tree, tuple | list):
+        items = [map_tensors(change, *twins) for twins in zip(tree, *others, strict=True)]
+        return tuple(items) if isinstance(tree, tuple) else items
+    return tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, tree)
+    return found

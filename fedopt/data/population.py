@@ -1,0 +1,55 @@
+"""Who holds which examples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from fedopt.data.examples import Examples
+
+
+@dataclass(frozen=True)
+class Population:
+    """Client `first + i` holds `examples[order[offsets[i]:offsets[i + 1]]]`.
+
+    A simulation has every client here. A deployed site has only itself, with its number as `first`.
+    """
+
+    examples: Examples
+    order: np.ndarray
+    offsets: np.ndarray
+    names: Sequence[str] | None = None
+    first: int = 0
+
+    @classmethod
+    def of(
+        cls, examples: Examples, shares: Sequence[np.ndarray], names: Sequence[str] | None = None
+    ) -> Population:
+        offsets = np.cumsum([0, *map(len, shares)])
+        return cls(examples, np.concatenate(shares).astype(np.int64), offsets, names)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def name(self, client: int) -> str:
+        return str(client) if self.names is None else self.names[client - self.first]
+
+    def starts(self, clients: np.ndarray) -> np.ndarray:
+        return np.asarray(self.offsets[clients - self.first])
+
+    def sizes(self, clients: np.ndarray) -> np.ndarray:
+        return np.asarray(self.starts(clients + 1) - self.starts(clients))
+
+    def share(self, client: int) -> np.ndarray:
+        place = client - self.first
+        return self.order[self.offsets[place] : self.offsets[place + 1]]
+
+    def only(self, client: int) -> Population:
+        share = self.share(client)
+        return Population(self.examples, share, np.array([0, len(share)]), [self.name(client)], client)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Population:
+        return replace(self, examples=self.examples.to(device, dtype))

@@ -1,0 +1,1 @@
+"""The round engine: sample, train, check, aggregate, step, evaluate."""

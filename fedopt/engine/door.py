@@ -1,0 +1,96 @@
+"""The one place where updates are checked."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from fedopt.messages import Failure, Field, Reply, Task, Tensors, Updates, finite_rows
+from fedopt.problem import Problem
+
+NOT_FINITE = "its update is not finite"
+MOST_EXAMPLES = 10**10
+
+
+class Door:
+    """Admits one round's replies. Whoever is kept out is in `refused`, with the reason."""
+
+    def __init__(self, problem: Problem, task: Task, cohort: Iterable[int]) -> None:
+        self._problem, self._task = problem, task
+        self._awaited = set(cohort)
+        self.refused: dict[int, str] = {}
+
+    def admit(self, reply: Reply) -> Updates | None:
+        """The usable part of a reply, decoded and on the problem's device."""
+        if isinstance(reply, Failure):
+            self._refuse([reply.client], reply.reason)
+            return None
+        try:
+            updates = self._decode(reply)
+        except ValueError as error:
+            self._refuse(reply.clients, str(error))
+            return None
+        counted = ((updates.examples > 0) & (updates.examples <= MOST_EXAMPLES)).tolist()
+        finite = torch.ones(len(updates.clients), dtype=torch.bool, device=self._problem.device)
+        for tensor in (*updates.tensors.values(), *updates.stats.values()):
+            if tensor.numel():
+                finite &= finite_rows(tensor)
+        rows = []
+        for row, (client, is_finite) in enumerate(zip(updates.clients, finite.tolist(), strict=True)):
+            if not counted[row]:
+                self._refuse([client], f"it claims {int(updates.examples[row])} examples")
+            elif not is_finite:
+                self._refuse([client], NOT_FINITE)
+            elif client in self._awaited:
+                self._awaited.remove(client)
+                rows.append(row)
+        if len(rows) == len(updates.clients):
+            return updates
+        if updates.summed:
+            self.refused.update(
+                (updates.clients[row], "it came in a sum with a refused update") for row in rows
+            )
+            return None
+        return updates.select(rows) if rows else None
+
+    def close(self) -> None:
+        self._refuse(list(self._awaited), "no update came")
+
+    def _refuse(self, clients: Iterable[int], reason: str) -> None:
+        for client in clients:
+            if client in self._awaited:
+                self._awaited.remove(client)
+                self.refused[client] = reason
+
+    def _decode(self, updates: Updates) -> Updates:
+        problem, count = self._problem, len(updates.clients)
+        if updates.round != self._task.round:
+            raise ValueError(f"its update is for round {updates.round}")
+        if updates.summed and not self._task.summed:
+            raise ValueError("it sent a sum, and single updates are needed")
+        stages = [problem.config.algorithm.fields(problem.layout)]
+        for transform in problem.config.transforms:
+            stages.append(transform.fields(stages[-1]))
+        if updates.summed:
+            stages[-1]["counters"] = stages[-1]["counters"]._replace(dtype=torch.float64)
+        stats = ["loss", *(["accuracy"] if problem.config.server.aggregator.needs_accuracy else [])]
+        _check(updates.tensors, stages.pop(), 1 if updates.summed else count)
+        _check(updates.stats, dict.fromkeys(stats, Field((), problem.layout.dtype)), count)
+        _check({"examples": updates.examples}, {"examples": Field((), torch.int64)}, count)
+        tensors = {name: tensor.to(problem.device) for name, tensor in updates.tensors.items()}
+        for transform in reversed(problem.config.transforms):
+            tensors = transform.decode(tensors, stages.pop(), self._task)
+        return replace(
+            updates, tensors=tensors, stats={name: updates.stats[name].to(problem.device) for name in stats}
+        )
+
+
+def _check(tensors: Tensors, fields: dict[str, Field], rows: int) -> None:
+    if tensors.keys() != fields.keys():
+        raise ValueError(f"its update holds {sorted(tensors)}, not {sorted(fields)}")
+    for name, (shape, dtype) in fields.items():
+        tensor = tensors[name]
+        if tensor.shape != (rows, *shape) or tensor.dtype != dtype:
+            raise ValueError(
+                f"its '{name}' is {list(tensor.shape)} {tensor.dtype}, not {[rows, *shape]} {dtype}"
+            )

@@ -1,0 +1,1 @@
+"""Executors: they carry a task to clients and their replies back."""

@@ -1,0 +1,74 @@
+"""The contract of an executor."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedopt.messages import Reply, Task, Tensors
+from fedopt.parts import Part
+
+if TYPE_CHECKING:
+    from fedopt.data.federation import Federation
+    from fedopt.problem import Problem
+
+
+class Executor(ABC):
+    """Clients are numbered from 0 to `population - 1`, and keep their number for the whole run."""
+
+    population: int
+    summary: str  # for the start-up summary: where and how clients train
+    can_sum = False  # whether its workers are trusted to add up updates before the engine sees them
+
+    def name(self, client: int) -> str:
+        return str(client)
+
+    def available(self, round: int) -> Sequence[int]:
+        """Who can be sampled, in rising order. It may wait for them, or raise RunError."""
+        return range(self.population)
+
+    @abstractmethod
+    def submit(self, task: Task, clients: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def poll(self) -> Iterator[Reply]:
+        """The submitted clients' replies until the round closes, in an order that timing cannot change.
+
+        The reader may keep each reply, so its tensors are not reused.
+        """
+
+    @abstractmethod
+    def settle(self, round: int, accepted: Collection[int]) -> None:
+        """The round is final: the accepted clients may keep their new memory."""
+
+    def evaluate(self, task: Task) -> dict[int, Tensors]:
+        """Each client's metric sums on its own test data, for those that have any."""
+        return {}
+
+    def traffic(self) -> dict[str, int]:
+        """Figures for the round's row, such as `bytes_up`, counted since the last call."""
+        return {}
+
+    def spread(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+        """`map` on this machine's idle cores, for the server's own work between rounds."""
+        return map(work, jobs)
+
+    def state(self) -> Tensors:
+        """What a checkpoint must hold for this executor. The tensors must not change afterwards."""
+        return {}
+
+    def restore(self, state: Tensors) -> None:  # noqa: B027
+        pass
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Placement(Part, kind="executor", default="local"):
+    """Where a simulation's clients train."""
+
+    def open(self, problem: Problem, federation: Federation) -> Executor:
+        raise NotImplementedError

@@ -1,0 +1,93 @@
+"""Clients as stacks in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fedopt.data.federation import Federation
+from fedopt.executors.base import Executor, Placement
+from fedopt.local.evaluator import Evaluator
+from fedopt.local.memory import ClientMemory
+from fedopt.local.trainer import Outcome, Trainer
+from fedopt.messages import Reply, Task, Tensors, Updates
+from fedopt.problem import Problem
+from fedopt.threads import Workers
+
+
+class Local(Placement, name="local"):
+    """This process, on all its cores or its GPU."""
+
+    def open(self, problem: Problem, federation: Federation) -> Executor:
+        return LocalExecutor(problem, federation)
+
+
+class LocalExecutor(Executor):
+    can_sum = True
+
+    def __init__(self, problem: Problem, federation: Federation) -> None:
+        self._problem, self._federation = problem, federation
+        self.population = len(federation.train)
+        cohort = problem.config.server.cohort_size(self.population)
+        self._workers = Workers(problem.device, cohort)
+        try:
+            self._trainer = Trainer(problem, federation.train, -(-cohort // self._workers.count))
+        except BaseException:
+            self._workers.close()
+            raise
+        self._evaluator = Evaluator(problem)
+        self._memory = ClientMemory()
+        self._outcomes: Iterator[list[Outcome]] = iter(())
+        place = (
+            f"{self._workers.count} CPU thread(s)" if problem.device.type == "cpu" else str(problem.device)
+        )
+        self.summary = f"{self._trainer.path.summary}; on {place}"
+
+    def name(self, client: int) -> str:
+        return self._federation.train.name(client)
+
+    def submit(self, task: Task, clients: np.ndarray) -> None:
+        self._outcomes = self._train(task, clients)
+
+    def _train(self, task: Task, clients: np.ndarray) -> Iterator[list[Outcome]]:
+        stacks = self._trainer.stacks(task.round, clients, self._workers.count)
+        jobs = ((stack, self._memory.read(stack.tolist())) for stack in stacks)
+        return self._workers.map(lambda job: self._trainer.train(task, *job), jobs)
+
+    def poll(self) -> Iterator[Reply]:
+        for outcomes in self._outcomes:
+            for outcome in outcomes:
+                if isinstance(outcome.reply, Updates):
+                    self._memory.stage(outcome.reply.clients, outcome.memory)
+                yield outcome.reply
+
+    def settle(self, round: int, accepted: Collection[int]) -> None:
+        self._memory.commit(accepted)
+
+    def evaluate(self, task: Task) -> dict[int, Tensors]:
+        held, problem = self._federation.local_test, self._problem
+        if held is None:
+            return {}
+
+        def measure(job: tuple[int, Tensors]) -> Tensors:
+            own = problem.config.algorithm.personalize(task.weights, job[1], problem.layout)
+            return self._evaluator.tally(own, held.examples, held.share(job[0]))
+
+        clients = np.flatnonzero(np.diff(held.offsets)).tolist()
+        jobs = ((client, self._memory.read([client])) for client in clients)
+        return dict(zip(clients, self._workers.map(measure, jobs), strict=True))
+
+    def spread(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+        return self._workers.map(work, jobs)
+
+    def state(self) -> Tensors:
+        return self._memory.state()
+
+    def restore(self, state: Tensors) -> None:
+        self._memory.restore(state)
+
+    def close(self) -> None:
+        self._trainer.cancelled.set()
+        self._workers.close()

@@ -1,0 +1,1 @@
+"""Local work: the one training loop, for a single client or a stack of them."""

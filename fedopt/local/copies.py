@@ -1,0 +1,77 @@
+"""The contract between the training loop and whatever computes gradients."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedopt.data.examples import Batch
+from fedopt.layout import Slot, Weights
+from fedopt.messages import weighted_sum
+
+if TYPE_CHECKING:
+    from fedopt.problem import Problem
+
+
+class Pass(NamedTuple):
+    loss: Tensor  # [clients]
+    scores: Any  # [clients, batch, ...]
+    unused: tuple[Slot, ...] = ()  # parameters that got no gradient, which torch's optimizers would skip
+
+
+class Copies(ABC):
+    """Working copies of the model, a row for each client of a stack. One thread reuses them all run."""
+
+    def __init__(self, problem: Problem, capacity: int) -> None:
+        self._weights = problem.layout.empty(capacity, device=problem.device)
+        self._gradients = torch.zeros_like(self._weights.parameters)
+        self._start, self._count = self._weights.rows(0), 0
+
+    def load(self, start: Weights, count: int) -> None:
+        self._start, self._count = start, count
+        for rows, vector in zip(self.weights, start, strict=True):
+            rows.copy_(vector)
+
+    @property
+    def weights(self) -> Weights:
+        """May be changed in place between passes."""
+        return self._weights.rows(slice(self._count))
+
+    @property
+    def gradients(self) -> Tensor:
+        return self._gradients[: self._count]
+
+    @abstractmethod
+    def backward(self, batch: Batch) -> Pass:
+        """Write the gradient of the batch's rows to `gradients`."""
+
+    @abstractmethod
+    def descend(self, batch: Batch, lr: float) -> Pass:
+        """Take a plain SGD step on the batch's rows."""
+
+    def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
+        """Add each row's gradient times its share to `total`: to its own row, or all to a single one."""
+        result = self.backward(batch)
+        gradients = self.gradients[batch.rows]
+        if len(total) == self._count:
+            total[batch.rows].addcmul_(gradients, shares.unsqueeze(1))
+        else:
+            total.addmm_(shares.unsqueeze(0), gradients)
+        return result
+
+    def buffer_changes(self) -> tuple[Tensor, Tensor]:
+        """Start minus end, of float buffers and of counters."""
+        start, end = self._start, self._weights.rows(slice(self._count))
+        # A constant mask of infinities has not changed, although inf - inf is NaN.
+        buffers = (start.buffers - end.buffers).masked_fill_(start.buffers == end.buffers, 0)
+        return buffers, start.counters - end.counters
+
+    def delta(self, weights: Tensor | None = None) -> Tensor:
+        """Start minus end for each client or, with `weights`, one row of their weighted sum."""
+        if weights is None:
+            return self._start.parameters - self.weights.parameters
+        torch.sub(self._start.parameters, self.weights.parameters, out=self.gradients)
+        return weighted_sum(self.gradients, weights).unsqueeze(0)

@@ -1,0 +1,110 @@
+"""Turns a task into updates, for whichever clients' data it holds."""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from fedopt.data.population import Population
+from fedopt.errors import describe
+from fedopt.local.batches import batches_per_epoch
+from fedopt.local.path import choose_path
+from fedopt.local.work import LocalWork
+from fedopt.messages import Failure, Reply, Task, Tensors, Updates, finite_rows, weighted_sum
+from fedopt.problem import Problem
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reply: Reply
+    memory: Tensors  # a row for each of the reply's clients, to keep once the server accepts it
+
+
+class Trainer:
+    """Keeps nothing from one task to the next. Any number of threads may call `train`."""
+
+    def __init__(self, problem: Problem, population: Population, cohort: int = 1) -> None:
+        """`population` must be on the problem's device. `cohort` is one thread's share of a round."""
+        self.problem, self.population = problem, population
+        self.path = choose_path(problem, population, cohort)
+        self.cancelled = threading.Event()  # set it to make `train` raise CancelledError
+        self._thread = threading.local()
+
+    def steps(self, round: int, clients: np.ndarray) -> np.ndarray:
+        settings, sizes = self.problem.config.client, self.population.sizes(clients)
+        if settings.epochs is None:
+            return np.full_like(sizes, settings.steps)
+        return settings.epochs * batches_per_epoch(sizes, settings.batch_size, self.path.batching.smallest)
+
+    def stacks(self, round: int, clients: np.ndarray, workers: int) -> list[np.ndarray]:
+        """Split a cohort into stacks of similar clients, the longest first, to keep `workers` busy."""
+        sizes = self.population.sizes(clients)
+        order = np.lexsort((clients, -sizes, -self.steps(round, clients)))
+        clients, sizes = clients[order], sizes[order]
+        too_small = sizes < self.path.batching.smallest
+        alone = list(clients[too_small, None])
+        clients, sizes = clients[~too_small], sizes[~too_small]
+        if not len(clients):
+            return alone
+        work = sizes if self.problem.config.client.epochs else np.ones_like(sizes)
+        count = workers * -(-len(clients) // (workers * self.path.capacity))
+        group = (np.cumsum(work) - work / 2) * count // work.sum()
+        stacks = []
+        for members in np.split(clients, np.flatnonzero(np.diff(group)) + 1):
+            stacks += np.array_split(members, -(-len(members) // self.path.capacity))
+        return stacks + alone
+
+    def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
+        """Train one of `stacks`. A client that fails is a reply too, and spoils no other."""
+        try:
+            return [self._train(task, clients, memory)]
+        except CancelledError:
+            raise
+        except Exception as error:
+            if len(clients) == 1:
+                return [Outcome(Failure(int(clients[0]), describe(error)), {})]
+        halves = (slice(len(clients) // 2), slice(len(clients) // 2, None))
+        return [
+            outcome
+            for half in halves
+            for outcome in self.train(
+                task, clients[half], {name: rows[half] for name, rows in memory.items()}
+            )
+        ]
+
+    @torch.no_grad()
+    def _train(self, task: Task, clients: np.ndarray, memory: Tensors) -> Outcome:
+        if (size := int(self.population.sizes(clients).min())) < self.path.batching.smallest:
+            reason = (
+                "it has one example, and the model needs batches of two" if size else "it has no examples"
+            )
+            return Outcome(Failure(int(clients[0]), reason), {})
+        if not hasattr(self._thread, "copies"):
+            self._thread.copies = self.path.make_copies()
+        copies, config = self._thread.copies, self.problem.config
+        copies.load(task.weights, len(clients))
+        work = LocalWork(
+            self.problem,
+            task,
+            self.population,
+            clients,
+            self.steps(task.round, clients),
+            copies,
+            self.path.batching,
+            {name: rows.to(self.problem.device, copy=True) for name, rows in memory.items()},
+            self.cancelled,
+        )
+        tensors = config.algorithm.client_update(work)
+        for name, rows in zip(("buffers", "counters"), copies.buffer_changes(), strict=True):
+            tensors.setdefault(name, weighted_sum(rows, work.examples).unsqueeze(0) if task.summed else rows)
+        if task.summed and not all(finite_rows(t).all() for t in [*tensors.values(), *work.stats.values()]):
+            # The sum hides who spoiled it, so the engine gets the rows.
+            return self._train(replace(task, summed=False), clients, memory)
+        for transform in config.transforms:
+            tensors = transform.encode(tensors, work)
+        updates = Updates(task.round, clients.tolist(), work.examples, tensors, work.stats, task.summed)
+        return Outcome(updates, work.memory)

@@ -1,0 +1,1 @@
+"""Losses, and the metrics that go with them."""

@@ -1,0 +1,84 @@
+"""What passes between the engine and its clients, whatever carries it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedopt.layout import Weights
+
+Tensors = dict[str, Tensor]
+
+
+class Field(NamedTuple):
+    """The shape, less the client axis, and the type of one uploaded tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Task:
+    round: int
+    weights: Weights
+    broadcast: Tensors = field(default_factory=dict)  # what else clients need, such as a control variate
+    summed: bool = False  # only the example-weighted sum is wanted, so a worker may add clients up
+
+
+@dataclass(frozen=True)
+class Updates:
+    """The replies of one or more clients, a row each.
+
+    `tensors` holds `delta`, `buffers` and `counters`, each start minus end, and whatever the algorithm adds.
+    When `summed`, each of them has a single row: the sum over clients, weighted by `examples`.
+    """
+
+    round: int
+    clients: list[int]
+    examples: Tensor  # [clients] int64, on the CPU
+    tensors: Tensors
+    stats: Tensors  # [clients] each: `loss`, and `accuracy` where the aggregator asks for it
+    summed: bool = False
+
+    def select(self, rows: list[int]) -> Updates:
+        return replace(
+            self,
+            clients=[self.clients[row] for row in rows],
+            examples=self.examples[rows],
+            tensors={name: tensor[rows] for name, tensor in self.tensors.items()},
+            stats={name: values[rows] for name, values in self.stats.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Failure:
+    client: int
+    reason: str
+
+
+Reply = Updates | Failure
+
+
+def finite_rows(tensor: Tensor) -> Tensor:
+    """Which rows hold only finite numbers. A sum finds out in one pass, with no temporary."""
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.unsqueeze(-1).flatten(1).sum(1, dtype=wide).isfinite()
+
+
+def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """Sum over the client axis. Integers are summed in float64."""
+    rows = rows if rows.is_floating_point() else rows.double()
+    return torch.tensordot(weights.to(rows), rows, dims=1)
+
+
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """The inverse of `prefixed`."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}

@@ -1,0 +1,1 @@
+"""Models: ordinary torch modules, built to fit the data."""

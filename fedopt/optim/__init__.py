@@ -1,0 +1,1 @@
+"""Optimizers. Each serves one client, a stack of clients and the server."""

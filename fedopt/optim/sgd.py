@@ -1,0 +1,43 @@
+"""Stochastic gradient descent."""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+
+from fedopt.layout import Layout
+from fedopt.messages import Tensors
+from fedopt.optim.base import Optimizer, Step
+
+
+class SGD(Optimizer, name="sgd"):
+    """torch's SGD: g += weight_decay x; v = momentum v + g; x -= lr v (Nesterov: lr (g + momentum v))."""
+
+    momentum: float = Field(default=0, ge=0, lt=1)
+    nesterov: bool = False
+    weight_decay: NonNegativeFloat = 0
+
+    server_lr: ClassVar[float] = 1.0
+    elementwise: ClassVar[bool] = True
+
+    @property
+    def plain(self) -> bool:
+        return not (self.momentum or self.weight_decay)
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return {"velocity": torch.zeros_like(x)} if self.momentum else {}
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        torch._fused_sgd_(
+            [x],
+            [gradient],
+            list(state.values()),
+            weight_decay=self.weight_decay,
+            momentum=self.momentum,
+            lr=step.lr,
+            dampening=0,
+            nesterov=self.nesterov and self.momentum > 0,
+            maximize=False,
+            is_first_step=False,
+        )

@@ -1,0 +1,74 @@
+"""What a config and a description of the data amount to: the model, its layout and its loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fedopt import seeds
+from fedopt.config.schema import Config
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples
+from fedopt.errors import SettingsError
+from fedopt.layout import Layout, Weights
+from fedopt.losses.base import Loss
+from fedopt.losses.standard import default_loss
+from fedopt.messages import Field
+from fedopt.models.base import call, clone
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The same on the server and on every client."""
+
+    config: Config
+    description: Description
+    model: nn.Module  # at its initial weights, on `device`; copied, never trained
+    layout: Layout
+    loss: Loss
+    device: torch.device
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        return self.layout.parameters[0].dtype.to_real()
+
+    def upload_fields(self) -> dict[str, Field]:
+        """What one client's upload holds as it travels."""
+        fields = self.config.algorithm.fields(self.layout)
+        for transform in self.config.transforms:
+            fields = transform.fields(fields)
+        return fields
+
+    def module_with(self, weights: Weights) -> nn.Module:
+        model = clone(self.model, share_frozen=True)
+        self.layout.write(weights, model)
+        return model
+
+
+def prepare(config: Config, description: Description, examples: Examples | None = None) -> Problem:
+    """`examples` are needed only to give lazy layers their shapes."""
+    device = choose_device(config.device)
+    with seeds.seeded(seeds.derive(config.seed, "model")):
+        model = config.model.build(description)
+        if examples is not None and any(map(nn.parameter.is_lazy, model.parameters())):
+            with torch.no_grad():
+                first = examples.to(torch.device("cpu"), next(model.parameters()).dtype)
+                call(model.eval(), first.take(torch.zeros(1, dtype=torch.int64)).inputs)
+    # A model in training mode may have layers that its owner switched to evaluation on purpose.
+    if not model.training:
+        model.train()
+    model.to(device)
+    return Problem(
+        config, description, model, Layout(model), config.loss or default_loss(description), device
+    )
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type != "cpu" and (device.index or 0) >= torch.get_device_module(device).device_count():
+        raise SettingsError(f"device: torch sees no {name} on this machine. Use device=auto or device=cpu.")
+    return device

@@ -1,0 +1,1 @@
+"""A run from start to finish: its folder, its checkpoints and what the terminal shows."""

@@ -1,0 +1,85 @@
+"""What a run shows on standard error."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fedopt.engine.rounds import Engine
+from fedopt.parts import Part
+from fedopt.trackers.base import Callback
+
+SECONDS_BETWEEN_LINES = 2
+
+
+def summary(engine: Engine) -> str:
+    problem, config = engine.problem, engine.problem.config
+    client = config.client
+    length = f"{client.epochs} epoch(s)" if client.epochs else f"{client.steps} step(s)"
+    lines = {
+        "data": f"{config.data.name}, {engine.executor.population:,} clients"
+        + (f" by {_brief(config.partition)}" if config.partition else ""),
+        "model": f"{config.model.name}, {problem.layout.size:,} parameters, {problem.loss.name} loss",
+        "method": f"{config.algorithm.name}, {config.rounds} rounds of {engine.cohort_size:,} clients",
+        "client": f"{_brief(client.optimizer)}, {length}, batch {client.batch_size}",
+        "server": f"{_brief(config.server.aggregator)}, then {_brief(config.server.optimizer)}",
+        "path": engine.executor.summary,
+    }
+    return "\n".join(f"{label:7}{text}" for label, text in lines.items())
+
+
+def headline(row: Mapping[str, Any]) -> str:
+    shown = [
+        key for key in ("train_loss", "test_loss", "test_accuracy", "epsilon") if row.get(key) is not None
+    ]
+    return "  ".join(f"{key.replace('_', ' ')} {row[key]:.4g}" for key in shown)
+
+
+@contextmanager
+def progress_bar(done: int, rounds: int) -> Iterator[Callback]:
+    """A bar on a terminal, and a line now and then anywhere else."""
+    console = Console(stderr=True)
+    live = console.is_terminal or console.is_jupyter
+    columns = (
+        "round",
+        MofNCompleteColumn(),
+        BarColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+    )
+    bar = Progress(*columns, console=console, disable=not live, refresh_per_second=4, redirect_stdout=False)
+    task = bar.add_task("", total=rounds, completed=done)
+    latest: dict[str, Any] = {}
+    printed = -float("inf")
+
+    def show(row: Mapping[str, Any]) -> None:
+        nonlocal printed
+        latest.update(row)
+        bar.update(task, completed=row["round"], description=headline(latest))
+        if not live and time.monotonic() - printed >= SECONDS_BETWEEN_LINES:
+            printed, left = time.monotonic(), bar.tasks[0].time_remaining
+            remaining = f"  {left:.0f} s left" if left else ""
+            console.out(f"round {row['round']}/{rounds}  {headline(latest)}{remaining}", highlight=False)
+
+    if live:
+        bar.start()
+    try:
+        yield show
+    finally:
+        if live:
+            bar.stop()
+
+
+def _brief(part: Part) -> str:
+    fields = type(part).model_fields
+    shown = [
+        f"{key}={value}"
+        for key, value in part.dump().items()
+        if key in fields and (key == "lr" or getattr(part, key) != fields[key].default)
+    ]
+    return f"{part.name}({', '.join(shown)})" if shown else part.name

@@ -1,0 +1,42 @@
+"""Spreads work over cores as threads that each run torch on few cores of their own."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+Job = TypeVar("Job")
+Done = TypeVar("Done")
+
+
+class Workers:
+    """One wide torch pool would idle on small operations, and stalls when another program takes a core."""
+
+    def __init__(self, device: torch.device, jobs: int) -> None:
+        """`jobs` is how many are expected at a time. Until `close`, torch's own thread count is lowered."""
+        self._cores = torch.get_num_threads()
+        self.count = max(1, min(self._cores, jobs)) if device.type == "cpu" else 1
+        torch.set_num_threads(self._cores // self.count)
+        self._pool = ThreadPoolExecutor(self.count, "fedopt-worker") if self.count > 1 else None
+
+    def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> Iterator[Done]:
+        """Results in the order of `jobs`. Only a few run ahead of the reader, which bounds memory."""
+        if self._pool is None:
+            yield from map(work, jobs)
+            return
+        running: deque[Future[Done]] = deque()
+        for job in jobs:
+            running.append(self._pool.submit(work, job))
+            if len(running) > 3 * self.count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._cores)

@@ -1,0 +1,1 @@
+"""Trackers: copies of each round's figures for other tools."""

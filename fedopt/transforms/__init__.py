@@ -1,0 +1,1 @@
+"""Transforms: encode an upload on the client, decode it on the server."""

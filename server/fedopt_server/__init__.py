@@ -1,0 +1,1 @@
+"""The deployment server: gRPC service, roster and credentials."""
