@@ -3,6 +3,7 @@
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from fedopt.aggregators.base import Aggregator
+from fedopt.optim.averaging import Averaging
 from fedopt.optim.base import Optimizer
 from fedopt.parts import Settings
 
@@ -13,6 +14,7 @@ class ServerSettings(Settings):
     clients_per_round: PositiveInt | None = None  # None: DEFAULT_COHORT, or every client if fewer
     aggregator: Aggregator = Field(default={}, validate_default=True)
     optimizer: Optimizer = Field(default={}, validate_default=True)
+    averaging: Averaging | None = None
     deadline: PositiveFloat = 600
     quorum: PositiveInt = 1
 

@@ -17,15 +17,11 @@ class ServerModel:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self.weights = problem.layout.read(problem.model, problem.device)
+        self.published = self.weights  # the model that is evaluated and saved
         self.broadcast = problem.config.algorithm.server_init(problem)
         self._optimizer_state = problem.config.server.optimizer.init(
             self.weights.parameters[None], problem.layout
         )
-
-    @property
-    def published(self) -> Weights:
-        """The model that is evaluated and saved."""
-        return self.weights
 
     def step(self, round: int, aggregate: Aggregate, loss: Tensor, population: int) -> None:
         config, old = self._problem.config, self.weights
@@ -37,6 +33,8 @@ class ServerModel:
             raise DivergedError("the server's step made the model infinite or NaN")
         counters = old.counters - change["counters"].round().to(torch.int64)
         self.weights = Weights(parameters, old.buffers - change["buffers"], counters)
+        averaging = config.server.averaging
+        self.published = averaging.update(self.published, self.weights, round) if averaging else self.weights
 
     def observe(self, figures: dict[str, float]) -> bool:
         """Take note of a finished round's figures, and say whether the run should stop early."""
@@ -44,9 +42,13 @@ class ServerModel:
 
     def state(self) -> Tensors:
         changing = {**prefixed("optimizer", self._optimizer_state), **prefixed("algorithm", self.broadcast)}
-        return {**prefixed("weights", self.weights._asdict()), **{k: v.clone() for k, v in changing.items()}}
+        state = {**prefixed("weights", self.weights._asdict()), **{k: v.clone() for k, v in changing.items()}}
+        if self.published is not self.weights:
+            state |= prefixed("average", self.published._asdict())
+        return state
 
     def restore(self, state: Tensors) -> None:
         state = {name: tensor.to(self._problem.device) for name, tensor in state.items()}
         self.weights = Weights(**under("weights", state))
+        self.published = Weights(**average) if (average := under("average", state)) else self.weights
         self._optimizer_state, self.broadcast = under("optimizer", state), under("algorithm", state)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import NonNegativeFloat
+import torch
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from fedopt.layout import Layout
 from fedopt.messages import Tensors
 from fedopt.parts import Part
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +53,17 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
         if self.server_lr is None or "lr" in self.model_fields_set:
             return self
         return self.model_copy(update={"lr": self.server_lr})
+
+
+def matrices(flat: Tensor, layout: Layout) -> Iterator[Tensor]:
+    """Views of `[rows, P]` as `[rows, out, rest]`, one for each tensor with two or more axes."""
+    for slot in layout.parameters:
+        if len(slot.shape) >= 2 and slot.stop > slot.start:
+            yield slot.view(flat).flatten(2)
+
+
+def norms(tensor: Tensor) -> Tensor:
+    """Each row's L2 norm, shaped to broadcast, and kept just above zero so that it can divide."""
+    lengths = torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim)), keepdim=True)
+    # Squares below the smallest float are lost, so a smaller result would say nothing of the true norm.
+    return lengths.clamp_(min=(tensor[0].numel() * torch.finfo(tensor.dtype).tiny) ** 0.5)

@@ -3,18 +3,18 @@
 from typing import ClassVar
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from fedopt.layout import Layout
 from fedopt.messages import Tensors
-from fedopt.optim.base import Optimizer, Step
+from fedopt.optim.base import Decay, Optimizer, Step
 
 
 class SGD(Optimizer, name="sgd"):
     """torch's SGD: g += weight_decay x; v = momentum v + g; x -= lr v (Nesterov: lr (g + momentum v))."""
 
-    momentum: float = Field(default=0, ge=0, lt=1)
+    momentum: Decay = 0
     nesterov: bool = False
     weight_decay: NonNegativeFloat = 0
 

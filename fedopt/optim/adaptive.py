@@ -1,0 +1,171 @@
+"""Rules that scale each coordinate by the size of its past gradients."""
+
+import math
+from typing import ClassVar
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from fedopt.layout import Layout
+from fedopt.messages import Tensors
+from fedopt.optim.base import Decay, Optimizer, Step
+
+
+def _step_count(number: float, x: Tensor) -> list[Tensor]:
+    """In the form that fused kernels take."""
+    return [torch.full((), number, dtype=torch.float32, device=x.device)]
+
+
+class _Adaptive(Optimizer):
+    weight_decay: NonNegativeFloat = 0
+
+    elementwise: ClassVar[bool] = True
+
+    def _decayed(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return gradient.add_(x, alpha=self.weight_decay) if self.weight_decay else gradient
+
+
+class AdaGrad(_Adaptive, name="adagrad"):
+    """torch's AdaGrad: v += g^2; x -= lr g / (sqrt(v) + eps)."""
+
+    lr: NonNegativeFloat = 0.01
+    eps: PositiveFloat = 1e-10
+    initial_accumulator: NonNegativeFloat = 0
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return {"square": torch.full_like(x, self.initial_accumulator)}
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        square = state["square"]
+        if not x.is_cpu:  # not every supported torch has the fused kernel elsewhere
+            gradient = self._decayed(gradient, x)
+            x.addcdiv_(gradient, square.addcmul_(gradient, gradient).sqrt().add_(self.eps), value=-step.lr)
+            return
+        torch._fused_adagrad_(
+            [x],
+            [gradient],
+            [square],
+            _step_count(step.number, x),
+            lr=step.lr,
+            lr_decay=0,
+            weight_decay=self.weight_decay,
+            eps=self.eps,
+            maximize=False,
+        )
+
+
+class AdaDelta(_Adaptive, name="adadelta"):
+    """torch's AdaDelta: x -= lr d, d = g sqrt((u + eps) / (v + eps)); v averages g^2 and u averages d^2."""
+
+    lr: NonNegativeFloat = 1.0
+    rho: Decay = 0.9
+    eps: PositiveFloat = 1e-6
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return {"square": torch.zeros_like(x), "step_square": torch.zeros_like(x)}
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        gradient, rho = self._decayed(gradient, x), self.rho
+        square = state["square"].mul_(rho).addcmul_(gradient, gradient, value=1 - rho)
+        change = gradient.mul_(state["step_square"].add(self.eps).div_(square + self.eps).sqrt_())
+        state["step_square"].mul_(rho).addcmul_(change, change, value=1 - rho)
+        x.sub_(change, alpha=step.lr)
+
+
+class RMSProp(_Adaptive, name="rmsprop"):
+    """torch's RMSProp: v = alpha v + (1 - alpha) g^2; x -= lr g / (sqrt(v) + eps)."""
+
+    lr: NonNegativeFloat = 0.01
+    alpha: Decay = 0.99
+    eps: PositiveFloat = 1e-8
+    momentum: Decay = 0
+    centered: bool = False
+
+    server_lr: ClassVar[float] = 0.001
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        wanted = {"square": True, "mean": self.centered, "velocity": self.momentum}
+        return {name: torch.zeros_like(x) for name, needed in wanted.items() if needed}
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        gradient = self._decayed(gradient, x)
+        square = state["square"].mul_(self.alpha).addcmul_(gradient, gradient, value=1 - self.alpha)
+        if self.centered:
+            mean = state["mean"].lerp_(gradient, 1 - self.alpha)
+            square = square.addcmul(mean, mean, value=-1).clamp_(min=0)
+        scale = square.sqrt().add_(self.eps)
+        if self.momentum:
+            x.sub_(state["velocity"].mul_(self.momentum).addcdiv_(gradient, scale), alpha=step.lr)
+        else:
+            x.addcdiv_(gradient, scale, value=-step.lr)
+
+
+class _Moments(_Adaptive):
+    lr: NonNegativeFloat = 0.001
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    bias_correction: bool = True
+    initial_accumulator: NonNegativeFloat = 0
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return {"mean": torch.zeros_like(x), "square": torch.full_like(x, self.initial_accumulator)}
+
+    def _age(self, step: Step) -> float:
+        """The power of the betas in the bias correction, which vanishes after endless steps."""
+        return step.number if self.bias_correction else math.inf
+
+
+class Adam(_Moments, name="adam"):
+    """torch's Adam: m and v average g and g^2; x -= lr m / (sqrt(v) + eps), after correcting their bias."""
+
+    amsgrad: bool = False
+
+    server_lr: ClassVar[float] = 0.003
+    decoupled: ClassVar[bool] = False
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return super().init(x, layout) | ({"largest": torch.zeros_like(x)} if self.amsgrad else {})
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        kernel = torch._fused_adamw_ if self.decoupled else torch._fused_adam_
+        kernel(
+            [x],
+            [gradient],
+            [state["mean"]],
+            [state["square"]],
+            [state["largest"]] if self.amsgrad else [],
+            _step_count(self._age(step), x),
+            lr=step.lr,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=self.weight_decay,
+            eps=self.eps,
+            amsgrad=self.amsgrad,
+            maximize=False,
+        )
+
+
+class AdamW(Adam, name="adamw"):
+    """torch's AdamW: x *= 1 - lr weight_decay, then Adam's step."""
+
+    weight_decay: NonNegativeFloat = 0.01
+
+    decoupled: ClassVar[bool] = True
+
+
+class Yogi(_Moments, name="yogi"):
+    """Adam with v -= (1 - beta2) g^2 sign(v - g^2), which changes v slowly (Zaheer et al. 2018)."""
+
+    lr: NonNegativeFloat = 0.01
+    eps: PositiveFloat = 1e-3
+    initial_accumulator: NonNegativeFloat = 1e-6
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        (beta1, beta2), age = self.betas, self._age(step)
+        mean, square = state["mean"].lerp_(self._decayed(gradient, x), 1 - beta1), state["square"]
+        latest = gradient.square_()
+        square.addcmul_(latest, torch.sub(square, latest).sign_(), value=beta2 - 1)
+        root = math.sqrt(1 - beta2**age)
+        scale = torch.sqrt(square, out=latest).add_(self.eps * root)
+        x.addcdiv_(mean, scale, value=-step.lr * root / (1 - beta1**age))

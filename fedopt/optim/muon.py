@@ -1,0 +1,80 @@
+"""Momentum whose matrices are orthogonalised before the step."""
+
+import math
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from fedopt.layout import Layout
+from fedopt.messages import Tensors
+from fedopt.optim.base import Decay, Optimizer, Step, matrices, norms
+
+# An odd quintic that lifts small singular values quickly, and leaves the others between 0.7 and 1.2.
+LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315
+# Each iteration magnifies the rounding of a Gram matrix twelvefold; float32 bears five.
+ITERATIONS_PER_GRAM = 5
+
+
+class Muon(Optimizer, name="muon"):
+    """Nesterov momentum with each weight matrix's step orthogonalised, at its own length (Jordan 2024).
+
+    v = momentum v + g; G = g + momentum v. A tensor with two or more axes is viewed as `[out, rest]`, and
+    Newton-Schulz iterations turn its G into O. Then x -= lr O norm(G) / norm(O) or, with `scale: shape`,
+    torch's x -= lr O sqrt(max(1, out / rest)). Vectors take x -= lr G.
+    """
+
+    lr: NonNegativeFloat = 0.01
+    momentum: Decay = 0.9
+    nesterov: bool = True
+    weight_decay: NonNegativeFloat = 0  # decoupled, as in AdamW
+    iterations: PositiveInt = 5
+    scale: Literal["norm", "shape"] = "norm"
+
+    server_lr: ClassVar[float] = 1.0
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return {"velocity": torch.zeros_like(x)}
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        velocity = torch.add(gradient, state["velocity"], alpha=self.momentum, out=state["velocity"])
+        direction = (
+            gradient.add_(velocity, alpha=self.momentum) if self.nesterov else gradient.copy_(velocity)
+        )
+        for matrix in matrices(direction, step.layout):
+            length = norms(matrix)
+            turned = orthogonalise(matrix / length, self.iterations)
+            if self.scale == "norm":
+                torch.mul(turned, length / norms(turned), out=matrix)
+            else:
+                torch.mul(turned, math.sqrt(max(1, matrix.shape[1] / matrix.shape[2])), out=matrix)
+        if self.weight_decay:
+            x.mul_(1 - step.lr * self.weight_decay)
+        x.sub_(direction, alpha=step.lr)
+
+
+def orthogonalise(x: Tensor, iterations: int) -> Tensor:
+    """Newton-Schulz on `[rows, m, n]` matrices of norm at most 1: X = p(X X^T) X, over and over.
+
+    The factors p are all polynomials in the first Gram matrix. For an oblong X it is cheaper to multiply
+    them together at the smaller size, and to touch X only twice.
+    """
+    short, long = sorted(x.shape[1:])
+    tall = x.shape[1] > x.shape[2]
+    at_once = ITERATIONS_PER_GRAM if 2 * long > 3 * short else 1
+    for done in range(0, iterations, at_once):
+        gram = x.mT @ x if tall else x @ x.mT
+        product = factor = _polynomial(gram)
+        for _ in range(min(at_once, iterations - done) - 1):
+            gram = factor @ gram @ factor
+            factor = _polynomial(gram)
+            product = factor @ product
+        x = x @ product.mT if tall else product @ x
+    return x
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    factor = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
+    factor.diagonal(dim1=1, dim2=2).add_(LINEAR)
+    return factor
