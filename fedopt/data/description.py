@@ -9,4 +9,6 @@ class Description(Settings):
     input_shape: tuple[int, ...] = ()  # of one example; empty when there are several inputs
     classes: tuple[str, ...] = ()  # label names by index; empty for regression
     outputs: int = 1  # how many numbers the model should give for an example
+    tokens: int = 0  # where inputs are integers, one more than the largest; else 0
+    per_position: bool = False  # whether each position of a sequence has its own target
     encoding: dict[str, Any] = {}  # the source's own recipe for turning raw input into tensors

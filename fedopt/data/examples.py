@@ -55,6 +55,10 @@ class Examples(ABC):
         """The same examples, delivered on `device` with floats as `dtype`."""
         return _Delivered(self, device, dtype)
 
+    def select(self, rows: np.ndarray) -> Examples:
+        """Only the examples at `rows`, in that order."""
+        return _Selected(self, torch.from_numpy(rows))
+
 
 class TensorExamples(Examples):
     uniform = True
@@ -70,6 +74,47 @@ class TensorExamples(Examples):
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
         return TensorExamples(_deliver(self.whole, device, dtype))
+
+    def select(self, rows: np.ndarray) -> Examples:
+        return TensorExamples(self.take(torch.from_numpy(rows)))
+
+
+class PixelExamples(Examples):
+    """Images kept as bytes, a quarter of the memory to read, and delivered in [0, 1]."""
+
+    uniform = True
+
+    def __init__(self, pixels: Tensor, targets: Tensor, dtype: torch.dtype = torch.float32) -> None:
+        self._pixels, self._targets, self._dtype = pixels, targets, dtype
+        self._white = torch.tensor(255, dtype=dtype)
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        index = index.to(self._pixels.device)
+        images = self._pixels.index_select(0, index).to(self._dtype).div_(self._white)
+        return Sample(images, self._targets.index_select(0, index))
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
+        targets = _deliver(Sample(None, self._targets), device, dtype).targets
+        return PixelExamples(self._pixels.to(device), targets, dtype)
+
+    def select(self, rows: np.ndarray) -> Examples:
+        index = torch.from_numpy(rows)
+        return PixelExamples(self._pixels[index], self._targets[index], self._dtype)
+
+
+class _Selected(Examples):
+    def __init__(self, source: Examples, rows: Tensor) -> None:
+        self._source, self._rows = source, rows
+        self.uniform = source.uniform
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        return self._source.take(self._rows[index.cpu()], seed)
 
 
 class _Delivered(Examples):

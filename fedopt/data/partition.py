@@ -1,34 +1,76 @@
-"""The contract of a partition."""
+"""The contract of a partition, and those that ignore labels."""
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from fedopt.data.population import Population
+from fedopt.data.population import Population, offsets_of
 from fedopt.data.source import Corpus
+from fedopt.errors import SettingsError
 from fedopt.parts import Part
 
 
 class Partition(Part, kind="partition", default="iid"):
+    local_test: float = Field(default=0, ge=0, lt=1)  # the share that each client keeps for testing
+
     def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
         raise NotImplementedError
 
 
-class IID(Partition, name="iid"):
-    """Equal random shares."""
+class Dealt(Partition):
+    """A partition that pools the examples and deals them to a chosen number of clients."""
 
     clients: PositiveInt = 10
 
-    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+    def require(self, corpus: Corpus, each: int = 1, setting: str = "clients") -> int:
+        """How many examples there are, if that is enough for `each` a client."""
         count = len(corpus.train)
-        return Population(
-            corpus.train, rng.permutation(count), np.arange(self.clients + 1) * count // self.clients
-        )
+        if count < self.clients * each:
+            key = setting if count >= self.clients else "clients"
+            raise SettingsError(
+                f"partition.{key}: {self.clients:,} clients with at least {each:,} each need "
+                f"{self.clients * each:,} training examples, and the data has {count:,}"
+            )
+        return count
+
+
+class IID(Dealt, name="iid"):
+    """Equal random shares."""
+
+    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+        count = self.require(corpus)
+        return Population(corpus.train, rng.permutation(count), even_edges(count, self.clients))
+
+
+class Quantity(Dealt, name="quantity"):
+    """Random shares whose sizes follow a Dirichlet distribution: the smaller alpha, the less equal."""
+
+    alpha: PositiveFloat = 0.5
+    min_size: PositiveInt = 1
+
+    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+        count = self.require(corpus, self.min_size, "min_size")
+        extra = dirichlet_counts(count - self.clients * self.min_size, self.clients, self.alpha, rng)
+        return Population(corpus.train, rng.permutation(count), offsets_of(extra + self.min_size))
 
 
 class Natural(Partition, name="natural"):
     """The data's own clients: sites, writers or speakers."""
 
     def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
-        assert corpus.owners is not None and corpus.owner_names is not None
-        offsets = np.cumsum([0, *np.bincount(corpus.owners, minlength=len(corpus.owner_names))])
-        return Population(corpus.train, np.argsort(corpus.owners, kind="stable"), offsets, corpus.owner_names)
+        if corpus.owners is None or corpus.owner_names is None:
+            raise SettingsError(
+                "partition: this data has no clients of its own. Choose another, such as iid."
+            )
+        return Population.by_owner(corpus.train, corpus.owners, len(corpus.owner_names), corpus.owner_names)
+
+
+def even_edges(count: int, pieces: int) -> np.ndarray:
+    return np.arange(pieces + 1) * count // pieces
+
+
+def dirichlet_counts(total: int, pieces: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    """Whole numbers that sum to `total`, each within one of its drawn share."""
+    shares = np.cumsum(rng.dirichlet(np.full(pieces, alpha)))
+    edges = np.minimum(shares * (total / shares[-1]) + rng.random(), total).astype(np.int64)
+    edges[-1] = total
+    return np.diff(edges, prepend=0)

@@ -28,8 +28,15 @@ class Population:
     def of(
         cls, examples: Examples, shares: Sequence[np.ndarray], names: Sequence[str] | None = None
     ) -> Population:
-        offsets = np.cumsum([0, *map(len, shares)])
+        offsets = offsets_of(np.array([len(share) for share in shares]))
         return cls(examples, np.concatenate(shares).astype(np.int64), offsets, names)
+
+    @classmethod
+    def by_owner(
+        cls, examples: Examples, owners: np.ndarray, clients: int, names: Sequence[str] | None = None
+    ) -> Population:
+        """From a client number for each example."""
+        return cls(examples, grouped(owners), offsets_of(np.bincount(owners, minlength=clients)), names)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -47,9 +54,24 @@ class Population:
         place = client - self.first
         return self.order[self.offsets[place] : self.offsets[place + 1]]
 
+    def owners(self) -> np.ndarray:
+        """The client, counted from `first`, at each place of `order`."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
     def only(self, client: int) -> Population:
         share = self.share(client)
         return Population(self.examples, share, np.array([0, len(share)]), [self.name(client)], client)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Population:
         return replace(self, examples=self.examples.to(device, dtype))
+
+
+def offsets_of(sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes)])
+
+
+def grouped(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of small whole numbers. Packing each with its place lets numpy use its SIMD sort."""
+    packed = keys.astype(np.int64) << 32 | np.arange(len(keys))
+    packed.sort()
+    return np.asarray(packed & 0xFFFFFFFF)

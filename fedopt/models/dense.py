@@ -1,33 +1,38 @@
 """Models of fully connected layers."""
 
 import math
-from itertools import pairwise
+from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 from torch import nn
 
 from fedopt.data.description import Description
 from fedopt.models.base import Model
+from fedopt.models.layers import Norm, dense_layers, input_layers
 
 
 class Linear(Model, name="linear"):
     """One linear layer: logistic or linear regression, by the loss."""
 
     def build(self, description: Description) -> nn.Module:
-        return _dense(description, ())
+        return _dense(description, (), "none")
 
 
 class MLP(Model, name="mlp"):
     """Linear layers with ReLU between them; by default the FedAvg paper's 2NN."""
 
     hidden: tuple[PositiveInt, ...] = (200, 200)
+    norm: Norm = "none"
+
+    @field_validator("hidden", mode="before")
+    @classmethod
+    def _one_layer(cls, given: Any) -> Any:
+        return [given] if isinstance(given, int) else given
 
     def build(self, description: Description) -> nn.Module:
-        return _dense(description, self.hidden)
+        return _dense(description, self.hidden, self.norm)
 
 
-def _dense(description: Description, hidden: tuple[int, ...]) -> nn.Module:
-    layers: list[nn.Module] = [nn.Flatten()]
-    for inputs, outputs in pairwise([math.prod(description.input_shape), *hidden, description.outputs]):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
+def _dense(description: Description, hidden: tuple[int, ...], norm: Norm) -> nn.Module:
+    sizes = [math.prod(description.input_shape), *hidden, description.outputs]
+    return nn.Sequential(*input_layers(description), nn.Flatten(), *dense_layers(sizes, norm))
