@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedopt.cli.app import app
+from fedopt.errors import RunError, SettingsError
+
+
+@app.command()
+def sweep(
+    study: Annotated[Path, typer.Argument(metavar="STUDY", help="A YAML file: a base, variants and seeds.")],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE ...]", help="Keys of the study, or settings for every run."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The study's folder. Default: runs/ and its name.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Use at most N cores.")] = None,
+) -> None:
+    """Run a study on every core. Run it again to carry on where it stopped."""
+    from fedopt.config.files import parse
+    from fedopt.sweeps import run
+    from fedopt.sweeps.study import Study
+
+    if stray := [word for word in words or [] if "=" not in word]:
+        raise SettingsError(f"expected one study file, then KEY=VALUE; got {stray[0]}")
+    given = {key: parse(text, key) for key, _, text in (word.partition("=") for word in words or [])}
+    keys = {key: given.pop(key) for key in Study.model_fields if key in given}
+    out = out or Path("runs", run.study_name(study))
+    results = run.sweep(study, out=out, workers=workers, overrides=given, progress=True, **keys)
+    typer.echo(results.summary.to_string(index=False))
+    if failed := [trial for trial in results.trials if trial.outcome.status == "failed"]:
+        raise RunError(
+            f"{len(failed)} run(s) failed, and the same command tries them again. "
+            f"The first, in {failed[0].folder}: {failed[0].outcome.reason}"
+        )

@@ -1,0 +1,138 @@
+"""One run of a study: its identity, and how a worker plays it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedopt.config.resolve import resolve
+from fedopt.config.schema import Config
+from fedopt.data.federation import Federation, federate
+from fedopt.errors import DivergedError, FedoptError, describe
+from fedopt.runs.files import write_text
+from fedopt.runs.folder import METRICS, read_rows
+from fedopt.simulation import run
+from fedopt.sweeps import scores
+from fedopt.sweeps.records import FORMAT, OUTCOME, Outcome
+from fedopt.trackers.base import Callback
+
+log = logging.getLogger(__name__)
+
+# Where a run happens and who watches it do not make it another run.
+INCIDENTAL = ("device", "stack", "executor", "checkpoint_seconds", "trackers", "deployment")
+USERS_FILES = ("path", "test_path", "file", "plugins")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Plain values, so that it can travel to another process or machine."""
+
+    settings: dict[str, Any]
+    folder: Path
+    metric: str | None = None
+    stop_at: float | None = None
+
+
+class _TargetReached(Exception):
+    pass
+
+
+def folder_name(config: Config, stop: object = None) -> str:
+    """The same for the same resolved settings and the same content of the files that they name."""
+    settings = {key: value for key, value in config.dump().items() if key not in INCIDENTAL}
+    text = json.dumps([sorted(_leaves(settings)), stop])
+    return f"seed{config.seed}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Unset keys are left out, so that a release that adds an option does not repeat finished runs."""
+    if isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, (*path, str(key)))
+    elif isinstance(value, str) and (".py:" in value or path[-1] in USERS_FILES or path[0] in USERS_FILES):
+        file, _, name = value.partition(".py:")
+        yield path, name + fingerprint(f"{file}.py" if name else value)
+    elif value is not None:
+        yield path, repr(value)
+
+
+@functools.cache
+def fingerprint(name: str) -> str:
+    """The content of a file or of a folder's own files; of deeper ones, such as images, names and sizes."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    if not path.is_dir():
+        return name
+    files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
+    marks = [fingerprint(str(file)) if file.parent == path else file.stat().st_size for file in files]
+    names = [file.relative_to(path).as_posix() for file in files]
+    return hashlib.sha256(json.dumps([names, marks]).encode()).hexdigest()
+
+
+class Shelf:
+    """Keeps the data that runs share. Forked workers inherit what is on it."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[str, Federation] | None = None
+
+    def federation(self, config: Config) -> Federation:
+        key = repr((config.data, config.partition, config.seed))
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, federate(config.data, config.partition, config.seed)
+        return self._latest[1]
+
+    def clear(self) -> None:
+        self._latest = None
+
+
+shelf = Shelf()
+
+
+def play(job: Job) -> Outcome:
+    """Start or resume a run in its folder. However it ends, that is recorded and not raised."""
+    outcome = Outcome("done")
+    try:
+        config = resolve(job.settings)
+        with contextlib.suppress(_TargetReached):
+            run(config, job.folder, True, [_watcher(job)], federation=shelf.federation(config))
+    except DivergedError as error:
+        outcome = Outcome("diverged", str(error).partition(". Lower ")[0])
+    except Exception as error:
+        if not isinstance(error, FedoptError):
+            log.exception("the run in %s crashed", job.folder)
+        outcome = Outcome("failed", describe(error))
+    return record(job, outcome)
+
+
+def record(job: Job, outcome: Outcome) -> Outcome:
+    job.folder.mkdir(parents=True, exist_ok=True)
+    write_text(job.folder / OUTCOME, json.dumps({"format": FORMAT, **outcome._asdict()}))
+    return outcome
+
+
+def _watcher(job: Job) -> Callback:
+    """Stops the run once every split that is evaluated has reached the target."""
+    rows: list[Mapping[str, Any]] = []
+
+    def watch(row: Mapping[str, Any]) -> None:
+        metric = scores.metric_of([row], job.metric)
+        if job.stop_at is None or metric is None:
+            return
+        # The first time, a resumed run may be halfway there.
+        rows.extend([row] if rows else read_rows(job.folder / METRICS))
+        splits = [split for split in ("test", "validation") if f"{split}_{metric}" in row]
+        if any(scores.reaches(row, split, metric, job.stop_at) for split in splits) and all(
+            scores.rounds_to(rows, split, metric, job.stop_at) > 0 for split in splits
+        ):
+            raise _TargetReached
+
+    return watch

@@ -1,0 +1,94 @@
+"""Turns a study into checked runs, before any of them trains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedopt.config.files import override
+from fedopt.config.resolve import resolve
+from fedopt.config.schema import Config
+from fedopt.errors import InputError, SettingsError
+from fedopt.sweeps import scores
+from fedopt.sweeps.job import Job, folder_name, shelf
+from fedopt.sweeps.records import RUNS, Trial, read_history, read_outcome
+from fedopt.sweeps.study import Cell, Changes, Study
+
+
+class Plan:
+    """First every candidate on the tuning seeds; then, in `choose`, the winners on the other seeds."""
+
+    def __init__(self, study: Study, base: dict[str, Any], overrides: Mapping[str, Any], out: Path) -> None:
+        self._study, self._base, self._overrides, self._out = study, base, overrides, out
+        self._seeds = study.seeds or [overrides.get("seed", base.get("seed", 0))]
+        self._cells = list(study.cells())
+        self.jobs: dict[Path, Job] = {}
+        self.configs: dict[Path, Config] = {}
+        self._trials = [
+            [self._add(cell, tuned, seed) for tuned in cell.candidates for seed in self._first_seeds(cell)]
+            for cell in self._cells
+        ]
+        self.still_to_choose = sum(len(self._seeds) - len(self._first_seeds(cell)) for cell in self._cells)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for trials in self._trials for trial in trials]
+
+    def pending(self) -> list[Job]:
+        """Unfinished runs, seed by seed, so that neighbours share a partition and early tables are whole."""
+        trials = sorted(self.trials, key=lambda trial: self._seeds.index(trial.seed))
+        folders = dict.fromkeys(trial.folder for trial in trials)
+        return [self.jobs[folder] for folder in folders if not read_outcome(folder).final]
+
+    def check_data(self) -> None:
+        """Load and split each kind of data once, so that bad input stops the study before it starts."""
+        seen: dict[str, bool] = {}
+        for cell, trials in zip(self._cells, self._trials, strict=True):
+            for trial in trials:
+                config = self.configs[trial.folder]
+                if read_outcome(trial.folder).final:
+                    continue
+                with _about(cell):
+                    if (key := repr((config.data, config.partition))) not in seen:
+                        seen[key] = bool(shelf.federation(config).validation)
+                    if len(cell.candidates) > 1 and not seen[key]:
+                        raise SettingsError("data.validation: `tune` needs validation data to choose on")
+
+    def choose(self) -> None:
+        for cell, trials in zip(self._cells, self._trials, strict=True):
+            if len(cell.candidates) == 1:
+                continue
+            groups = [[trial for trial in trials if trial.tuned is tuned] for tuned in cell.candidates]
+            winners = max(groups, key=lambda group: self._merit(group, cell))
+            trials += [self._add(cell, winners[0].tuned, seed) for seed in self._seeds[len(winners) :]]
+            for trial in trials:
+                trial.chosen = trial.tuned is winners[0].tuned
+        self.still_to_choose = 0
+
+    def _merit(self, group: list[Trial], cell: Cell) -> tuple[int, float, float]:
+        finished = sum(read_outcome(trial.folder).status == "done" for trial in group)
+        histories = [read_history(trial.folder) for trial in group]
+        return finished, *scores.merit(histories, self._study, cell.target)
+
+    def _first_seeds(self, cell: Cell) -> list[int]:
+        return self._seeds[: self._study.tune_seeds] if len(cell.candidates) > 1 else self._seeds
+
+    def _add(self, cell: Cell, tuned: Changes, seed: int) -> Trial:
+        study = self._study
+        settings = override(override(self._base, cell.changes | tuned), {**self._overrides, "seed": seed})
+        with _about(cell):
+            config = resolve(settings)
+        stop_at = cell.target if study.stop_at_target else None
+        folder = self._out / RUNS / folder_name(config, None if stop_at is None else [study.metric, stop_at])
+        self.jobs[folder], self.configs[folder] = Job(settings, folder, study.metric, stop_at), config
+        return Trial(cell.variant, cell.condition, tuned, seed, cell.target, folder, len(cell.candidates) == 1)
+
+
+@contextmanager
+def _about(cell: Cell) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{error}\n(in the study's runs of {cell})") from None

@@ -1,0 +1,120 @@
+"""Worker processes that play a study's runs, and never outlive the sweep."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from fedopt.sweeps.job import Job, play, record
+from fedopt.sweeps.records import Outcome
+
+SECONDS_TO_CHECKPOINT = 20
+
+
+@runtime_checkable
+class PlaysRuns(Protocol):
+    """An `executor` with this method takes whole runs of a sweep, in place of the local processes."""
+
+    def play_runs(self, jobs: Sequence[Job], workers: int | None) -> Iterator[tuple[Job, Outcome]]:
+        """Call `fedopt.sweeps.job.play` on each job somewhere, and leave its files in `job.folder` here."""
+
+
+class Pool:
+    """`concurrent.futures` would fail every run when one worker dies, and cannot stop a running job."""
+
+    def __init__(self, workers: int | None, runs: int, on_gpu: bool) -> None:
+        """`runs` is the size of the whole study, so that a restart gives each run as many threads."""
+        self._gpus = torch.cuda.device_count() if on_gpu else 0
+        cores = workers or torch.get_num_threads()
+        self.size = min(workers or self._gpus or cores, runs)
+        self._threads = max(1, cores // self.size)
+        # A fork shares the imports and the loaded data. CUDA and macOS do not survive one.
+        forks = sys.platform == "linux" and not torch.cuda.is_available()
+        self._context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        self._workers: dict[Connection, tuple[int, Any]] = {}
+
+    def play_runs(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
+        waiting = deque(jobs)
+        running: dict[Any, Job] = {}
+        while waiting or running:
+            while waiting and len(running) < self.size:
+                line = next((line for line in self._workers if line not in running), None) or self._start()
+                running[line] = waiting.popleft()
+                line.send(running[line])
+            for ready in wait(list(running)):
+                job = running.pop(ready)
+                yield job, self._receive(ready, job)
+
+    def close(self) -> None:
+        """Runs that are under way save a checkpoint first."""
+        try:
+            for _, process in self._workers.values():
+                process.terminate()
+            for _, process in self._workers.values():
+                process.join(SECONDS_TO_CHECKPOINT)
+        finally:
+            for line in list(self._workers):
+                self._bury(line)
+
+    def _start(self) -> Connection:
+        slot = min(set(range(self.size)) - {slot for slot, _ in self._workers.values()})
+        ours, theirs = self._context.Pipe()
+        gpu = slot % self._gpus if self._gpus else None
+        process = self._context.Process(target=_serve, args=(theirs, self._threads, gpu))
+        # OpenMP hangs in the fork of a thread that has used it, so a fresh thread forks.
+        starter = threading.Thread(target=process.start)
+        starter.start()
+        starter.join()
+        theirs.close()
+        self._workers[ours] = slot, process
+        return ours
+
+    def _receive(self, line: Any, job: Job) -> Outcome:
+        try:
+            return line.recv()
+        except (EOFError, ConnectionError):
+            status = self._bury(line)
+            hint = "; if memory ran out, use fewer workers" if status == -9 else ""
+            return record(job, Outcome("failed", f"its process ended with status {status}{hint}"))
+
+    def _bury(self, line: Connection) -> int:
+        _, process = self._workers.pop(line)
+        process.kill()
+        process.join()
+        line.close()
+        return process.exitcode
+
+
+def _serve(line: Connection, threads: int, gpu: int | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes Ctrl-C on, once
+    signal.signal(signal.SIGTERM, _stop)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    torch.set_num_threads(threads)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+    try:
+        while True:
+            line.send(play(line.recv()))
+    except (KeyboardInterrupt, EOFError, ConnectionError):
+        os._exit(0)  # the exit handlers that a fork inherits are not ours to run
+
+
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,71 @@
+"""What a study's folder holds, and how it is read back."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from fedopt.errors import InputError
+from fedopt.runs.folder import METRICS, read_rows
+
+FORMAT = 1
+INDEX, OUTCOME, RUNS = "study.json", "outcome.json", "runs"
+
+
+class Outcome(NamedTuple):
+    status: Literal["done", "diverged", "failed", "unfinished"]
+    reason: str = ""
+
+    @property
+    def final(self) -> bool:
+        """Whether playing the run again would end the same way."""
+        return self.status in ("done", "diverged")
+
+
+@dataclass
+class Trial:
+    """A run's place in a study. Two trials with the same settings share a folder."""
+
+    variant: str
+    condition: dict[str, str]
+    tuned: dict[str, Any]
+    seed: int
+    target: float | None
+    folder: Path
+    chosen: bool = True  # False for a candidate of `tune` that lost, or has not won yet
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        return read_history(self.folder)
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return read_outcome(self.folder)
+
+
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    try:
+        return read_rows(folder / METRICS) if (folder / METRICS).exists() else []
+    except ValueError as error:
+        raise InputError(f"{folder / METRICS} is damaged: {error}") from None
+
+
+def read_outcome(folder: Path) -> Outcome:
+    if not (folder / OUTCOME).exists():
+        return Outcome("unfinished")
+    stored = read_stored(folder / OUTCOME)
+    return Outcome(stored["status"], stored["reason"])
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        later = stored["format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    if later:
+        raise InputError(f"{path} was written by a later fedopt; upgrade")
+    return stored

@@ -1,0 +1,138 @@
+"""A study's results as DataFrames and CSV."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedopt.errors import InputError
+from fedopt.runs.files import write_text
+from fedopt.sweeps import scores
+from fedopt.sweeps.records import FORMAT, INDEX, RUNS, Trial, read_stored
+from fedopt.sweeps.study import Scoring, label
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMULA = r"^(?=[=+@\t\r]|-(?![\d.]+(?:e[-+]?\d+)?$))"
+
+
+@dataclass
+class Results:
+    title: str
+    scoring: Scoring
+    trials: list[Trial]
+    folder: Path
+
+    @cached_property
+    def metric(self) -> str:
+        """Accuracy only if every evaluated run has one."""
+        found = {scores.metric_of(trial.history, self.scoring.metric) for trial in self.trials} - {None}
+        return max(map(str, found), default="loss")
+
+    @cached_property
+    def axes(self) -> list[str]:
+        return list(dict.fromkeys(axis for trial in self.trials for axis in trial.condition))
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        """One row a run, also for the candidates of `tune` that were not chosen."""
+        import pandas as pd
+
+        tuned = dict.fromkeys(key for trial in self.trials for key in trial.tuned)
+        return pd.DataFrame([self._row(trial, tuned) for trial in self.trials])
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """One row for each variant under each condition: means and sample deviations over seeds."""
+        import pandas as pd
+
+        rows = []
+        for trials in self.cells():
+            runs = pd.DataFrame([self._row(trial, {}) for trial in trials])
+            row = {**_place(trials[0]), "seeds": len(runs)}
+            row |= {status: int((runs["status"] == status).sum()) for status in ("done", "diverged")}
+            for name in (f"test_{self.metric}", "rounds_to_target"):
+                # A mean over only the seeds that got there would flatter the variant.
+                partial = name == "rounds_to_target" and runs[name].isna().any()
+                row[name], row[f"{name}_std"] = (math.nan,) * 2 if partial else (runs[name].mean(), runs[name].std())
+            rows.append(row | {"reached_target": int(runs["rounds_to_target"].count())})
+        return pd.DataFrame(rows)
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        """One row for each round of each run."""
+        import pandas as pd
+
+        places = [{**_place(trial), "seed": trial.seed, "chosen": trial.chosen} for trial in self.trials]
+        pairs = zip(places, self.trials, strict=True)
+        return pd.DataFrame([{**place, **row} for place, trial in pairs for row in trial.history])
+
+    def cells(self) -> list[list[Trial]]:
+        """The chosen runs of each variant under each condition."""
+        cells: dict[tuple[str, ...], list[Trial]] = {}
+        for trial in self.trials:
+            if trial.chosen:
+                cells.setdefault((trial.variant, *trial.condition.values()), []).append(trial)
+        return list(cells.values())
+
+    def score(self, trial: Trial, split: str = "test") -> float:
+        """NaN unless the run came to its end."""
+        done = trial.outcome.status == "done"
+        return scores.score(trial.history if done else [], split, self.metric, self.scoring.score)
+
+    def rounds_to_target(self, trial: Trial, split: str = "test") -> float:
+        return scores.rounds_to(trial.history, split, self.metric, trial.target)
+
+    def save_index(self) -> None:
+        trials = [{**asdict(trial), "folder": trial.folder.name} for trial in self.trials]
+        scoring = {key: getattr(self.scoring, key) for key in Scoring.model_fields}
+        index = {"format": FORMAT, "title": self.title, "scoring": scoring, "runs": trials}
+        write_text(self.folder / INDEX, json.dumps(index, indent=1, default=str))
+
+    def save_tables(self) -> None:
+        write_text(self.folder / "results.csv", to_csv(self.runs))
+        write_text(self.folder / "summary.csv", to_csv(self.summary))
+
+    def _row(self, trial: Trial, tuned: dict[str, None]) -> dict[str, Any]:
+        last = trial.history[-1] if trial.history else {}
+        return {
+            **_place(trial, tuned),
+            "seed": trial.seed,
+            "chosen": trial.chosen,
+            "status": trial.outcome.status,
+            **{f"{split}_{self.metric}": self.score(trial, split) for split in ("test", "validation")},
+            "rounds_to_target": self.rounds_to_target(trial),
+            "rounds_run": len(trial.history),
+            "seconds": sum(row["seconds"] for row in trial.history),
+            **({"epsilon": last["epsilon"]} if "epsilon" in last else {}),
+            "folder": str(trial.folder),
+            "reason": trial.outcome.reason,
+        }
+
+
+def load_study(folder: str | os.PathLike[str]) -> Results:
+    """The results in a study's folder, as far as its runs have come."""
+    path = Path(folder).expanduser()
+    if not (path / INDEX).exists():
+        raise InputError(f"{path} is not a study's folder: it has no {INDEX}")
+    index = read_stored(path / INDEX)
+    trials = [Trial(**{**run, "folder": path / RUNS / Path(run["folder"]).name}) for run in index["runs"]]
+    return Results(index["title"], Scoring(**index["scoring"]), trials, path)
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    safe = frame.replace(FORMULA, "'", regex=True)
+    safe.columns = safe.columns.astype(str).str.replace(FORMULA, "'", regex=True)
+    return safe.to_csv(index=False, lineterminator="\n")
+
+
+def _place(trial: Trial, tuned: dict[str, None] | None = None) -> dict[str, Any]:
+    values = {key: label(value) if isinstance(value, dict | list) else value for key, value in trial.tuned.items()}
+    return {"variant": trial.variant, **(tuned or {}), **trial.condition, **values}
