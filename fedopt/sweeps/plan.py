@@ -16,6 +16,8 @@ from fedopt.sweeps.job import Job, folder_name, shelf
 from fedopt.sweeps.records import RUNS, Trial, read_history, read_outcome
 from fedopt.sweeps.study import Cell, Changes, Study
 
+VALIDATION = 0.1  # held back from every run of a study that tunes, so that all train on the same data
+
 
 class Plan:
     """First every candidate on the tuning seeds; then, in `choose`, the winners on the other seeds."""
@@ -24,6 +26,7 @@ class Plan:
         self._study, self._base, self._overrides, self._out = study, base, overrides, out
         self._seeds = study.seeds or [overrides.get("seed", base.get("seed", 0))]
         self._cells = list(study.cells())
+        self._tunes = any(len(cell.candidates) > 1 for cell in self._cells)
         self.jobs: dict[Path, Job] = {}
         self.configs: dict[Path, Config] = {}
         self._trials = [
@@ -78,12 +81,17 @@ class Plan:
     def _add(self, cell: Cell, tuned: Changes, seed: int) -> Trial:
         study = self._study
         settings = override(override(self._base, cell.changes | tuned), {**self._overrides, "seed": seed})
+        data = settings.get("data")
+        if self._tunes and not (isinstance(data, Mapping) and "validation" in data):
+            settings = override(settings, {"data.validation": VALIDATION})
         with _about(cell):
             config = resolve(settings)
         stop_at = cell.target if study.stop_at_target else None
         folder = self._out / RUNS / folder_name(config, None if stop_at is None else [study.metric, stop_at])
         self.jobs[folder], self.configs[folder] = Job(settings, folder, study.metric, stop_at), config
-        return Trial(cell.variant, cell.condition, tuned, seed, cell.target, folder, len(cell.candidates) == 1)
+        return Trial(
+            cell.variant, cell.condition, tuned, seed, cell.target, folder, len(cell.candidates) == 1
+        )
 
 
 @contextmanager

@@ -60,7 +60,9 @@ class Results:
             for name in (f"test_{self.metric}", "rounds_to_target"):
                 # A mean over only the seeds that got there would flatter the variant.
                 partial = name == "rounds_to_target" and runs[name].isna().any()
-                row[name], row[f"{name}_std"] = (math.nan,) * 2 if partial else (runs[name].mean(), runs[name].std())
+                row[name], row[f"{name}_std"] = (
+                    (math.nan,) * 2 if partial else (runs[name].mean(), runs[name].std())
+                )
             rows.append(row | {"reached_target": int(runs["rounds_to_target"].count())})
         return pd.DataFrame(rows)
 
@@ -134,5 +136,7 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def _place(trial: Trial, tuned: dict[str, None] | None = None) -> dict[str, Any]:
-    values = {key: label(value) if isinstance(value, dict | list) else value for key, value in trial.tuned.items()}
+    values = {
+        key: label(value) if isinstance(value, dict | list) else value for key, value in trial.tuned.items()
+    }
     return {"variant": trial.variant, **(tuned or {}), **trial.condition, **values}

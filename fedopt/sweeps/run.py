@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -97,7 +96,9 @@ def _play(plan: Plan, tried: set[Path], pool: Pool, workers: int | None, progres
 def _claimed(folder: Path) -> Iterator[None]:
     if (folder / INDEX).exists():
         read_stored(folder / INDEX)
-    elif clash := next((name for name in ("run.json", "results.csv", "summary.csv") if (folder / name).exists()), None):
+    elif clash := next(
+        (name for name in ("run.json", "results.csv", "summary.csv") if (folder / name).exists()), None
+    ):
         raise InputError(f"{folder} holds a {clash} that is not a study's; choose another --out.")
     lock = filelock.FileLock(folder / ".lock", timeout=2)  # a killed sweep's workers take a moment to go
     try:

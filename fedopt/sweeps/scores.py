@@ -35,7 +35,11 @@ def score(rows: Sequence[Row], split: str, metric: str, rule: str | int) -> floa
     if not seen:
         return math.nan
     if rule == "best":
-        judge = f"validation_{metric}" if all(row.get(f"validation_{metric}") is not None for row in seen) else key
+        judge = (
+            f"validation_{metric}"
+            if all(row.get(f"validation_{metric}") is not None for row in seen)
+            else key
+        )
         return float(max(seen, key=lambda row: direction(metric) * row[judge])[key])
     return statistics.fmean(row[key] for row in seen[-(rule if isinstance(rule, int) else 1) :])
 
@@ -51,9 +55,7 @@ def rounds_to(rows: Sequence[Row], split: str, metric: str, target: float | None
     return next(hits, math.nan)
 
 
-def merit(
-    histories: Sequence[Sequence[Row]], scoring: Scoring, target: float | None
-) -> tuple[float, float]:
+def merit(histories: Sequence[Sequence[Row]], scoring: Scoring, target: float | None) -> tuple[float, float]:
     """Orders one candidate's runs against another's, on validation data alone. More is better."""
     metric = metric_of(histories[0], scoring.metric) or "loss"
     mean = statistics.fmean(score(rows, "validation", metric, scoring.score) for rows in histories)
