@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,6 +65,20 @@ class Population:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Population:
         return replace(self, examples=self.examples.to(device, dtype))
+
+
+class Numbered(Sequence[str]):
+    """The names "0", "1" and so on, without a string for each of a million clients."""
+
+    def __init__(self, count: int) -> None:
+        self._numbers = range(count)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._numbers[index]
+        return list(map(str, found)) if isinstance(found, range) else str(found)
 
 
 def offsets_of(sizes: np.ndarray) -> np.ndarray:

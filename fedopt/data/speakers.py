@@ -30,8 +30,9 @@ class Speakers(Source, name="speakers"):
         names = sorted(name for name, text in spoken.items() if len(text) >= least)
         if not names:
             raise InputError(
-                f"{self.path}: none of its {len(spoken):,} speakers has {least:,} characters. A speech starts "
-                "with `NAME:` after a blank line. For a short text, lower data.min_characters and data.length."
+                f"{self.path}: none of its {len(spoken):,} speakers has {least:,} characters. "
+                "A speech starts with `NAME:` after a blank line. "
+                "For a short text, lower data.min_characters and data.length."
             )
         alphabet = sorted(set().union(*(spoken[name] for name in names)))
         points = _code_points("".join(alphabet))
