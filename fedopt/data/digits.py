@@ -14,6 +14,8 @@ from fedopt.data.source import Corpus, Source
 class Digits(Source, name="digits"):
     """1,797 images of 8 x 8 pixels, available offline. Every fifth is for testing."""
 
+    seeded = False
+
     def load(self, seed: int) -> Corpus:
         # Importing scikit-learn for its loader would take longer than a whole run.
         spec = find_spec("sklearn")

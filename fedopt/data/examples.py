@@ -59,6 +59,9 @@ class Examples(ABC):
         """Only the examples at `rows`, in that order."""
         return _Selected(self, torch.from_numpy(rows))
 
+    def with_targets(self, targets: Tensor) -> Examples:
+        return _Relabelled(self, targets)
+
 
 class TensorExamples(Examples):
     uniform = True
@@ -77,6 +80,9 @@ class TensorExamples(Examples):
 
     def select(self, rows: np.ndarray) -> Examples:
         return TensorExamples(self.take(torch.from_numpy(rows)))
+
+    def with_targets(self, targets: Tensor) -> Examples:
+        return TensorExamples(self.whole._replace(targets=targets))
 
 
 class PixelExamples(Examples):
@@ -103,6 +109,21 @@ class PixelExamples(Examples):
     def select(self, rows: np.ndarray) -> Examples:
         index = torch.from_numpy(rows)
         return PixelExamples(self._pixels[index], self._targets[index], self._dtype)
+
+    def with_targets(self, targets: Tensor) -> Examples:
+        return PixelExamples(self._pixels, targets, self._dtype)
+
+
+class _Relabelled(Examples):
+    def __init__(self, source: Examples, targets: Tensor) -> None:
+        self._source, self._targets = source, targets
+        self.uniform = source.uniform
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        return self._source.take(index, seed)._replace(targets=self._targets[index.cpu()])
 
 
 class _Selected(Examples):

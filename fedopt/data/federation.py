@@ -10,8 +10,9 @@ import torch
 from fedopt import seeds
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
+from fedopt.data.holdout import split_local_test
 from fedopt.data.partition import IID, Natural, Partition
-from fedopt.data.population import Population, grouped, offsets_of
+from fedopt.data.population import Population
 from fedopt.data.source import Corpus, Source
 from fedopt.errors import InputError, SettingsError
 
@@ -42,47 +43,31 @@ class Federation:
         )
 
 
-def federate(source: Source, partition: Partition | None, seed: int) -> Federation:
-    corpus = source.load(seed)
+def federate(
+    source: Source, partition: Partition | None, seed: int, corpus: Corpus | None = None
+) -> Federation:
+    """`corpus` is what `source.load(seed)` gives, where that is at hand. It is left unchanged."""
+    corpus = corpus or source.load(seed)
     if not len(corpus.train):
         raise InputError("no client has any training examples")
-    corpus, validation = _hold_back(_subset(corpus, source, seed), source.validation, seed)
     partition = partition or (IID() if corpus.owners is None else Natural())
-    train = partition.split(corpus, seeds.generator(seed, "partition"))
-    local_test = corpus.local_test if isinstance(partition, Natural) else None
+    if (own := corpus.local_test) is not None and not isinstance(partition, Natural):
+        # The data's clients are dissolved, so what they held out becomes the server's.
+        corpus = replace(corpus, test=corpus.test or own.examples.select(own.order), local_test=None)
+    corpus, validation = _hold_back(_subset(corpus, source, seed), source.validation, seed)
+    train, local_test = partition.split(corpus, seeds.generator(seed, "partition")), corpus.local_test
     if partition.local_test:
         if local_test is not None:
-            raise SettingsError("partition.local_test: the clients of this data have test examples already")
+            raise SettingsError(
+                "partition.local_test: these clients hold out test examples already. See data.test_fraction."
+            )
         train, local_test = split_local_test(train, partition.local_test, corpus.labels, seed)
+        if not len(local_test.order):
+            raise SettingsError("partition.local_test: the clients are too small to spare an example")
+    if partition.noisy_clients:
+        train = _mislabel(train, corpus, partition, seed)
     return Federation(
         corpus.description, partition, train, local_test, corpus.test, validation, corpus.labels
-    )
-
-
-def split_local_test(
-    whole: Population, fraction: float, labels: np.ndarray | None, seed: int
-) -> tuple[Population, Population]:
-    """Each client's training and test examples, with the same mix of labels. One always stays to train on.
-
-    A client's split depends on its own examples alone, so a site makes the same one as a simulation.
-    """
-    sizes, owners = np.diff(whole.offsets), whole.owners()
-    place = np.arange(len(owners)) - whole.offsets[owners]
-    own_seeds = seeds.client_seeds(seed, "local test", 0, whole.first + np.arange(len(whole)))
-    lineup = grouped(seeds.scramble(own_seeds[owners], place) >> np.uint64(33))
-    if labels is not None:
-        lineup = lineup[grouped(labels[whole.order[lineup]])]
-    lineup = lineup[grouped(owners[lineup])]
-    # Evenly spaced picks from a line-up by class take the same share of every class.
-    tested = np.minimum(np.rint(sizes * fraction).astype(np.int64), np.maximum(sizes - 1, 0))
-    phase = (own_seeds % np.maximum(sizes, 1).astype(np.uint64)).astype(np.int64)
-    held = np.empty(len(owners), bool)
-    held[lineup] = (place * tested[owners] + phase[owners]) % sizes[owners] < tested[owners]
-    if not held.any():
-        raise SettingsError(f"partition.local_test: {fraction} of so few examples leaves none for testing")
-    return (
-        replace(whole, order=whole.order[~held], offsets=offsets_of(sizes - tested)),
-        replace(whole, order=whole.order[held], offsets=offsets_of(tested)),
     )
 
 
@@ -106,6 +91,20 @@ def _hold_back(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Exam
         raise SettingsError(f"data.validation: {fraction} of {total:,} examples leaves one side with none")
     held = _draw(total, count, seed, "validation")
     return corpus.select(np.delete(np.arange(total), held)), corpus.train.select(held)
+
+
+def _mislabel(train: Population, corpus: Corpus, partition: Partition, seed: int) -> Population:
+    classes = len(corpus.description.classes)
+    if corpus.labels is None or classes < 2:
+        raise SettingsError("partition.noisy_clients: this data has no class labels to get wrong")
+    noisy = _draw(len(train), max(1, round(len(train) * partition.noisy_clients)), seed, "noisy clients")
+    rng = seeds.generator(seed, "label noise")
+    wrong = train.order[
+        np.isin(train.owners(), noisy) & (rng.random(len(train.order)) < partition.label_noise)
+    ]
+    labels = corpus.labels.astype(np.int64)
+    labels[wrong] = (labels[wrong] + rng.integers(1, classes, len(wrong))) % classes
+    return replace(train, examples=train.examples.with_targets(torch.from_numpy(labels)))
 
 
 def _draw(total: int, count: int | None, seed: int, purpose: str) -> np.ndarray:

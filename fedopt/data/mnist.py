@@ -28,6 +28,7 @@ LARGEST_BYTES = 1 << 31
 class IdxSource(Source):
     path: Path | None = None  # a folder with the four .gz files, in place of a download
 
+    seeded = False
     url: ClassVar[str]
     checksums: ClassVar[tuple[str, ...]]  # SHA-256 of FILES
     classes: ClassVar[tuple[str, ...]]

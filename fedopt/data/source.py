@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
+from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.population import Population
 from fedopt.parts import Part
+
+if TYPE_CHECKING:
+    from fedopt.losses.base import Loss
 
 
 @dataclass(frozen=True)
@@ -39,5 +44,26 @@ class Source(Part, kind="data", default="digits"):
     train_examples: PositiveInt | None = None  # use at most so many, drawn at random
     test_examples: PositiveInt | None = None
 
+    seeded: ClassVar[bool] = True  # False where `load` gives the same for every seed
+
     def load(self, seed: int) -> Corpus:
         raise NotImplementedError
+
+    def suited_to(self, loss: Loss | None) -> Source:
+        """These settings, with what the choice of loss says about the targets."""
+        return self
+
+    def read_inputs(self, given: Any, description: Description) -> Inputs:
+        """Encode new input, a path or something in memory, as in training. Reads no training data."""
+        return array_inputs(given, description)
+
+    def restore_targets(self, values: np.ndarray, description: Description) -> np.ndarray:
+        """Predicted numbers on the targets' own scale."""
+        return values
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        is_data = isinstance(given, tuple) or (
+            hasattr(given, "__getitem__") and not isinstance(given, Mapping)
+        )
+        return {"name": "python", "pooled": given} if is_data else given

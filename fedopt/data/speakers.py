@@ -24,6 +24,8 @@ class Speakers(Source, name="speakers"):
     min_characters: PositiveInt = 1000  # speakers with fewer are left out
     test_fraction: float = Field(default=0.2, ge=0, lt=1)  # the end of each speaker's text
 
+    seeded = False
+
     def load(self, seed: int) -> Corpus:
         least = max(self.min_characters, self.length + 1)
         spoken = read_speeches(self.path.expanduser())

@@ -1,10 +1,13 @@
 """The contract of a model, and how any module is called and copied."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Mapping
-from typing import Any
+from os import PathLike
+from typing import Any, Literal
 
-from pydantic import Field
+import torch
 from torch import Tensor, nn
 
 from fedopt.data.description import Description
@@ -18,22 +21,44 @@ class Model(Part, kind="model", default="mlp"):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        return {"name": "python", "module": given} if isinstance(given, nn.Module) else given
+        if isinstance(given, Mapping):
+            name = given.get("name")
+            if not (isinstance(name, str | PathLike) and (".py:" in str(name) or str(name).endswith(".py"))):
+                return given
+            return {**given, "name": "file", "function": str(name)}
+        return {"name": "python", "module": given} if callable(given) else given
 
 
-class PythonModel(Model, name="python"):
-    """Your own nn.Module."""
+class BuiltIn(Model):
+    dtype: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
 
-    module: Any = Field(exclude=True)
+    def network(self, description: Description) -> nn.Module:
+        raise NotImplementedError
 
     def build(self, description: Description) -> nn.Module:
-        return clone(self.module)
+        return self.network(description).to(getattr(torch, self.dtype))
 
 
 def call(model: Any, inputs: Any) -> Any:
-    if isinstance(inputs, Mapping):
+    """A dict or a tuple is spread over the arguments of `forward`, unless that takes just one."""
+    if not isinstance(inputs, Mapping | tuple | list):
+        return model(inputs)
+    only = _only_argument(type(model))
+    if not isinstance(inputs, Mapping):
+        return model(inputs) if only and len(inputs) > 1 else model(*inputs)
+    if not only or list(inputs) == [only]:
         return model(**inputs)
-    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    return model(*inputs.values()) if len(inputs) == 1 and only != "batch" else model(inputs)
+
+
+@functools.lru_cache(maxsize=64)
+def _only_argument(kind: type) -> str | None:
+    forward = inspect.getattr_static(kind, "forward", None)
+    if not inspect.isfunction(forward):  # scripted, or no module
+        return None
+    arguments = list(inspect.signature(forward).parameters.values())[1:]
+    single = len(arguments) == 1 and arguments[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return arguments[0].name if single else None
 
 
 def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from fedopt.data.description import Description
 from fedopt.errors import SettingsError
-from fedopt.models.base import Model
+from fedopt.models.base import BuiltIn
 from fedopt.models.layers import Norm, dense_layers, input_layers, norm_layers
 
 # Larger feature maps are pooled down to this, or the first dense layer would grow with the image.
 LARGEST_MAP = 8
 
 
-class Convolutional(Model):
+class Convolutional(BuiltIn):
     width: PositiveFloat = 1  # scales the channels and units of every layer
 
     def scaled(self, *sizes: int) -> list[int]:
@@ -62,14 +62,14 @@ class TwoConvolutions(Convolutional):
 class LeNet(TwoConvolutions, name="lenet"):
     """5 x 5 convolutions of 6 and 16 channels, each pooled, then dense layers of 120 and 84."""
 
-    def build(self, description: Description) -> nn.Module:
+    def network(self, description: Description) -> nn.Module:
         return self.layers(description, self.scaled(6, 16), self.scaled(120, 84), padded=False)
 
 
 class CNN(TwoConvolutions, name="cnn"):
     """The FedAvg paper's: 5 x 5 convolutions of 32 and 64 channels, each pooled, then 512 units."""
 
-    def build(self, description: Description) -> nn.Module:
+    def network(self, description: Description) -> nn.Module:
         return self.layers(description, self.scaled(32, 64), self.scaled(512), padded=True)
 
 
@@ -78,7 +78,7 @@ class ResNet18(Convolutional, name="resnet18"):
 
     norm: Literal["batch", "group"] = "batch"
 
-    def build(self, description: Description) -> nn.Module:
+    def network(self, description: Description) -> nn.Module:
         channels, *sides = self.image_shape(description)
         widths = self.scaled(64, 128, 256, 512)
         inputs, large = widths[0], max(sides) > 64

@@ -7,18 +7,18 @@ from pydantic import PositiveInt, field_validator
 from torch import nn
 
 from fedopt.data.description import Description
-from fedopt.models.base import Model
+from fedopt.models.base import BuiltIn
 from fedopt.models.layers import Norm, dense_layers, input_layers
 
 
-class Linear(Model, name="linear"):
+class Linear(BuiltIn, name="linear"):
     """One linear layer: logistic or linear regression, by the loss."""
 
-    def build(self, description: Description) -> nn.Module:
+    def network(self, description: Description) -> nn.Module:
         return _dense(description, (), "none")
 
 
-class MLP(Model, name="mlp"):
+class MLP(BuiltIn, name="mlp"):
     """Linear layers with ReLU between them; by default the FedAvg paper's 2NN."""
 
     hidden: tuple[PositiveInt, ...] = (200, 200)
@@ -29,7 +29,7 @@ class MLP(Model, name="mlp"):
     def _one_layer(cls, given: Any) -> Any:
         return [given] if isinstance(given, int) else given
 
-    def build(self, description: Description) -> nn.Module:
+    def network(self, description: Description) -> nn.Module:
         return _dense(description, self.hidden, self.norm)
 
 

@@ -4,18 +4,18 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fedopt.data.description import Description
-from fedopt.models.base import Model
+from fedopt.models.base import BuiltIn
 from fedopt.models.layers import require_one_input
 
 
-class LSTM(Model, name="lstm"):
+class LSTM(BuiltIn, name="lstm"):
     """Stacked LSTM layers over tokens or rows of features; by default the FedAvg paper's sizes."""
 
     embedding: PositiveInt = 8
     hidden: PositiveInt = 256
     layers: PositiveInt = 2
 
-    def build(self, description: Description) -> nn.Module:
+    def network(self, description: Description) -> nn.Module:
         require_one_input(description)
         return SequenceNet(description, self.embedding, self.hidden, self.layers)
 
