@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from fedopt.aggregators.rows import Cohort, Gathering, Rows
+from fedopt.errors import RunError
 from fedopt.messages import Tensors, Updates
 from fedopt.parts import Part
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
+
+Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`, perhaps on several cores
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class Aggregate:
     tensors: Tensors  # each uploaded field, without the client axis
     clients: list[int]
     examples: Tensor  # [clients]
-    shares: Tensor | None = None  # [clients], summing to 1, where the rule is a weighted mean
+    shares: Tensor | None = None  # [clients], where `delta` is the sum of the updates times these
 
 
 class Aggregation(Protocol):
@@ -31,50 +36,45 @@ class Aggregation(Protocol):
     def finish(self) -> Aggregate: ...
 
 
-@dataclass(frozen=True)
-class Cohort:
-    """All of a round's updates, a row each, in client order."""
-
-    clients: list[int]
-    examples: Tensor
-    tensors: Tensors
-    stats: Tensors
-    problem: Problem
-
-
 class Aggregator(Part, kind="aggregator", default="mean"):
-    """Implement `combine` to see the whole cohort, or `start` to stream."""
+    """Implement `combine`. To see all tensors together implement `aggregate`, and to stream, `start`."""
 
+    coordinatewise: ClassVar[bool] = False  # `combine` treats columns apart, so it may get a few at a time
+    robust: ClassVar[bool] = False  # clients' claims are not trusted, so the round's loss is their median
     summable: ClassVar[bool] = False  # it accepts `Updates.summed`
+
+    def combine(self, rows: Tensor, examples: Tensor) -> Tensor:
+        """One row from `[clients, columns]`, which is finite, in client order, and may be overwritten.
+
+        It is called for each uploaded tensor in turn: the parameters' changes, then the buffers'.
+        `examples` has each client's count, in the type and on the device of `rows`.
+        """
+        raise NotImplementedError
+
+    def aggregate(self, cohort: Cohort) -> Aggregate:
+        tensors = {name: self._combined(rows, cohort.examples) for name, rows in cohort.tensors.items()}
+        return Aggregate(tensors, cohort.clients, cohort.examples)
+
+    def start(self, problem: Problem, clients: Sequence[int], spread: Spread = map) -> Aggregation:
+        """Begin a round in which some or all of `clients` will reply."""
+        return Gathering(self.aggregate, problem, clients, spread)
+
+    def check_run(self, problem: Problem, cohort: int) -> None:
+        """Raise SettingsError if the rule cannot serve this task with `cohort` clients a round."""
 
     @property
     def needs_accuracy(self) -> bool:
         return False
 
-    def start(self, problem: Problem) -> Aggregation:
-        return _Gathering(self, problem)
+    def _combined(self, rows: Rows, examples: Tensor) -> Tensor:
+        def combine(block: Tensor) -> Tensor:
+            row = torch.as_tensor(self.combine(block, examples.to(block)))
+            if row.shape != block.shape[1:]:
+                raise RunError(
+                    f"the aggregator '{self.name}' made {list(row.shape)} of {list(block.shape)}, not one row"
+                )
+            return row.to(rows.device, rows.dtype, copy=True)
 
-    def combine(self, cohort: Cohort) -> Aggregate:
-        raise NotImplementedError
-
-
-class _Gathering:
-    def __init__(self, aggregator: Aggregator, problem: Problem) -> None:
-        self._aggregator, self._problem = aggregator, problem
-        self._rows: dict[int, tuple[Updates, int]] = {}
-
-    def add(self, updates: Updates) -> None:
-        self._rows.update((client, (updates, row)) for row, client in enumerate(updates.clients))
-
-    def finish(self) -> Aggregate:
-        clients = sorted(self._rows)
-        rows = [self._rows[client] for client in clients]
-        first = rows[0][0]
-        cohort = Cohort(
-            clients,
-            torch.stack([updates.examples[row] for updates, row in rows]),
-            {name: torch.stack([u.tensors[name][row] for u, row in rows]) for name in first.tensors},
-            {name: torch.stack([u.stats[name][row] for u, row in rows]) for name in first.stats},
-            self._problem,
-        )
-        return self._aggregator.combine(cohort)
+        if not rows.columns:
+            return torch.zeros(rows.shape, dtype=rows.dtype, device=rows.device)
+        return rows.by_columns(combine) if self.coordinatewise else combine(rows.whole()).view(rows.shape)

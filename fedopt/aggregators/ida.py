@@ -1,10 +1,18 @@
 """Inverse Distance Aggregation."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from pydantic import PositiveFloat
 
-from fedopt.aggregators.base import Aggregate, Aggregator, Cohort
-from fedopt.messages import weighted_sum
+from fedopt.aggregators.base import Aggregate, Aggregator
+from fedopt.aggregators.rows import Cohort
+from fedopt.errors import SettingsError
+
+if TYPE_CHECKING:
+    from fedopt.problem import Problem
 
 
 class IDA(Aggregator, name="ida"):
@@ -22,15 +30,23 @@ class IDA(Aggregator, name="ida"):
     def needs_accuracy(self) -> bool:
         return self.intrac
 
-    def combine(self, cohort: Cohort) -> Aggregate:
-        deltas = cohort.tensors["delta"]
-        centre = deltas.mean(0)
-        distances = torch.stack([(row - centre).abs_().sum() for row in deltas]).cpu().double()
-        weights = 1 / (distances + self.eps)
+    def check_run(self, problem: Problem, cohort: int) -> None:
+        if self.intrac and not problem.description.classes:
+            raise SettingsError(
+                "server.aggregator.intrac: it weighs clients by accuracy, and this task has no classes"
+            )
+
+    def aggregate(self, cohort: Cohort) -> Aggregate:
+        distances = cohort.tensors["delta"].total(_distances_from_mean)
+        weights = 1 / (distances.nan_to_num(torch.finfo(distances.dtype).max) + self.eps)
         if self.intrac:
-            weights /= cohort.stats["accuracy"].cpu().clamp(min=1 / len(cohort.problem.description.classes))
+            weights /= cohort.stats["accuracy"].cpu().clamp(1 / len(cohort.problem.description.classes), 1)
         if self.by_size:
             weights *= cohort.examples
         shares = weights / weights.sum()
-        tensors = {name: weighted_sum(rows, shares) for name, rows in cohort.tensors.items()}
+        tensors = {name: rows.weighted_sum(shares) for name, rows in cohort.tensors.items()}
         return Aggregate(tensors, cohort.clients, cohort.examples, shares)
+
+
+def _distances_from_mean(block: torch.Tensor) -> torch.Tensor:
+    return (block - block.mean(0)).abs_().sum(1)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
 
-from fedopt.aggregators.base import Aggregate, Aggregation, Aggregator
+from fedopt.aggregators.base import Aggregate, Aggregation, Aggregator, Spread
 from fedopt.messages import Tensors, Updates, weighted_sum
 
 if TYPE_CHECKING:
@@ -19,14 +20,14 @@ class Mean(Aggregator, name="mean"):
 
     summable: ClassVar[bool] = True
 
-    def start(self, problem: Problem) -> Aggregation:
+    def start(self, problem: Problem, clients: Sequence[int], spread: Spread = map) -> Aggregation:
         return RunningMean(weighted=True)
 
 
 class PlainMean(Aggregator, name="plain-mean"):
     """The mean with every client counting the same."""
 
-    def start(self, problem: Problem) -> Aggregation:
+    def start(self, problem: Problem, clients: Sequence[int], spread: Spread = map) -> Aggregation:
         return RunningMean(weighted=False)
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedopt.algorithms.base import Algorithm
 from fedopt.config.client import ClientSettings
@@ -11,11 +11,12 @@ from fedopt.config.server import ServerSettings
 from fedopt.data.partition import Partition
 from fedopt.data.source import Source
 from fedopt.executors.base import Placement
+from fedopt.faults import Faults
 from fedopt.losses.base import Loss
 from fedopt.models.base import Model
 from fedopt.parts import Settings
 from fedopt.trackers.base import Tracker
-from fedopt.transforms.base import Transform
+from fedopt.transforms.base import Compression, Transform
 
 
 class Config(Settings):
@@ -29,8 +30,11 @@ class Config(Settings):
     client: ClientSettings = Field(default={}, validate_default=True)
     server: ServerSettings = Field(default={}, validate_default=True)
     deployment: DeploymentSettings = Field(default={}, validate_default=True)
+    compression: Compression | None = None
+    faults: Faults | None = None
     evaluate_every: NonNegativeInt = 1
     checkpoint_seconds: NonNegativeFloat = 10
+    gather_mib: PositiveFloat = 2048  # a round's updates beyond this wait for the aggregator on disk
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     stack: bool = True  # False: always plain autograd
     executor: Placement = Field(default={}, validate_default=True)
@@ -40,4 +44,9 @@ class Config(Settings):
     @property
     def transforms(self) -> list[Transform]:
         """What is done to each upload, in the order of encoding."""
-        return []
+        return [self.compression] if self.compression else []
+
+    @property
+    def summable(self) -> bool:
+        """Whether nothing is done to a single upload, so that a worker may add them up."""
+        return not (self.transforms or (self.faults and self.faults.spoils_updates))

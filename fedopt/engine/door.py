@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from fedopt.messages import Failure, Field, Reply, Task, Tensors, Updates, finite_rows
 from fedopt.problem import Problem
@@ -19,16 +20,26 @@ class Door:
         self._problem, self._task = problem, task
         self._awaited = set(cohort)
         self.refused: dict[int, str] = {}
+        self.accepted: list[int] = []
+        self.examples: list[Tensor] = []  # of the accepted clients, in pieces
+        self.losses: list[Tensor] = []
 
     def admit(self, reply: Reply) -> Updates | None:
         """The usable part of a reply, decoded and on the problem's device."""
+        if (updates := self._usable(reply)) is not None:
+            self.accepted += updates.clients
+            self.examples.append(updates.examples)
+            self.losses.append(updates.stats["loss"])
+        return updates
+
+    def _usable(self, reply: Reply) -> Updates | None:
         if isinstance(reply, Failure):
-            self._refuse([reply.client], reply.reason)
+            self.refuse([reply.client], reply.reason)
             return None
         try:
             updates = self._decode(reply)
         except ValueError as error:
-            self._refuse(reply.clients, str(error))
+            self.refuse(reply.clients, str(error))
             return None
         counted = ((updates.examples > 0) & (updates.examples <= MOST_EXAMPLES)).tolist()
         finite = torch.ones(len(updates.clients), dtype=torch.bool, device=self._problem.device)
@@ -38,9 +49,9 @@ class Door:
         rows = []
         for row, (client, is_finite) in enumerate(zip(updates.clients, finite.tolist(), strict=True)):
             if not counted[row]:
-                self._refuse([client], f"it claims {int(updates.examples[row])} examples")
+                self.refuse([client], f"it claims {int(updates.examples[row])} examples")
             elif not is_finite:
-                self._refuse([client], NOT_FINITE)
+                self.refuse([client], NOT_FINITE)
             elif client in self._awaited:
                 self._awaited.remove(client)
                 rows.append(row)
@@ -54,9 +65,9 @@ class Door:
         return updates.select(rows) if rows else None
 
     def close(self) -> None:
-        self._refuse(list(self._awaited), "no update came")
+        self.refuse(list(self._awaited), "no update came")
 
-    def _refuse(self, clients: Iterable[int], reason: str) -> None:
+    def refuse(self, clients: Iterable[int], reason: str) -> None:
         for client in clients:
             if client in self._awaited:
                 self._awaited.remove(client)

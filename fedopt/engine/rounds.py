@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedopt import seeds
-from fedopt.aggregators.base import Aggregate
 from fedopt.data.examples import Examples
-from fedopt.engine.door import NOT_FINITE, Door
+from fedopt.engine.conduct import Conduct, Record, is_simulated
 from fedopt.engine.server_model import ServerModel
-from fedopt.errors import DivergedError, RunError, SettingsError
+from fedopt.errors import DivergedError, SettingsError
 from fedopt.executors.base import Executor
 from fedopt.local.evaluator import Evaluator
 from fedopt.losses import metrics
 from fedopt.messages import Task, Tensors, prefixed, under
 from fedopt.problem import Problem
 
-log = logging.getLogger(__name__)
-
 EVALUATION_SHARE = 1024  # examples in one thread's job
-NAMED_IN_MESSAGES = 5
-
-
-@dataclass(frozen=True)
-class Record:
-    row: dict[str, Any]  # a line of metrics.jsonl
-    clients: dict[str, Any]  # a line of clients.jsonl: who counted, who did not, and their own figures
 
 
 class Engine:
@@ -55,14 +41,21 @@ class Engine:
             raise SettingsError(
                 f"server.quorum: {server.quorum} is more than the {self.cohort_size} clients a round"
             )
+        if problem.config.faults and not is_simulated(executor):
+            raise SettingsError(
+                "faults: they are for simulations. Remove the section to train with real sites."
+            )
+        server.aggregator.check_run(problem, self.cohort_size)
         self.problem, self.executor = problem, executor
+        self.conduct = Conduct(problem, executor, self.cohort_size)
         self.model = ServerModel(problem)
         self.round = 0  # the last finished one
         self.stopped_early = False
         self.consistent = True  # False from the server's step until the round is final: no time to checkpoint
         self._held = {"test": test, "validation": validation}
         self._evaluator = Evaluator(problem)
-        self._warned: set[tuple[int, str]] = set()
+        # What the wire would carry. An executor that has a wire reports its own count instead.
+        self._upload_bytes = upload_bytes(problem) if problem.config.compression else 0
 
     @property
     def finished(self) -> bool:
@@ -71,18 +64,24 @@ class Engine:
     @torch.no_grad()
     def play_round(self) -> Record:
         started, number, config = time.perf_counter(), self.round + 1, self.problem.config
-        aggregate, loss, refused = self._collect(number)
+        collected = self.conduct.collect(Task(number, self.model.weights, self.model.broadcast))
+        aggregate, loss = collected.aggregate, collected.loss
         self.consistent = False
-        self.model.step(number, aggregate, loss, self.executor.population)
-        self.executor.settle(number, aggregate.clients)
+        if aggregate is not None:
+            known = torch.tensor(math.nan) if loss is None else loss
+            self.model.step(number, aggregate, known, self.executor.population)
+        self.executor.settle(number, collected.accepted)
 
         name = self.executor.name
-        clients: dict[str, Any] = {"round": number, "clients": [name(client) for client in aggregate.clients]}
-        if aggregate.shares is not None:
+        clients: dict[str, Any] = {
+            "round": number,
+            "clients": [name(client) for client in collected.accepted],
+        }
+        if aggregate is not None and aggregate.shares is not None:
             clients["weights"] = aggregate.shares.tolist()
-        if refused:
-            clients["refused"] = {name(client): reason for client, reason in refused.items()}
-        figures = {"train_loss": float(loss)}
+        if collected.refused:
+            clients["refused"] = {name(client): reason for client, reason in collected.refused.items()}
+        figures = {} if loss is None else {"train_loss": float(loss)}
         due = number == config.rounds or (config.evaluate_every > 0 and number % config.evaluate_every == 0)
         if due:
             figures |= self._evaluate(number, clients)
@@ -90,67 +89,35 @@ class Engine:
         if self.stopped_early and not due:
             figures |= self._evaluate(number, clients)
         self.round, self.consistent = number, True
-        row = {"round": number, "seconds": time.perf_counter() - started, "clients": len(aggregate.clients)}
-        return Record({**row, **figures, **self.executor.traffic()}, clients)
+        row = {
+            "round": number,
+            "seconds": time.perf_counter() - started,
+            "clients": len(collected.accepted),
+            "train_loss": None,
+            **figures,
+        }
+        if self._upload_bytes:
+            row["bytes_up"] = self._upload_bytes * len(collected.accepted)
+        return self.conduct.disclose(Record(row | self.executor.traffic(), clients))
 
     def state(self) -> Tensors:
         return {
             "progress": torch.tensor([self.round, self.stopped_early]),
             **prefixed("server", self.model.state()),
+            **prefixed("conduct", self.conduct.state()),
             **prefixed("executor", self.executor.state()),
         }
 
     def restore(self, state: Tensors) -> None:
         self.round, self.stopped_early = int(state["progress"][0]), bool(state["progress"][1])
+        self.conduct.restore(self.round, under("conduct", state))
         self.model.restore(under("server", state))
         self.executor.restore(under("executor", state))
-
-    def _sample(self, round: int) -> np.ndarray:
-        available = self.executor.available(round)
-        rng = seeds.generator(self.problem.config.seed, "cohort", round)
-        places = rng.choice(len(available), min(self.cohort_size, len(available)), replace=False)
-        return np.array([available[place] for place in sorted(places.tolist())], dtype=np.int64)
-
-    def _collect(self, round: int) -> tuple[Aggregate, Tensor, dict[int, str]]:
-        config, executor = self.problem.config, self.executor
-        aggregator = config.server.aggregator
-        summed = (
-            executor.can_sum and aggregator.summable and config.algorithm.summable and not config.transforms
-        )
-        task = Task(round, self.model.weights, self.model.broadcast, summed)
-        cohort = self._sample(round)
-        door, aggregation = Door(self.problem, task, cohort.tolist()), aggregator.start(self.problem)
-        losses, examples = [], []
-        executor.submit(task, cohort)
-        for reply in executor.poll():
-            if (updates := door.admit(reply)) is not None:
-                aggregation.add(updates)
-                losses.append(updates.stats["loss"])
-                examples.append(updates.examples)
-        door.close()
-        self._require_quorum(sum(map(len, examples)), door.refused)
-        for client, reason in door.refused.items():
-            # A simulated client fails the same way whenever it is sampled; clients.jsonl has every time.
-            if not executor.can_sum or (client, reason) not in self._warned:
-                self._warned.add((client, reason))
-                log.warning("round %d: client %s is left out: %s", round, executor.name(client), reason)
-        weights = torch.cat(examples).double()
-        return aggregation.finish(), torch.cat(losses).cpu().double() @ weights / weights.sum(), door.refused
-
-    def _require_quorum(self, usable: int, refused: dict[int, str]) -> None:
-        quorum = self.problem.config.server.quorum
-        if usable >= quorum:
-            return
-        named = list(refused.items())[:NAMED_IN_MESSAGES]
-        reasons = "; ".join(f"client {self.executor.name(client)}: {reason}" for client, reason in named)
-        count = f"only {usable} usable updates for a quorum of {quorum}" if usable else "no usable update"
-        failure = DivergedError if set(refused.values()) == {NOT_FINITE} else RunError
-        raise failure(f"{count} ({reasons}{'; ...' if len(refused) > len(named) else ''})")
 
     def _evaluate(self, round: int, clients: dict[str, Any]) -> dict[str, float]:
         weights = self.model.published
         sums = {split: self._tally(examples) for split, examples in self._held.items() if examples}
-        if local := self.executor.evaluate(Task(round, weights)):
+        if self.conduct.tests_locally and (local := self.executor.evaluate(Task(round, weights))):
             sums["local_test" if "test" in sums else "test"] = metrics.merge(local[c] for c in sorted(local))
             clients["test"] = {
                 self.executor.name(client): {"examples": int(own["examples"]), **metrics.summarize(own)}
@@ -172,3 +139,8 @@ class Engine:
         return metrics.merge(
             self.executor.spread(lambda own: self._evaluator.tally(weights, examples, own), shares)
         )
+
+
+def upload_bytes(problem: Problem) -> int:
+    """The size of the tensors in one client's upload."""
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in problem.upload_fields().values())

@@ -11,6 +11,7 @@ import torch
 
 from fedopt.data.population import Population
 from fedopt.errors import describe
+from fedopt.faults import FaultyClients
 from fedopt.local.batches import batches_per_epoch
 from fedopt.local.path import choose_path
 from fedopt.local.work import LocalWork
@@ -29,19 +30,28 @@ class Trainer:
 
     def __init__(self, problem: Problem, population: Population, cohort: int = 1) -> None:
         """`population` must be on the problem's device. `cohort` is one thread's share of a round."""
-        self.problem, self.population = problem, population
-        self.path = choose_path(problem, population, cohort)
+        faults = problem.config.faults
+        self._faulty = FaultyClients(faults, problem, population) if faults else None
+        self.problem, self.population = problem, self._faulty.population if self._faulty else population
+        self.path = choose_path(problem, self.population, cohort)
         self.cancelled = threading.Event()  # set it to make `train` raise CancelledError
         self._thread = threading.local()
 
     def steps(self, round: int, clients: np.ndarray) -> np.ndarray:
         settings, sizes = self.problem.config.client, self.population.sizes(clients)
         if settings.epochs is None:
-            return np.full_like(sizes, settings.steps)
-        return settings.epochs * batches_per_epoch(sizes, settings.batch_size, self.path.batching.smallest)
+            steps = np.full_like(sizes, settings.steps)
+        else:
+            steps = settings.epochs * batches_per_epoch(
+                sizes, settings.batch_size, self.path.batching.smallest
+            )
+        return self._faulty.steps(clients, steps) if self._faulty else steps
 
     def stacks(self, round: int, clients: np.ndarray, workers: int) -> list[np.ndarray]:
         """Split a cohort into stacks of similar clients, the longest first, to keep `workers` busy."""
+        if self._faulty and (slow := self._faulty.straggles(clients)).any() and not slow.all():
+            # Apart, because a pass over all examples needs a stack in order of size as well as of steps.
+            return self.stacks(round, clients[~slow], workers) + self.stacks(round, clients[slow], workers)
         sizes = self.population.sizes(clients)
         order = np.lexsort((clients, -sizes, -self.steps(round, clients)))
         clients, sizes = clients[order], sizes[order]
@@ -104,6 +114,8 @@ class Trainer:
         if task.summed and not all(finite_rows(t).all() for t in [*tensors.values(), *work.stats.values()]):
             # The sum hides who spoiled it, so the engine gets the rows.
             return self._train(replace(task, summed=False), clients, memory)
+        if self._faulty:
+            self._faulty.spoil(clients, tensors)
         for transform in config.transforms:
             tensors = transform.encode(tensors, work)
         updates = Updates(task.round, clients.tolist(), work.examples, tensors, work.stats, task.summed)

@@ -1,0 +1,140 @@
+"""Robust rules that weigh whole updates by their lengths and the distances between them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from fedopt.aggregators.base import Aggregate, Aggregator
+from fedopt.aggregators.rows import Cohort, Rows
+from fedopt.errors import SettingsError
+
+if TYPE_CHECKING:
+    from fedopt.problem import Problem
+
+CLOSEST = 1e-7  # of the median length: inner products in float64 resolve no smaller distance
+LONGEST = 1e150  # longer rows overflow in the formulas, and get no weight
+
+
+class _Weighing(Aggregator):
+    """Parameters and buffers are weighed apart, so that neither can hide in the spread of the other."""
+
+    robust: ClassVar[bool] = True
+
+    def weigh(self, rows: Rows, name: str) -> Tensor:
+        """A weight for each row of the tensor `name`."""
+        raise NotImplementedError
+
+    def aggregate(self, cohort: Cohort) -> Aggregate:
+        weights = {
+            name: self.weigh(rows, name) if rows.columns else torch.zeros(rows.count)
+            for name, rows in cohort.tensors.items()
+        }
+        tensors = {name: rows.weighted_sum(weights[name]) for name, rows in cohort.tensors.items()}
+        return Aggregate(tensors, cohort.clients, cohort.examples, weights["delta"])
+
+
+class Krum(_Weighing, name="krum"):
+    """The update closest to its n - faulty - 2 nearest others, by squared distance (Blanchard et al. 2017).
+
+    `faulty` defaults to the most that n updates allow, (n - 3) // 2, and falls to that in a short round.
+    """
+
+    faulty: NonNegativeInt | None = None
+
+    def check_run(self, problem: Problem, cohort: int) -> None:
+        if cohort < (needed := 2 * (self.faulty or 0) + 3):
+            raise SettingsError(
+                f"server.aggregator: {self.name} needs {needed} clients a round (2 faulty + 3), not {cohort}"
+            )
+
+    def _kept(self, count: int, faulty: int) -> int:
+        return 1
+
+    def weigh(self, rows: Rows, name: str) -> Tensor:
+        most = max(0, (rows.count - 3) // 2)
+        faulty = most if self.faulty is None else min(self.faulty, most)
+        distances = rows.gram()
+        squares = distances.diagonal().clone()
+        distances.mul_(-2).add_(squares + squares[:, None]).nan_to_num_(torch.inf, torch.inf, torch.inf)
+        distances.clamp_(min=0).fill_diagonal_(torch.inf)
+        scores = distances.topk(max(1, rows.count - faulty - 2), largest=False).values.sum(1)
+        # Among equals the shorter update wins: two updates are always equally far from each other.
+        ranking = np.lexsort((squares.numpy(), scores.numpy()))
+        kept = torch.from_numpy(ranking[: self._kept(rows.count, faulty)])
+        return torch.zeros_like(scores).index_fill_(0, kept, 1 / len(kept))
+
+
+class MultiKrum(Krum, name="multi-krum"):
+    """The plain mean of the `keep` updates that Krum ranks best: by default, and at most, n - faulty."""
+
+    keep: PositiveInt | None = None
+
+    def check_run(self, problem: Problem, cohort: int) -> None:
+        super().check_run(problem, cohort)
+        faulty = (cohort - 3) // 2 if self.faulty is None else self.faulty
+        if self.keep and self.keep > cohort - faulty:
+            raise SettingsError(
+                f"server.aggregator.keep: {self.keep} of {cohort} clients would let in some of the {faulty} "
+                "that may be faulty. Lower `keep` or `faulty`."
+            )
+
+    def _kept(self, count: int, faulty: int) -> int:
+        return min(self.keep or count, count - faulty)
+
+
+class GeometricMedian(_Weighing, name="geometric-median"):
+    """The point with the least sum of distances to the updates, by smoothed Weiszfeld iterations.
+
+    They stop when no weight changes by more than `tolerance` of itself.
+    """
+
+    iterations: PositiveInt = 200
+    tolerance: PositiveFloat = 1e-6
+
+    def weigh(self, rows: Rows, name: str) -> Tensor:
+        # Every iterate is a weighted mean of the rows, so their inner products are all that is needed.
+        gram = rows.gram().numpy()
+        usable = gram.diagonal() < LONGEST**2
+        weights = np.zeros(rows.count)
+        if usable.any():
+            weights[usable] = self._weiszfeld(gram[np.ix_(usable, usable)])
+        return torch.from_numpy(weights)
+
+    def _weiszfeld(self, gram: np.ndarray) -> np.ndarray:
+        squares = gram.diagonal()
+        lengths = np.sqrt(squares)
+        typical = np.sort(lengths)[(len(lengths) - 1) // 2]
+        if not typical:
+            return np.asarray((lengths == 0) / (lengths == 0).sum())
+        weights = _inverse_shares(np.maximum(lengths, typical))
+        for _ in range(self.iterations):
+            products = gram @ weights
+            distances = np.maximum(squares - 2 * products + weights @ products, (CLOSEST * typical) ** 2)
+            before, weights = weights, _inverse_shares(np.sqrt(distances))
+            if (abs(weights - before) <= self.tolerance * weights).all():
+                break
+        return weights
+
+
+class NormClip(_Weighing, name="norm-clip"):
+    """The plain mean, once each update is scaled down to an L2 norm of at most `norm`.
+
+    Without `norm`, and always for buffers, the bound is the median norm of the round.
+    """
+
+    norm: PositiveFloat | None = None
+
+    def weigh(self, rows: Rows, name: str) -> Tensor:
+        lengths = rows.total(lambda block: block.double().square().sum(1)).sqrt()
+        bound = self.norm if self.norm and name == "delta" else min(float(lengths.median()), LONGEST)
+        return torch.where(lengths > bound, bound / lengths, 1) / rows.count
+
+
+def _inverse_shares(distances: np.ndarray) -> np.ndarray:
+    weights = distances.min() / distances
+    return np.asarray(weights / weights.sum())

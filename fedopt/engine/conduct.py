@@ -1,0 +1,130 @@
+"""How a round is conducted: who is asked, what their replies amount to, and what is told of it."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedopt import seeds
+from fedopt.aggregators.base import Aggregate, Aggregation
+from fedopt.engine.door import NOT_FINITE, Door
+from fedopt.errors import DivergedError, RunError
+from fedopt.executors.base import Executor
+from fedopt.messages import Task, Tensors
+from fedopt.problem import Problem
+
+log = logging.getLogger(__name__)
+
+DROPPED_OUT = "it dropped out"
+NAMED_IN_MESSAGES = 5
+
+
+@dataclass(frozen=True)
+class Collected:
+    aggregate: Aggregate | None  # None: the model stays as it is
+    loss: Tensor | None  # the clients' training loss, if it may be known
+    accepted: list[int]
+    refused: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Record:
+    row: dict[str, Any]  # a line of metrics.jsonl
+    clients: dict[str, Any]  # a line of clients.jsonl: who counted, who did not, and their own figures
+
+
+def is_simulated(executor: Executor) -> bool:
+    return getattr(executor, "simulated", executor.can_sum)
+
+
+class Conduct:
+    """A cohort of fixed size, the configured aggregator, and nothing withheld. Privacy has its own."""
+
+    tests_locally = True  # whether clients are asked for figures on their own test data
+
+    def __init__(self, problem: Problem, executor: Executor, cohort_size: int) -> None:
+        self.problem, self.executor, self.cohort_size = problem, executor, cohort_size
+        config = problem.config
+        self._summed = (
+            executor.can_sum
+            and config.server.aggregator.summable
+            and config.algorithm.summable
+            and config.summable
+        )
+        self._warned: set[tuple[int, str]] = set()
+
+    def collect(self, task: Task) -> Collected:
+        """Have a cohort train. Raises RunError if too few updates are usable."""
+        available = self.executor.available(task.round)
+        rng = seeds.generator(self.problem.config.seed, "cohort", task.round)
+        places = rng.choice(len(available), min(self.cohort_size, len(available)), replace=False)
+        cohort = np.array([available[place] for place in sorted(places.tolist())], dtype=np.int64)
+
+        server = self.problem.config.server
+        aggregation = server.aggregator.start(self.problem, cohort.tolist(), self.executor.spread)
+        door = self._train(Task(task.round, task.weights, task.broadcast, self._summed), cohort, aggregation)
+        usable = len(door.accepted)
+        if usable + list(door.refused.values()).count(DROPPED_OUT) < server.quorum or not len(cohort):
+            raise self._failure(usable, door.refused)
+        self._warn(task.round, door.refused)
+        if usable < server.quorum:  # by simulated drop-outs, which end the round and not the run
+            return Collected(None, None, [], door.refused)
+        aggregate = aggregation.finish()
+        return Collected(aggregate, self._loss(door), aggregate.clients, door.refused)
+
+    def disclose(self, record: Record) -> Record:
+        """What goes into the history, the run folder and the trackers."""
+        return record
+
+    def attach(self, folder: Path) -> None:
+        """The run's folder, before it is started or resumed."""
+
+    def state(self) -> Tensors:
+        return {}
+
+    def restore(self, round: int, state: Tensors) -> None:
+        pass
+
+    def _train(self, task: Task, cohort: np.ndarray, aggregation: Aggregation) -> Door:
+        config = self.problem.config
+        door = Door(self.problem, task, cohort.tolist())
+        if config.faults and config.faults.dropout:
+            gone = config.faults.drops(config.seed, task.round, cohort)
+            door.refuse(cohort[gone].tolist(), DROPPED_OUT)
+            cohort = cohort[~gone]
+        self.executor.submit(task, cohort)
+        for reply in self.executor.poll():
+            if (updates := door.admit(reply)) is not None:
+                aggregation.add(updates)
+        door.close()
+        return door
+
+    def _loss(self, door: Door) -> Tensor:
+        losses = torch.cat(door.losses).cpu().double()
+        if self.problem.config.server.aggregator.robust:
+            return losses.quantile(0.5)
+        weights = torch.cat(door.examples).double()
+        return losses @ weights / weights.sum()
+
+    def _warn(self, round: int, refused: dict[int, str]) -> None:
+        for client, reason in refused.items():
+            # A simulated client fails the same way whenever it is sampled; clients.jsonl has every time.
+            if reason != DROPPED_OUT and not (
+                is_simulated(self.executor) and (client, reason) in self._warned
+            ):
+                self._warned.add((client, reason))
+                log.warning("round %d: client %s is left out: %s", round, self.executor.name(client), reason)
+
+    def _failure(self, usable: int, refused: dict[int, str]) -> RunError:
+        quorum = self.problem.config.server.quorum
+        named = list(refused.items())[:NAMED_IN_MESSAGES]
+        reasons = "; ".join(f"client {self.executor.name(client)}: {reason}" for client, reason in named)
+        count = f"only {usable} usable updates for a quorum of {quorum}" if usable else "no usable update"
+        failure = DivergedError if set(refused.values()) - {DROPPED_OUT} == {NOT_FINITE} else RunError
+        return failure(f"{count} ({reasons}{'; ...' if len(refused) > len(named) else ''})")
