@@ -1,20 +1,37 @@
 """The `client` section: how each client trains."""
 
-from typing import Any, Literal
+from __future__ import annotations
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from fedopt.optim.base import Optimizer
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from fedopt.algorithms.fedsgd import FedSGD
+from fedopt.config.training import Switch, Training
+from fedopt.errors import SettingsError
+from fedopt.optim.base import Side
+from fedopt.optim.schedules import Constant, Timed
 from fedopt.parts import Settings
 
+if TYPE_CHECKING:
+    from fedopt.config.schema import Config
 
-class ClientSettings(Settings):
-    optimizer: Optimizer = Field(default={}, validate_default=True)
+
+class SVRG(Settings):
+    """Steps use g(y) - g(z) + the client's full gradient at z, a snapshot (Johnson and Zhang 2013)."""
+
+    snapshot_every: PositiveInt | None = None  # local steps. None: once, at the start of the round
+
+
+class ClientSettings(Training):
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
     batch_size: PositiveInt | Literal["full"] = 32
     shuffle: bool = True
     clip: PositiveFloat | None = None  # the largest L2 norm of a mini-batch gradient
+    svrg: Annotated[SVRG | None, Switch] = None
+
+    side: ClassVar[Side] = "client"
 
     @model_validator(mode="before")
     @classmethod
@@ -25,3 +42,30 @@ class ClientSettings(Settings):
         if len(lengths) == 2:
             raise ValueError("give `epochs` or `steps`, not both")
         return given if lengths else {**given, "epochs": 1}
+
+    def check(self, config: Config) -> None:
+        clock = self.schedule.clock if isinstance(self.schedule, Timed) else "round"
+        if clock == "step" and self.steps is None:
+            raise SettingsError(
+                "client.schedule.clock: `step` needs client.steps, because an epoch is a different number "
+                "of steps for each client. Or count by `round` or `local-step`."
+            )
+        lengths = {
+            "round": config.rounds,
+            "step": config.rounds * (self.steps or 0),
+            "local-step": self.steps,
+        }
+        self._check_optimizer(lengths[clock])
+        if isinstance(config.algorithm, FedSGD):
+            for_local_steps = {
+                "optimizer": not self.optimizer.plain,
+                "schedule": not isinstance(self.schedule, Constant),
+                "clip": self.clip,
+                "svrg": self.svrg,
+            }
+            for key, is_set in for_local_steps.items():
+                if is_set:
+                    raise SettingsError(
+                        f"client.{key}: it would do nothing, because {config.algorithm.name}'s clients take "
+                        "no steps. The step is server.optimizer's."
+                    )

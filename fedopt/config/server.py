@@ -1,22 +1,39 @@
 """The `server` section: who takes part in a round, and what becomes of their updates."""
 
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from fedopt.aggregators.base import Aggregator
+from fedopt.aggregators.mean import Mean
+from fedopt.algorithms.fedsgd import FedSGD
+from fedopt.config.training import Switch, Training
+from fedopt.errors import SettingsError
 from fedopt.optim.averaging import Averaging
-from fedopt.optim.base import Optimizer
-from fedopt.parts import Settings
+from fedopt.optim.base import Optimizer, Side
+from fedopt.optim.lbfgs import LBFGS
+from fedopt.optim.progress import EarlyStopping
+from fedopt.optim.schedules import Timed
+
+if TYPE_CHECKING:
+    from fedopt.config.schema import Config
 
 DEFAULT_COHORT = 10
 
 
-class ServerSettings(Settings):
+class ServerSettings(Training):
     clients_per_round: PositiveInt | None = None  # None: DEFAULT_COHORT, or every client if fewer
     aggregator: Aggregator = Field(default={}, validate_default=True)
-    optimizer: Optimizer = Field(default={}, validate_default=True)
-    averaging: Averaging | None = None
+    averaging: Annotated[Averaging | None, Switch] = None
+    early_stopping: Annotated[EarlyStopping | None, Switch] = None
+    warm_start: Path | None = None  # a .safetensors file or a run folder
     deadline: PositiveFloat = 600
     quorum: PositiveInt = 1
+
+    side: ClassVar[Side] = "server"
 
     @field_validator("optimizer")
     @classmethod
@@ -24,4 +41,29 @@ class ServerSettings(Settings):
         return optimizer.on_server()
 
     def cohort_size(self, population: int) -> int:
-        return self.clients_per_round or min(max(DEFAULT_COHORT, self.quorum), population)
+        if not self.optimizer.needs_everyone:
+            return self.clients_per_round or min(max(DEFAULT_COHORT, self.quorum), population)
+        if self.clients_per_round and self.clients_per_round < population:
+            raise SettingsError(
+                f"server.clients_per_round: {self.optimizer.name} compares each round's gradient with the "
+                f"last, so it needs all {population} clients, not {self.clients_per_round}. Leave it out."
+            )
+        return self.clients_per_round or population
+
+    def check(self, config: Config) -> None:
+        optimizer = self.optimizer
+        if isinstance(self.schedule, Timed) and self.schedule.clock != "round":
+            raise SettingsError(
+                "server.schedule.clock: the server takes one step a round, so it counts `round`"
+            )
+        self._check_optimizer(config.rounds)
+        if optimizer.needs_gradients and not isinstance(config.algorithm, FedSGD):
+            raise SettingsError(
+                f"server.optimizer: {optimizer.name} needs the gradient of the loss, and "
+                f"{config.algorithm.name}'s clients send changes of their weights. Use algorithm=fedsgd."
+            )
+        if isinstance(optimizer, LBFGS) and (config.transforms or not isinstance(self.aggregator, Mean)):
+            raise SettingsError(
+                "server.optimizer: lbfgs needs the exact gradient of the pooled loss, "
+                "so it takes server.aggregator=mean, and neither privacy nor compression"
+            )

@@ -4,51 +4,128 @@ import torch
 from torch import Tensor
 
 from fedopt.aggregators.base import Aggregate
-from fedopt.errors import DivergedError
+from fedopt.errors import DivergedError, SettingsError, suggest
 from fedopt.layout import Weights
 from fedopt.messages import Tensors, finite_rows, prefixed, under
 from fedopt.optim.base import Step
+from fedopt.optim.progress import Patience
+from fedopt.optim.schedules import PLATEAUS
 from fedopt.problem import Problem
+
+STOPPING, SERVER_RATE, CLIENT_RATE = "server.early_stopping", "server.schedule", "client.schedule"
 
 
 class ServerModel:
-    """`weights` is replaced each round, never changed in place, so others may hold on to it."""
+    """`weights` and `published` are replaced each round, never changed in place, so others may hold them."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self.weights = problem.layout.read(problem.model, problem.device)
-        self.published = self.weights  # the model that is evaluated and saved
-        self.broadcast = problem.config.algorithm.server_init(problem)
-        self._optimizer_state = problem.config.server.optimizer.init(
-            self.weights.parameters[None], problem.layout
-        )
+    def __init__(self, problem: Problem, validated: bool = True) -> None:
+        """`validated` says whether the rounds' figures will include those of validation data."""
+        self._problem, config = problem, problem.config
+        watching = {
+            STOPPING: config.server.early_stopping,
+            SERVER_RATE: config.server.schedule,
+            CLIENT_RATE: config.client.schedule,
+        }
+        self._watchers = {key: rule for key, rule in watching.items() if isinstance(rule, Patience)}
+        self._check(validated)
+        self.weights = self._initial_weights()  # what clients train from
+        self.published = self.weights  # what is evaluated and saved
+        self._best: Weights | None = None
+        self._algorithm_state = config.algorithm.server_init(problem)
+        self._optimizer_state = config.server.optimizer.init(self.weights.parameters[None], problem.layout)
+        self._progress = {key: rule.start() for key, rule in self._watchers.items()}
+
+    @property
+    def broadcast(self) -> Tensors:
+        if CLIENT_RATE not in self._progress:
+            return self._algorithm_state
+        return {**self._algorithm_state, PLATEAUS: torch.tensor([self._plateaus(CLIENT_RATE)])}
 
     def step(self, round: int, aggregate: Aggregate, loss: Tensor, population: int) -> None:
         config, old = self._problem.config, self.weights
-        change = config.algorithm.server_update(aggregate, self.broadcast, population)
-        parameters, optimizer = old.parameters.clone(), config.server.optimizer
-        step = Step(round, optimizer.lr, self._problem.layout, loss.view(1).to(parameters))
-        optimizer.step(parameters[None], change["delta"].contiguous()[None], self._optimizer_state, step)
-        if not finite_rows(parameters[None]):
+        optimizer, averaging = config.server.optimizer, config.server.averaging
+        change = config.algorithm.server_update(aggregate, self._algorithm_state, population)
+        x = old.parameters.clone()[None]
+        lr = config.server.schedule.at(optimizer.lr, round, config.rounds, self._plateaus(SERVER_RATE))
+        step = Step(round, lr, self._problem.layout, loss.view(1).to(x))
+        optimizer.step(x, change["delta"].to(x).contiguous()[None], self._optimizer_state, step)
+        if not finite_rows(x):
             raise DivergedError("the server's step made the model infinite or NaN")
         counters = old.counters - change["counters"].round().to(torch.int64)
-        self.weights = Weights(parameters, old.buffers - change["buffers"], counters)
-        averaging = config.server.averaging
-        self.published = averaging.update(self.published, self.weights, round) if averaging else self.weights
+        latest = self.weights = Weights(x[0], old.buffers - change["buffers"], counters)
+        if (solution := optimizer.solution(x, self._optimizer_state)) is not x:
+            latest = latest._replace(parameters=solution[0])
+        self.published = averaging.update(self.published, latest, round) if averaging else latest
 
     def observe(self, figures: dict[str, float]) -> bool:
-        """Take note of a finished round's figures, and say whether the run should stop early."""
-        return False
+        """Take note of a finished round's figures, and say whether the run should stop early.
+
+        If so, `published` may have gone back to an earlier model.
+        """
+        stopping = self._problem.config.server.early_stopping
+        keep_best = stopping is not None and stopping.restore_best
+        for key, rule in self._watchers.items():
+            if rule.monitor in figures:
+                if rule.observe(figures[rule.monitor], self._progress[key]) and key == STOPPING and keep_best:
+                    self._best = self.published
+            elif "validation_loss" in figures:
+                usable = [name for name in figures if name.startswith(("train_", "validation_"))]
+                hint = suggest(rule.monitor, usable)
+                raise SettingsError(f"{key}.monitor: this run has no figure '{rule.monitor}'. {hint}")
+        if not self._plateaus(STOPPING):
+            return False
+        self.published = self._best or self.published
+        return True
 
     def state(self) -> Tensors:
-        changing = {**prefixed("optimizer", self._optimizer_state), **prefixed("algorithm", self.broadcast)}
-        state = {**prefixed("weights", self.weights._asdict()), **{k: v.clone() for k, v in changing.items()}}
-        if self.published is not self.weights:
-            state |= prefixed("average", self.published._asdict())
+        changing = {"optimizer": self._optimizer_state, "algorithm": self._algorithm_state, **self._progress}
+        models = {"published": self.published, "best": self._best}
+        state = prefixed("weights", self.weights._asdict())
+        groups = changing | {
+            key: model._asdict() for key, model in models.items() if model and model is not self.weights
+        }
+        for key, tensors in groups.items():
+            state |= prefixed(key, {name: tensor.clone() for name, tensor in tensors.items()})
         return state
 
     def restore(self, state: Tensors) -> None:
         state = {name: tensor.to(self._problem.device) for name, tensor in state.items()}
         self.weights = Weights(**under("weights", state))
-        self.published = Weights(**average) if (average := under("average", state)) else self.weights
-        self._optimizer_state, self.broadcast = under("optimizer", state), under("algorithm", state)
+        self.published, self._best = (
+            Weights(**vectors) if (vectors := under(key, state)) else self.weights
+            for key in ("published", "best")
+        )
+        self._optimizer_state, self._algorithm_state = under("optimizer", state), under("algorithm", state)
+        self._progress = {key: under(key, state) for key in self._watchers}
+
+    def _plateaus(self, key: str) -> int:
+        return int(self._progress[key]["plateaus"]) if key in self._progress else 0
+
+    def _initial_weights(self) -> Weights:
+        problem = self._problem
+        if (path := problem.config.server.warm_start) is None:
+            return problem.layout.read(problem.model, problem.device)
+        from fedopt.engine.warm_start import read_weights
+
+        return read_weights(path, problem)
+
+    def _check(self, validated: bool) -> None:
+        """What settings alone cannot tell."""
+        config = self._problem.config
+        for settings in (config.client, config.server):
+            try:
+                settings.optimizer.check_model(self._problem.layout)
+            except ValueError as error:
+                raise SettingsError(f"{settings.side}.optimizer: {error}") from None
+        for key, rule in self._watchers.items():
+            if rule.monitor == "train_loss":
+                continue
+            if not validated:
+                raise SettingsError(
+                    f"{key}: it watches {rule.monitor}, and there is no validation data. "
+                    f"Hold some back with data.validation=0.1, or set {key}.monitor=train_loss."
+                )
+            if not config.evaluate_every:
+                raise SettingsError(
+                    f"{key}: it watches {rule.monitor}, which evaluate_every=0 never measures"
+                )

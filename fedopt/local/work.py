@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -22,6 +23,7 @@ from fedopt.local.copies import Copies, Pass
 from fedopt.losses.metrics import hits
 from fedopt.messages import Task, Tensors
 from fedopt.optim.base import Step
+from fedopt.optim.schedules import PLATEAUS, Timed
 from fedopt.problem import Problem
 
 # Changes the gradient in place, given the parameters and gradient of the rows still training.
@@ -47,35 +49,64 @@ class LocalWork:
     def examples(self) -> Tensor:
         return torch.from_numpy(self.population.sizes(self.clients))
 
-    def run_steps(self, adjust: Adjust | None = None) -> None:
-        """Train with the client optimizer, from a fresh state."""
-        settings = self.problem.config.client
-        optimizer, copies = settings.optimizer, self.copies
+    def rates(self) -> Tensor:
+        """The client optimizer's `lr` after its schedule, for each local step, in float64."""
+        return torch.tensor(self._rates(), dtype=torch.float64)
+
+    def run_steps(self, adjust: Adjust | None = None, drift: Tensor | None = None) -> None:
+        """Train with the client optimizer, from a fresh state.
+
+        `adjust` changes each gradient before the optimizer sees it. `drift`, `[clients, P]`, goes around
+        the optimizer and its momentum: every step ends with x -= lr drift.
+        """
+        settings, layout, rates = self.problem.config.client, self.problem.layout, self._rates()
+        optimizer, copies, svrg = settings.optimizer, self.copies, settings.svrg
         batches = self._batches(self.steps, settings.shuffle)
-        if optimizer.plain and adjust is None and settings.clip is None:
-            self._loop(batches, lambda _, parts: [copies.descend(batch, optimizer.lr) for batch in parts])
+        if optimizer.plain and not (adjust or settings.clip or svrg) and drift is None:
+            self._loop(batches, lambda number, parts: [copies.descend(b, rates[number - 1]) for b in parts])
             return
-        x, gradients = copies.weights.parameters, copies.gradients
-        state = optimizer.init(x, self.problem.layout)
+        x, gradient = copies.weights.parameters, copies.gradients
+        state = optimizer.init(x, layout)
+        snapshot: list[Tensor] = []  # SVRG's point, and the full gradient there
         skipped: Counter[Slot] = Counter()
 
-        def take_step(number: int, parts: list[Batch]) -> list[Pass]:
-            passes = [copies.backward(batch) for batch in parts]
-            active = parts[-1].rows.stop
-            own, gradient = x[:active], gradients[:active]
+        def refine(point: Tensor, slope: Tensor, correction: Tensor | None) -> Tensor:
+            if correction is not None:
+                slope.add_(correction)
             if settings.clip is not None:
-                norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-                gradient.mul_((settings.clip / (norms + 1e-6)).clamp_(max=1))
+                norms = torch.linalg.vector_norm(slope, dim=1, keepdim=True)
+                slope.mul_((settings.clip / (norms + 1e-6)).clamp_(max=1))
             if adjust is not None:
-                adjust(own, gradient)
-            loss = torch.cat([result.loss for result in passes])
-            step = Step(number, optimizer.lr, self.problem.layout, loss, partial(self._gradient_at, parts))
-            own_state = {name: tensor[:active] for name, tensor in state.items()}
-            skipped.update(passes[0].unused)
-            if skipped and optimizer.elementwise:
-                self._step_by_tensor(own, gradient, own_state, step, passes[0].unused, skipped)
+                adjust(point, slope)
+            return slope
+
+        def take_step(number: int, parts: list[Batch]) -> list[Pass]:
+            nonlocal x, gradient, state
+            if (active := parts[-1].rows.stop) < len(x):
+                x, gradient = x[:active], gradient[:active]
+                state = {name: tensor[:active] for name, tensor in state.items()}
+            correction = None
+            if svrg:
+                if (number - 1) % (svrg.snapshot_every or len(rates)) == 0:
+                    snapshot[:] = x.clone(), self._own_full_gradients(active)
+                correction = snapshot[1][:active] - self._gradient_at(parts, snapshot[0][:active])
+            passes = [copies.backward(batch) for batch in parts]
+            refine(x, gradient, correction)
+            step = Step(
+                number,
+                rates[number - 1],
+                layout,
+                passes[0].loss if len(passes) == 1 else torch.cat([result.loss for result in passes]),
+                lambda point: refine(point, self._gradient_at(parts, point), correction),
+                passes[0].unused,
+            )
+            if optimizer.elementwise and (step.unused or skipped):
+                skipped.update(step.unused)
+                self._step_by_tensor(x, gradient, state, step, skipped)
             else:
-                optimizer.step(own, gradient, own_state, step)
+                optimizer.step(x, gradient, state, step)
+            if drift is not None:
+                x.sub_(drift[:active], alpha=step.lr)
             return passes
 
         self._loop(batches, take_step)
@@ -86,13 +117,10 @@ class LocalWork:
 
     def full_gradient(self) -> Tensor:
         """The gradient over all of each client's examples, in the same form as `delta`."""
-        batch_size = self.problem.config.client.batch_size
-        sizes = self.population.sizes(self.clients)
-        batches = self._batches(batches_per_epoch(sizes, batch_size, self.batching.smallest), shuffle=False)
-        shares = batches.weights()
+        batches, shares = self._one_epoch(len(self.clients))
         if self.task.summed:
             shares = shares * self.examples.to(shares)
-        total = shares.new_zeros(1 if self.task.summed else len(sizes), self.problem.layout.size)
+        total = shares.new_zeros(1 if self.task.summed else len(self.clients), self.problem.layout.size)
         self._loop(
             batches,
             lambda number, parts: [
@@ -101,14 +129,45 @@ class LocalWork:
         )
         return total
 
+    def _rates(self) -> list[float]:
+        config, count = self.problem.config, int(self.steps[0])
+        schedule, lr = config.client.schedule, config.client.optimizer.lr
+        plateaus = int(self.task.broadcast.get(PLATEAUS, 0))
+        rate = partial(schedule.at, lr, self.task.round, config.rounds, plateaus)
+        if not isinstance(schedule, Timed) or schedule.clock == "round":
+            return [rate()] * count
+        return [rate(number, config.client.steps or count) for number in range(1, count + 1)]
+
+    def _one_epoch(self, count: int) -> tuple[Batches, Tensor]:
+        """The examples of the first `count` clients in order, and each batch's share of its client's."""
+        sizes = self.population.sizes(self.clients[:count])
+        needed = batches_per_epoch(sizes, self.problem.config.client.batch_size, self.batching.smallest)
+        # A straggler stands behind smaller clients, which then read on, for no share, until it is through.
+        batches = self._batches(np.maximum.accumulate(needed[::-1])[::-1], shuffle=False)
+        shares = batches.weights()
+        shares *= torch.from_numpy(np.arange(len(shares))[:, None] < needed).to(shares)
+        return batches, shares / shares.sum(0)
+
+    def _own_full_gradients(self, count: int) -> Tensor:
+        batches, shares = self._one_epoch(count)
+        total = torch.zeros_like(self.copies.gradients)
+        with self._without_trace(count):
+            for share, parts in zip(shares, batches, strict=True):
+                if self.cancelled.is_set():
+                    raise CancelledError
+                for batch in parts:
+                    self.copies.accumulate(batch, share[batch.rows], total)
+        return total
+
     def _batches(self, steps: np.ndarray, shuffle: bool) -> Batches:
-        problem = self.problem
+        """For the first clients, as many as `steps` has entries."""
+        problem, clients = self.problem, self.clients[: len(steps)]
         return Batches(
             self.population,
-            self.clients,
+            clients,
             steps,
             problem.config.client.batch_size,
-            seeds.client_seeds(problem.config.seed, "training", self.task.round, self.clients),
+            seeds.client_seeds(problem.config.seed, "training", self.task.round, clients),
             shuffle,
             self.batching,
             problem.device,
@@ -130,30 +189,29 @@ class LocalWork:
             table = torch.zeros_like(shares).masked_scatter_(shares > 0, torch.cat(by_step).to(shares))
             self.stats[name] = (table * shares).sum(0)
 
-    def _gradient_at(self, parts: list[Batch], parameters: Tensor) -> Tensor:
-        """The same batches at other parameters. It leaves no trace in the copies."""
-        rows = slice(len(parameters))
-        current = [*self.copies.weights.rows(rows), self.copies.gradients[rows]]
+    @contextmanager
+    def _without_trace(self, count: int) -> Iterator[None]:
+        """Puts back the first rows' weights, running statistics and gradients."""
+        current = [*self.copies.weights.rows(slice(count)), self.copies.gradients[:count]]
         saved = [tensor.clone() for tensor in current]
-        current[0].copy_(parameters)
-        for batch in parts:
-            self.copies.backward(batch)
-        gradient = current[-1].clone()
+        yield
         torch._foreach_copy_(current, saved)
-        return gradient
+
+    def _gradient_at(self, parts: list[Batch], parameters: Tensor) -> Tensor:
+        """The same batches at other parameters."""
+        count = len(parameters)
+        with self._without_trace(count):
+            self.copies.weights.parameters[:count] = parameters
+            for batch in parts:
+                self.copies.backward(batch)
+            return self.copies.gradients[:count].clone()
 
     def _step_by_tensor(
-        self,
-        x: Tensor,
-        gradient: Tensor,
-        state: Tensors,
-        step: Step,
-        unused: tuple[Slot, ...],
-        skipped: Counter[Slot],
+        self, x: Tensor, gradient: Tensor, state: Tensors, step: Step, skipped: Counter[Slot]
     ) -> None:
         """As in torch, a parameter without a gradient is left alone and its step count stands still."""
         for slot in step.layout.parameters:
-            if slot in unused:
+            if slot in step.unused:
                 continue
             # Row by row: fused kernels write outside a column slice of several rows.
             for row in range(len(x)):

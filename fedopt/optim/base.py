@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from fedopt.layout import Layout
+from fedopt.layout import Layout, Slot
 from fedopt.messages import Tensors
 from fedopt.parts import Part
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Side = Literal["client", "server"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class Step:
     layout: Layout
     loss: Tensor  # [rows], at the current parameters
     gradient_at: Callable[[Tensor], Tensor] | None = None  # on clients: the same batch at other parameters
+    unused: tuple[Slot, ...] = ()  # parameters that the batch did not reach; their gradient is zero
 
 
 class Optimizer(Part, kind="optimizer", default="sgd"):
@@ -35,6 +37,10 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
 
     server_lr: ClassVar[float | None] = None  # the default rate on the server, where that differs
     elementwise: ClassVar[bool] = False  # no column affects another, and all state is `[rows, P]`
+    self_tuning: ClassVar[bool] = False  # it finds its own rates, so `lr` is not the rate it uses
+    schedulable: ClassVar[bool] = True  # False where `lr` is only a first guess
+    only_on: ClassVar[Side | None] = None
+    needs_everyone: ClassVar[bool] = False  # on the server, it compares one round's gradient with the last
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
         """Fresh state. Every tensor has the rows as its first axis."""
@@ -44,15 +50,33 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
         """Update `x` and the tensors of `state` in place. `gradient` may be overwritten."""
         raise NotImplementedError
 
+    def solution(self, x: Tensor, state: Tensors) -> Tensor:
+        """The server's model for evaluation, where `x` is only the place to take the next gradient."""
+        return x
+
+    def check_model(self, layout: Layout) -> None:
+        """Raise ValueError if it cannot train these parameters."""
+
     @property
     def plain(self) -> bool:
         """Whether a step is exactly `x -= lr * gradient`, which the backward pass can take by itself."""
+        return False
+
+    @property
+    def needs_gradients(self) -> bool:
+        """Whether the server must get the gradient of the loss itself, and not a change of weights."""
         return False
 
     def on_server(self) -> Self:
         if self.server_lr is None or "lr" in self.model_fields_set:
             return self
         return self.model_copy(update={"lr": self.server_lr})
+
+    @classmethod
+    def expand(cls, given: object) -> object:
+        from fedopt.optim.borrowed import expand_torch_name
+
+        return expand_torch_name(given, cls.registered())
 
 
 def matrices(flat: Tensor, layout: Layout) -> Iterator[Tensor]:
@@ -67,3 +91,8 @@ def norms(tensor: Tensor) -> Tensor:
     lengths = torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim)), keepdim=True)
     # Squares below the smallest float are lost, so a smaller result would say nothing of the true norm.
     return lengths.clamp_(min=(tensor[0].numel() * torch.finfo(tensor.dtype).tiny) ** 0.5)
+
+
+def dots(a: Tensor, b: Tensor) -> Tensor:
+    """Each row's inner product, as `[rows, 1]`."""
+    return torch.linalg.vecdot(a, b).unsqueeze(1)

@@ -32,7 +32,7 @@ class SGD(Optimizer, name="sgd"):
         torch._fused_sgd_(
             [x],
             [gradient],
-            list(state.values()),
+            [state["velocity"]] if self.momentum else [],
             weight_decay=self.weight_decay,
             momentum=self.momentum,
             lr=step.lr,

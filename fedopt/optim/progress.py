@@ -1,0 +1,55 @@
+"""Watching a figure of the run until it stops improving."""
+
+import math
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt, field_validator
+
+from fedopt.messages import Tensors
+from fedopt.parts import Settings
+
+LOWER_IS_BETTER = ("loss", "rmse", "mae")
+
+
+class Patience(Settings):
+    """scikit-learn's rule: a check makes no progress unless it beats the best so far by `tolerance`."""
+
+    monitor: str
+    patience: PositiveInt = 5
+    tolerance: NonNegativeFloat = 1e-4
+
+    @field_validator("monitor")
+    @classmethod
+    def _not_test_data(cls, monitor: str) -> str:
+        if monitor != "train_loss" and not monitor.startswith("validation_"):
+            raise ValueError(
+                "should be train_loss or a validation figure, such as validation_accuracy. "
+                "Test figures must not steer training."
+            )
+        return monitor
+
+    def start(self) -> Tensors:
+        return {
+            "best": torch.tensor(math.inf, dtype=torch.float64),
+            "waited": torch.tensor(0),
+            "plateaus": torch.tensor(0),
+        }
+
+    def observe(self, figure: float, state: Tensors) -> bool:
+        """Count one check, and say whether it is the best so far."""
+        figure = figure if self.monitor.endswith(LOWER_IS_BETTER) else -figure
+        best = float(state["best"])
+        waited = 0 if figure < best - self.tolerance else int(state["waited"]) + 1
+        state["waited"].fill_(waited % self.patience)
+        state["plateaus"].add_(waited // self.patience)
+        if figure < best:
+            state["best"].fill_(figure)
+        return figure < best
+
+
+class EarlyStopping(Patience):
+    """Ends the run after `patience` checks in a row without progress."""
+
+    monitor: str = "validation_loss"
+    patience: PositiveInt = 10
+    restore_best: bool = True  # stop with the model of the best check, not of the last

@@ -1,0 +1,80 @@
+"""How an optimizer's rate changes over a run."""
+
+import math
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fedopt.optim.progress import Patience
+from fedopt.parts import Part
+
+# What a schedule counts: rounds, local steps since the start of the run, or since the start of the round.
+Clock = Literal["round", "step", "local-step"]
+PLATEAUS = "plateaus"  # the broadcast that tells clients how often their adaptive rate has been cut
+
+
+class Schedule(Part, kind="schedule", default="constant"):
+    def rate(self, lr: float, time: int, length: int) -> float:
+        """The rate at `time`, which runs from 1 to `length`."""
+        raise NotImplementedError
+
+    def at(self, lr: float, round: int, rounds: int, plateaus: int, step: int = 1, steps: int = 1) -> float:
+        return self.rate(lr, round, rounds)
+
+
+class Constant(Schedule, name="constant"):
+    """The optimizer's lr throughout."""
+
+    def rate(self, lr: float, time: int, length: int) -> float:
+        return lr
+
+
+class Timed(Schedule):
+    clock: Clock = "round"
+
+    def at(self, lr: float, round: int, rounds: int, plateaus: int, step: int = 1, steps: int = 1) -> float:
+        if self.clock == "step":
+            return self.rate(lr, (round - 1) * steps + step, rounds * steps)
+        return self.rate(lr, round, rounds) if self.clock == "round" else self.rate(lr, step, steps)
+
+
+class InverseScaling(Timed, name="invscaling"):
+    """lr / t^power."""
+
+    power: NonNegativeFloat = 0.5
+
+    def rate(self, lr: float, time: int, length: int) -> float:
+        return lr * math.pow(time, -self.power)
+
+
+class Optimal(Timed, name="optimal"):
+    """1 / (alpha (t0 + t - 1)) for an L2 penalty of strength alpha, with t0 such that it starts at lr."""
+
+    alpha: PositiveFloat = 1e-4
+
+    def rate(self, lr: float, time: int, length: int) -> float:
+        return lr / (1 + self.alpha * lr * (time - 1))
+
+
+class Cosine(Timed, name="cosine"):
+    """A straight rise to lr over `warmup`, then half a cosine down to `floor` times lr."""
+
+    warmup: NonNegativeInt = 0
+    floor: float = Field(default=0, ge=0, le=1)
+    length: PositiveInt | None = None  # None: as long as the clock runs
+
+    def rate(self, lr: float, time: int, length: int) -> float:
+        if time <= self.warmup:
+            return lr * time / self.warmup
+        done = min(1, (time - 1 - self.warmup) / ((self.length or length) - self.warmup))
+        return lr * (self.floor + (1 - self.floor) * (1 + math.cos(math.pi * done)) / 2)
+
+
+class Adaptive(Schedule, Patience, name="adaptive"):
+    """Divides the rate by `divisor` after every `patience` checks in a row without progress."""
+
+    monitor: str = "train_loss"
+    divisor: float = Field(default=5, gt=1)
+
+    def at(self, lr: float, round: int, rounds: int, plateaus: int, step: int = 1, steps: int = 1) -> float:
+        return lr * self.divisor**-plateaus

@@ -1,0 +1,151 @@
+"""Step sizes that tune themselves. Each row has its own, kept in the state as `rate`."""
+
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from fedopt.layout import Layout
+from fedopt.messages import Tensors
+from fedopt.optim.base import Decay, Optimizer, Side, Step, dots
+
+
+class _SelfTuning(Optimizer):
+    self_tuning: ClassVar[bool] = True
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return {"rate": x.new_full((len(x), 1), self.lr)}
+
+
+class AdGD(_SelfTuning, name="adgd"):
+    """A rate that follows the local curvature (Malitsky and Mishchenko 2020). `lr` is the first one.
+
+    rate = min(sqrt(1 + growth ratio) rate, caution norm(x - x') / norm(g - g')), where ' marks the step
+    before and `ratio` is the last rate over the one before it. On clients g and g' are of the same batch.
+    """
+
+    lr: PositiveFloat = 0.05
+    growth: PositiveFloat = 1
+    caution: PositiveFloat = 0.5
+
+    server_lr: ClassVar[float | None] = 0.1
+    schedulable: ClassVar[bool] = False
+    needs_everyone: ClassVar[bool] = True
+    first_ratio: ClassVar[float] = 0
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        ratio = x.new_full((len(x), 1), self.first_ratio)
+        return {**super().init(x, layout), "ratio": ratio, "before": x.clone()}
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        rate, ratio, before = state["rate"], state["ratio"], state["before"]
+        if step.number > 1:
+            earlier = step.gradient_at(before) if step.gradient_at else state["gradient"]
+            bent = torch.linalg.vector_norm(earlier.sub_(gradient), dim=1, keepdim=True)
+            moved = torch.linalg.vector_norm(before.sub_(x), dim=1, keepdim=True)
+            new = torch.minimum((1 + self.growth * ratio).sqrt() * rate, self.caution * moved / bent)
+            new = new.where(moved > 0, rate)  # standing still says nothing about curvature
+            torch.div(new, rate, out=ratio)
+            rate.copy_(new)
+        before.copy_(x)
+        if step.gradient_at is None:
+            state["gradient"] = gradient.clone()
+        x.addcmul_(gradient, rate, value=-1)
+
+
+class DeltaSGD(AdGD, name="delta-sgd"):
+    """AdGD for clients, with slower growth and twice the step (Kim et al. 2024)."""
+
+    lr: PositiveFloat = 0.2
+    growth: PositiveFloat = 0.02
+    caution: PositiveFloat = 1
+
+    server_lr: ClassVar[None] = None
+    only_on: ClassVar[Side] = "client"
+    first_ratio: ClassVar[float] = 1
+
+
+class _Directed(_SelfTuning):
+    direction: Literal["gradient", "momentum", "adam"] = "gradient"
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        kept = {"gradient": (), "momentum": ("mean",), "adam": ("mean", "square")}[self.direction]
+        return super().init(x, layout) | {name: torch.zeros_like(x) for name in kept}
+
+    def _estimate(self, gradient: Tensor, state: Tensors, number: int) -> tuple[Tensor, Tensor]:
+        """The gradient's average, corrected for bias, and the direction of the step."""
+        if self.direction == "gradient":
+            return gradient, gradient
+        beta1, beta2 = self.betas
+        mean = state["mean"].lerp_(gradient, 1 - beta1) / (1 - beta1**number)
+        if self.direction == "momentum":
+            return mean, mean
+        square = state["square"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        return mean, mean / (square / (1 - beta2**number)).sqrt_().add_(self.eps)
+
+
+class Hypergradient(_Directed, name="hypergradient"):
+    """Gradient descent on the rate itself (Baydin et al. 2018). `lr` is the first one.
+
+    rate = max(0, rate + hyper_lr dot(g, u')); x -= rate u, where u is the direction and u' the one before.
+    """
+
+    hyper_lr: NonNegativeFloat = 0.001
+
+    server_lr: ClassVar[float] = 1.0
+    schedulable: ClassVar[bool] = False
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return {**super().init(x, layout), "direction": torch.zeros_like(x)}
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        rate = state["rate"].add_(dots(gradient, state["direction"]), alpha=self.hyper_lr).clamp_(min=0)
+        _, direction = self._estimate(gradient, state, step.number)
+        x.addcmul_(state["direction"].copy_(direction), rate, value=-1)
+
+
+class Polyak(_SelfTuning, name="polyak"):
+    """Polyak's step (Loizou et al. 2021): rate = min(lr, (loss - best) / (c norm(g)^2 + eps))."""
+
+    lr: NonNegativeFloat = 1.0
+    c: PositiveFloat = 0.5
+    best: float = 0  # the lowest possible loss
+    eps: PositiveFloat = 1e-8
+
+    @property
+    def needs_gradients(self) -> bool:
+        return True
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        gap, slope = step.loss.unsqueeze(1) - self.best, self.c * dots(gradient, gradient) + self.eps
+        x.addcmul_(gradient, torch.clamp(gap / slope, 0, step.lr, out=state["rate"]), value=-1)
+
+
+class L4(_Directed, name="l4"):
+    """Steps that aim at the share `lr` of the way to the lowest loss seen (Rolinek and Martius 2018).
+
+    rate = lr (loss - 0.9 lowest) / (dot(m, u) + 1e-12), where m is the gradient's average and u the
+    direction. `lowest` starts at 0.75 of the first loss, follows the minimum and grows 0.1% a step.
+    """
+
+    lr: NonNegativeFloat = 0.15
+    direction: Literal["gradient", "momentum", "adam"] = "momentum"
+    max_rate: PositiveFloat | None = None
+
+    @property
+    def needs_gradients(self) -> bool:
+        return True
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return {**super().init(x, layout), "lowest": x.new_zeros(len(x), 1)}
+
+    def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
+        loss, lowest = step.loss.unsqueeze(1), state["lowest"]
+        lowest.copy_(0.75 * loss if step.number == 1 else torch.minimum(lowest, loss))
+        mean, direction = self._estimate(gradient, state, step.number)
+        rate = step.lr * (loss - 0.9 * lowest) / (dots(mean, direction) + 1e-12)
+        x.addcmul_(direction, torch.clamp(rate, 0, self.max_rate, out=state["rate"]), value=-1)
+        lowest.mul_(1.001)
