@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fedopt.aggregators.base import Aggregate
+from fedopt.data.examples import Examples
 from fedopt.errors import DivergedError, SettingsError, suggest
 from fedopt.layout import Weights
 from fedopt.messages import Tensors, finite_rows, prefixed, under
@@ -18,9 +19,9 @@ STOPPING, SERVER_RATE, CLIENT_RATE = "server.early_stopping", "server.schedule",
 class ServerModel:
     """`weights` and `published` are replaced each round, never changed in place, so others may hold them."""
 
-    def __init__(self, problem: Problem, validated: bool = True) -> None:
-        """`validated` says whether the rounds' figures will include those of validation data."""
-        self._problem, config = problem, problem.config
+    def __init__(self, problem: Problem, examples: Examples | None = None, validated: bool = True) -> None:
+        """`examples` are any that the server holds. `validated`: whether it has validation data."""
+        self._problem, self._examples, config = problem, examples, problem.config
         watching = {
             STOPPING: config.server.early_stopping,
             SERVER_RATE: config.server.schedule,
@@ -29,11 +30,24 @@ class ServerModel:
         self._watchers = {key: rule for key, rule in watching.items() if isinstance(rule, Patience)}
         self._check(validated)
         self.weights = self._initial_weights()  # what clients train from
-        self.published = self.weights  # what is evaluated and saved
-        self._best: Weights | None = None
+        self._result = self.weights  # after averaging, or going back to the best
+        self._published: Weights | None = None
+        self._averaged: list[Weights] = []
+        self._best: list[Weights] = []  # none or one
+        self._steps = 0  # fewer than the rounds, if some brought no update
         self._algorithm_state = config.algorithm.server_init(problem)
         self._optimizer_state = config.server.optimizer.init(self.weights.parameters[None], problem.layout)
         self._progress = {key: rule.start() for key, rule in self._watchers.items()}
+
+    @property
+    def published(self) -> Weights:
+        """The model that is evaluated and saved."""
+        if self._published is None:
+            algorithm = self._problem.config.algorithm
+            self._published = getattr(algorithm, "publish", lambda w, *_: w)(
+                self._result, self._problem, self._examples
+            )
+        return self._published
 
     @property
     def broadcast(self) -> Tensors:
@@ -45,9 +59,11 @@ class ServerModel:
         config, old = self._problem.config, self.weights
         optimizer, averaging = config.server.optimizer, config.server.averaging
         change = config.algorithm.server_update(aggregate, self._algorithm_state, population)
+        change = getattr(config.algorithm, "widen", lambda c, _: c)(change, self._problem.layout)
         x = old.parameters.clone()[None]
+        self._steps += 1
         lr = config.server.schedule.at(optimizer.lr, round, config.rounds, self._plateaus(SERVER_RATE))
-        step = Step(round, lr, self._problem.layout, loss.view(1).to(x))
+        step = Step(self._steps, lr, self._problem.layout, loss.view(1).to(x))
         optimizer.step(x, change["delta"].to(x).contiguous()[None], self._optimizer_state, step)
         if not finite_rows(x):
             raise DivergedError("the server's step made the model infinite or NaN")
@@ -55,7 +71,9 @@ class ServerModel:
         latest = self.weights = Weights(x[0], old.buffers - change["buffers"], counters)
         if (solution := optimizer.solution(x, self._optimizer_state)) is not x:
             latest = latest._replace(parameters=solution[0])
-        self.published = averaging.update(self.published, latest, round) if averaging else latest
+        if averaging:
+            latest, self._averaged = averaging.advance(self._averaged, latest, round)
+        self._result, self._published = latest, None
 
     def observe(self, figures: dict[str, float]) -> bool:
         """Take note of a finished round's figures, and say whether the run should stop early.
@@ -67,34 +85,32 @@ class ServerModel:
         for key, rule in self._watchers.items():
             if rule.monitor in figures:
                 if rule.observe(figures[rule.monitor], self._progress[key]) and key == STOPPING and keep_best:
-                    self._best = self.published
+                    self._best = [self._result]
             elif "validation_loss" in figures:
                 usable = [name for name in figures if name.startswith(("train_", "validation_"))]
                 hint = suggest(rule.monitor, usable)
                 raise SettingsError(f"{key}.monitor: this run has no figure '{rule.monitor}'. {hint}")
         if not self._plateaus(STOPPING):
             return False
-        self.published = self._best or self.published
+        if self._best:
+            self._result, self._published = self._best[0], None
         return True
 
     def state(self) -> Tensors:
-        changing = {"optimizer": self._optimizer_state, "algorithm": self._algorithm_state, **self._progress}
-        models = {"published": self.published, "best": self._best}
-        state = prefixed("weights", self.weights._asdict())
-        groups = changing | {
-            key: model._asdict() for key, model in models.items() if model and model is not self.weights
-        }
+        groups = {"optimizer": self._optimizer_state, "algorithm": self._algorithm_state, **self._progress}
+        result = [] if self._result is self.weights else [self._result]
+        for key, models in {"result": result, "averaged": self._averaged, "best": self._best}.items():
+            groups |= {f"{key}/{index}": model._asdict() for index, model in enumerate(models)}
+        state = {"steps": torch.tensor(self._steps), **prefixed("weights", self.weights._asdict())}
         for key, tensors in groups.items():
             state |= prefixed(key, {name: tensor.clone() for name, tensor in tensors.items()})
         return state
 
     def restore(self, state: Tensors) -> None:
         state = {name: tensor.to(self._problem.device) for name, tensor in state.items()}
-        self.weights = Weights(**under("weights", state))
-        self.published, self._best = (
-            Weights(**vectors) if (vectors := under(key, state)) else self.weights
-            for key in ("published", "best")
-        )
+        self.weights, self._steps = Weights(**under("weights", state)), int(state["steps"])
+        self._result, self._published = (*_models("result", state), self.weights)[0], None
+        self._averaged, self._best = _models("averaged", state), _models("best", state)
         self._optimizer_state, self._algorithm_state = under("optimizer", state), under("algorithm", state)
         self._progress = {key: under(key, state) for key in self._watchers}
 
@@ -129,3 +145,8 @@ class ServerModel:
                 raise SettingsError(
                     f"{key}: it watches {rule.monitor}, which evaluate_every=0 never measures"
                 )
+
+
+def _models(key: str, state: Tensors) -> list[Weights]:
+    count = len(under(key, state)) // len(Weights._fields)
+    return [Weights(**under(f"{key}/{index}", state)) for index in range(count)]

@@ -1,6 +1,8 @@
 """Iterate averaging: what is evaluated and saved is a running mean of the server's models."""
 
-from pydantic import NonNegativeFloat, PositiveInt
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from fedopt.layout import Weights
 from fedopt.optim.base import Decay
@@ -17,15 +19,36 @@ class Averaging(Settings):
     start: PositiveInt = 1
     power: NonNegativeFloat = 9
     decay: Decay | None = None
+    last: int | None = Field(default=None, ge=1, le=100)  # instead, the plain mean of that many models
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        if self.last and (self.decay is not None or self.power != Averaging.model_fields["power"].default):
+            raise ValueError("`last` is a plain mean of the last models, so it takes no `power` or `decay`")
+        return self
+
+    def advance(self, kept: list[Weights], latest: Weights, round: int) -> tuple[Weights, list[Weights]]:
+        """The average after this round, and what to keep for the next."""
+        if round <= self.start or not kept:
+            return latest, [latest]
+        if self.last is None:
+            average = self.update(kept[0], latest, round)
+            return average, [average]
+        kept = [*kept, latest][-self.last :]
+        average = kept[0]
+        for count, model in enumerate(kept[1:], 2):
+            average = _blend(average, model, 1 / count)
+        return average, kept
 
     def update(self, average: Weights, latest: Weights, round: int) -> Weights:
         if round <= self.start:
             return latest
         share = (self.power + 1) / (round - self.start + 1 + self.power)
-        if self.decay is not None:
-            share = max(share, 1 - self.decay)
-        # A constant mask of infinities stays one, although inf - inf is NaN.
-        buffers = latest.buffers.where(
-            average.buffers == latest.buffers, average.buffers.lerp(latest.buffers, share)
-        )
-        return Weights(average.parameters.lerp(latest.parameters, share), buffers, latest.counters.clone())
+        return _blend(average, latest, share if self.decay is None else max(share, 1 - self.decay))
+
+
+def _blend(average: Weights, latest: Weights, share: float) -> Weights:
+    # A constant mask of infinities stays one, although inf - inf is NaN.
+    unchanged = average.buffers == latest.buffers
+    buffers = latest.buffers.where(unchanged, average.buffers.lerp(latest.buffers, share))
+    return Weights(average.parameters.lerp(latest.parameters, share), buffers, latest.counters)
