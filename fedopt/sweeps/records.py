@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from fedopt.errors import InputError
 from fedopt.runs.folder import METRICS, read_rows
+from fedopt.sweeps.study import label
 
 FORMAT = 1
 INDEX, OUTCOME, RUNS = "study.json", "outcome.json", "runs"
@@ -36,6 +37,9 @@ class Trial:
     target: float | None
     folder: Path
     chosen: bool = True  # False for a candidate of `tune` that lost, or has not won yet
+
+    def describe(self) -> str:
+        return f"{self.variant}, {label({**self.condition, **self.tuned, 'seed': self.seed})}"
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:

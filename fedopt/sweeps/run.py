@@ -21,7 +21,7 @@ from fedopt.sweeps.plan import Plan
 from fedopt.sweeps.pool import PlaysRuns, Pool
 from fedopt.sweeps.records import INDEX, RUNS, read_history, read_stored
 from fedopt.sweeps.results import Results, load_study
-from fedopt.sweeps.study import Study, label
+from fedopt.sweeps.study import Study
 
 
 def sweep(
@@ -86,9 +86,8 @@ def _play(plan: Plan, tried: set[Path], pool: Pool, workers: int | None, progres
     for number, (job, outcome) in enumerate(outcomes, past + 1):
         if progress:
             trial, rows = trials[job.folder], read_history(job.folder)
-            settings = label({**trial.condition, **trial.tuned, "seed": trial.seed})
             ending = headline(rows[-1]) if outcome.status == "done" else f"{outcome.status}: {outcome.reason}"
-            print(f"{number}/{total}  {trial.variant}, {settings}:  {ending}", file=sys.stderr, flush=True)
+            print(f"{number}/{total}  {trial.describe()}:  {ending}", file=sys.stderr, flush=True)
     return tried | {job.folder for job in jobs}
 
 

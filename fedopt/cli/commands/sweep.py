@@ -18,6 +18,7 @@ def sweep(
         Path | None, typer.Option(metavar="DIR", help="The study's folder. Default: runs/ and its name.")
     ] = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Use at most N cores.")] = None,
+    report: Annotated[bool, typer.Option(help="Write report.html and the figures at the end.")] = True,
 ) -> None:
     """Run a study on every core. Run it again to carry on where it stopped."""
     from fedopt.config.files import parse
@@ -30,7 +31,15 @@ def sweep(
     keys = {key: given.pop(key) for key in Study.model_fields if key in given}
     out = out or Path("runs", run.study_name(study))
     results = run.sweep(study, out=out, workers=workers, overrides=given, progress=True, **keys)
-    typer.echo(results.summary.to_string(index=False))
+
+    from fedopt.report.page import write_report
+    from fedopt.report.tables import headline_tables
+    from fedopt.report.view import View
+
+    for table in headline_tables(View(results)):
+        typer.echo(table.markdown())
+    page = f", and its report is {write_report(out)}" if report else ""
+    typer.echo(f"The study is in {out}{page}", err=True)
     if failed := [trial for trial in results.trials if trial.outcome.status == "failed"]:
         raise RunError(
             f"{len(failed)} run(s) failed, and the same command tries them again. "

@@ -1,0 +1,1 @@
+"""Reports: a page, figures and tables from run and study folders."""

@@ -1,0 +1,161 @@
+"""Figures about clients: what they hold, how well they are served, and how much they count."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedopt.report import style
+from fedopt.report.sources import client_rows, holdings_of
+from fedopt.report.view import View
+from fedopt.sweeps.records import Trial
+
+MOST_CLIENTS, MOST_COLUMNS, MOST_DOTS = 100, 200, 200
+_AS_CELLS: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
+SHARE_TICKS = {1 / 8: "1/8", 1 / 4: "1/4", 1 / 2: "1/2", 2 / 3: "2/3", 1: "equal", 1.5: "1.5", 2: "2", 4: "4", 8: "8"}
+
+
+def partition_charts(view: View) -> Iterator[style.Chart]:
+    distinct: dict[str, tuple[Trial, dict[str, Any]]] = {}
+    for trials in view.results.cells():
+        if len(distinct) < style.MOST_PANELS and (held := holdings_of(trials[0])):
+            distinct.setdefault(json.dumps(held), (trials[0], held))
+    if distinct:
+        by_condition = len({view.condition(trial) for trial, _ in distinct.values()}) == len(distinct)
+        titled = {view.condition(t) if by_condition else _title(view, t): held for t, held in distinct.values()}
+        caption = "Training examples that each client holds, for the first seed."
+        if any(len(held["names"]) < held["clients"] for held in titled.values()):
+            caption += " Large federations are shown by evenly spaced clients."
+        yield style.Chart("partition", caption, partition_figure(titled))
+
+
+def partition_figure(partitions: Mapping[str, Mapping[str, Any]]) -> Figure:
+    """A heat map of classes by clients for each title's `holdings`; without classes, the clients' sizes."""
+    figure, grid = style.panels(list(partitions), height=1.9)
+    for axes, held in zip(grid, partitions.values(), strict=True):
+        if held["classes"]:
+            image = axes.imshow(np.transpose(held["counts"]), cmap="Blues", vmin=0, **_AS_CELLS)
+            figure.colorbar(image, ax=axes, pad=0.02, ticks=MaxNLocator(4, integer=True)).outline.set_visible(False)
+            _name_ticks(axes.yaxis, held["classes"], 12)
+            axes.tick_params(axis="y", labelsize=7, length=0)
+        else:
+            axes.bar(range(len(held["sizes"])), held["sizes"], color=style.COLOURS[0])
+            axes.set_ylabel("Examples")
+        _name_ticks(axes.xaxis, held["names"], 10 if len(held["names"]) <= 10 else 5)
+        if max(map(len, held["names"])) > 5:
+            axes.tick_params(axis="x", labelrotation=90, labelsize=7)
+        axes.set_xlabel("Client")
+    if len({tuple(held["classes"]) for held in partitions.values()}) == 1:
+        for axes in grid:
+            if axes.images and not axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+                axes.tick_params(labelleft=False)
+    return figure
+
+
+def spread_charts(view: View) -> Iterator[style.Chart]:
+    for suffix, conditions in view.pages():
+        scores = {
+            condition: [_client_scores(view, view.cell(variant, condition)) for variant in view.variants]
+            for condition in conditions
+        }
+        if scores := {condition: own for condition, own in scores.items() if any(map(len, own))}:
+            figure, grid = style.panels(list(scores), min(12, 0.5 + 0.3 * len(view.variants)), sharey=True)
+            for axes, own in zip(grid, scores.values(), strict=True):
+                _draw_spread(axes, own)
+                axes.set_yticks(range(len(own)), [style.printable(name, 28) for name in view.variants])
+                axes.set_ylim(len(own) - 0.5, -0.5)
+            style.label_edges(grid, view.quantity, "")
+            caption = (
+                "The last model on each client's own test data, over all seeds. Boxes span the quartiles, "
+                f"whiskers the worst to the best client; dots are clients ({MOST_DOTS} at most)."
+            )
+            yield style.Chart(f"clients{suffix}", caption, figure)
+
+
+def weight_charts(view: View) -> Iterator[style.Chart]:
+    # Variant by variant, so that a large study shows the first one under every condition.
+    cells = (view.cell(variant, condition) for variant in view.variants for condition in view.conditions)
+    logs = ((trials[0], client_rows(trials[0], "weights")) for trials in cells if trials)
+    weighted = ((_title(view, trial), relative_weights(rows)) for trial, rows in logs if rows)
+    shown = dict(itertools.islice(weighted, style.MOST_PANELS))
+    if not shown:
+        return
+    with np.errstate(divide="ignore"):
+        logarithms = [np.log2(shares).clip(-3, 3) for _, _, shares in shown.values()]
+    limit = max(0.6, np.nanquantile(np.abs(np.concatenate([own.ravel() for own in logarithms])), 0.99))
+    colours = colormaps["RdBu"].with_extremes(bad="#d0d0d0")
+    figure, grid = style.panels(list(shown), height=1.9)
+    for axes, (names, rounds, _), values in zip(grid, shown.values(), logarithms, strict=True):
+        extent = (0.5, rounds + 0.5, len(names) - 0.5, -0.5)
+        image = axes.imshow(values, cmap=colours, vmin=-limit, vmax=limit, extent=extent, **_AS_CELLS)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+        _name_ticks(axes.yaxis, names, 10)
+        axes.tick_params(axis="y", labelsize=7, length=0)
+    style.label_edges(grid, "Round", "Client")
+    bar = figure.colorbar(image, ax=grid, pad=0.02, aspect=20 + 2 * len(grid), extend="both")
+    ticks = {np.log2(share): text for share, text in SHARE_TICKS.items() if abs(np.log2(share)) <= limit}
+    bar.set_ticks(list(ticks), labels=list(ticks.values()))
+    bar.set_label("Weight, in equal shares")
+    caption = (
+        "Each client's weight in the aggregate, for the first seed: red is less than an equal share, blue is "
+        f"more, and grey means that it did not take part. At most {style.MOST_PANELS} runs and the "
+        f"{MOST_CLIENTS} most frequent clients are shown."
+    )
+    yield style.Chart("weights", caption, figure)
+
+
+def relative_weights(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], int, np.ndarray]:
+    """Names, the last round, and clients by rounds with 1 for an equal share. Long runs are averaged down."""
+    frequent = Counter(name for row in rows for name in row["clients"]).most_common(MOST_CLIENTS)
+    names = sorted((name for name, _ in frequent), key=lambda name: (len(name) * name.isdigit(), name))
+    places, rounds = {name: place for place, name in enumerate(names)}, rows[-1]["round"]
+    sums, counts = np.zeros((2, len(names), min(rounds, MOST_COLUMNS)))
+    for row in rows:
+        column = (row["round"] - 1) * sums.shape[1] // rounds
+        for name, weight in zip(row["clients"], row["weights"], strict=True):
+            if name in places and weight is not None:
+                sums[places[name], column] += weight * len(row["clients"])
+                counts[places[name], column] += 1
+    return names, rounds, sums / np.where(counts, counts, np.nan)
+
+
+def _client_scores(view: View, trials: Sequence[Trial]) -> np.ndarray:
+    sound = [trial for trial in trials if trial.outcome.status != "diverged"]
+    rows = [row for trial in sound for row in client_rows(trial, "test", last=True)]
+    values = [own.get(view.metric) for row in rows for own in row["test"].values()]
+    return np.sort([value * view.scale for value in values if value is not None])
+
+
+def _draw_spread(axes: Axes, scores: Sequence[np.ndarray]) -> None:
+    jitter = np.random.default_rng(0).uniform(-0.22, 0.22, MOST_DOTS)
+    for place, values in enumerate(scores):
+        if len(values):
+            colour = style.look(place)["color"]
+            dots = values[np.linspace(0, len(values) - 1, min(len(values), MOST_DOTS)).round().astype(int)]
+            axes.scatter(dots, place + jitter[: len(dots)], s=7, color=colour, alpha=0.45, linewidths=0)
+            worst, lower, median, upper, best = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
+            axes.barh(place, upper - lower, 0.6, lower, fill=False, edgecolor=colour, linewidth=0.9)
+            axes.hlines([place, place], [worst, upper], [lower, best], color=colour, linewidth=0.9)
+            axes.vlines(median, place - 0.3, place + 0.3, color=colour, linewidth=1.8)
+    axes.use_sticky_edges = False
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+
+
+def _title(view: View, trial: Trial) -> str:
+    return ": ".join(filter(None, [trial.variant, view.condition(trial)]))
+
+
+def _name_ticks(axis: Axis, names: Sequence[str], most: int) -> None:
+    places = range(0, len(names), -(-len(names) // most))
+    axis.set_ticks(places, [style.printable(names[place], 16) for place in places])

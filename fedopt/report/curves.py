@@ -1,0 +1,167 @@
+"""Figures of a metric: over rounds, time and traffic, and across a study's conditions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from fedopt.report import style
+from fedopt.report.sources import traffic
+from fedopt.report.view import View
+from fedopt.sweeps.records import Trial
+from fedopt.sweeps.scores import direction
+
+MOST_POINTS = 500
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a curve runs along."""
+
+    name: str
+    label: str
+    per_round: Callable[[Trial], np.ndarray | None]
+
+
+ROUNDS = Cost("rounds", "Round", lambda trial: np.ones(len(trial.history)))
+SECONDS = Cost("seconds", "Seconds", lambda trial: np.array([row["seconds"] for row in trial.history]))
+BYTES = Cost("bytes", "Bytes sent and received", traffic)
+
+
+def curve_charts(view: View) -> Iterator[style.Chart]:
+    test = f"test_{view.metric}"
+    plots = [(cost.name, cost, test, view.quantity) for cost in (ROUNDS, SECONDS, BYTES)]
+    plots.append(("train-loss", ROUNDS, "train_loss", "Training loss"))
+    if any("epsilon" in trial.history[-1] for trial in view.trials if trial.history):
+        plots.append(("epsilon", ROUNDS, "epsilon", "Privacy spent (ε)"))
+    for name, cost, key, quantity in plots:
+        for suffix, conditions in view.pages():
+            if chart := _curves(view, conditions, name + suffix, cost, key, quantity):
+                yield chart
+
+
+def band(trials: Sequence[Trial], cost: Cost, key: str) -> tuple[np.ndarray, ...] | None:
+    """Cost, mean and sample deviation, over the rounds that all the runs have measured."""
+    measured = [
+        {place: row[key] for place, row in enumerate(trial.history) if row.get(key) is not None}
+        for trial in trials
+    ]
+    costs = [spent for trial in trials if (spent := cost.per_round(trial)) is not None]
+    places = sorted(set(measured[0]).intersection(*measured))
+    if not places or len(costs) < len(trials):
+        return None
+    places = places[:: -math.ceil(len(places) / MOST_POINTS)][::-1]
+    values = np.array([[own[place] for place in places] for own in measured], float)
+    deviation = values.std(0, ddof=1) if len(trials) > 1 else np.zeros(len(places))
+    return np.mean([spent.cumsum()[places] for spent in costs], 0), values.mean(0), deviation
+
+
+def _curves(
+    view: View, conditions: Sequence[str], name: str, cost: Cost, key: str, quantity: str
+) -> style.Chart | None:
+    tested = key.startswith("test_")
+    scale = view.scale if tested else 1
+    lines = [
+        (condition, variant, group, line)
+        for condition in conditions
+        for variant in view.variants
+        for group in _groups(view.cell(variant, condition))
+        if (line := band(group, cost, key))
+    ]
+    if not lines:
+        return None
+    figure, grid = style.panels(conditions)
+    for condition, axes in zip(conditions, grid, strict=True):
+        sound = []
+        for _, variant, group, (x, mean, deviation) in (line for line in lines if line[0] == condition):
+            look, mean, deviation = style.look(view.variants.index(variant)), mean * scale, deviation * scale
+            if group[0].outcome.status == "diverged":
+                axes.plot(x, mean, **look, linewidth=0.7, alpha=0.7, marker="x", markevery=[-1])
+                continue
+            sound.append(mean)
+            axes.plot(x, mean, **look, marker="o" if len(x) < 3 else "")
+            if len(group) > 1:
+                axes.fill_between(x, mean - deviation, mean + deviation, color=look["color"], alpha=0.15, lw=0)
+            if tested and group[0].target is not None:
+                axes.axhline(group[0].target * scale, color="#777777", linewidth=0.7, linestyle=(0, (4, 3)))
+        if sound and key != "epsilon":
+            _frame(axes, sound, direction(key))
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost is ROUNDS))
+        if cost is BYTES:
+            axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+            axes.xaxis.set_major_formatter(EngFormatter("B"))
+        axes.grid()
+    style.label_edges(grid, cost.label, quantity)
+    style.add_legend(figure, view.variants)
+    notes = [f"{quantity} against {cost.name}."]
+    if any(len(group) > 1 for _, _, group, _ in lines):
+        notes.append("Lines are means over seeds; bands are one standard deviation to either side.")
+    if tested and view.has_target:
+        notes.append("The grey dashes mark the target.")
+    if any(group[0].outcome.status == "diverged" for _, _, group, _ in lines):
+        notes.append("A thin line that ends in a cross is a run that diverged.")
+    if cost is BYTES and "bytes_up" not in lines[0][2][0].history[0]:
+        notes.append("Simulated runs count the tensors that would travel.")
+    return style.Chart(name, " ".join(notes), figure)
+
+
+def _groups(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """The finished seeds together, or those under way if there are none; each diverged one alone."""
+    started = [trial for trial in trials if trial.history and trial.outcome.status != "diverged"]
+    sound = [trial for trial in started if trial.outcome.status == "done"] or started
+    diverged = [[trial] for trial in trials if trial.outcome.status == "diverged"]
+    return [sound, *diverged] if sound else diverged
+
+
+def _frame(axes: Axes, curves: list[np.ndarray], better: int) -> None:
+    """Leave out the steep start, which would flatten the part where methods differ."""
+    rising = [better * curve for curve in curves]
+    worst = min(curve[len(curve) // 10 :].min() if len(curve) >= 20 else curve.min() for curve in rising)
+    best = max(curve.max() for curve in rising)
+    if (span := best - worst) > 0:
+        low, high = sorted(better * edge for edge in (worst - 0.2 * span, best + 0.12 * span))
+        bottom, top = axes.get_ylim()
+        positive = all(curve.min() >= 0 for curve in curves)
+        axes.set_ylim(max(low, bottom, 0 if positive else low), min(high, top))
+
+
+def score_charts(view: View) -> Iterator[style.Chart]:
+    """Lines along a grid's one numeric axis; otherwise dots side by side."""
+    scores = np.array([[view.spread(view.cell(v, c)) for c in view.conditions] for v in view.variants])
+    if not 1 < len(view.conditions) <= 2 * style.MOST_PANELS or np.isnan(scores[..., 0]).all():
+        return
+    if view.results.scoring.stop_at_target:
+        return
+    figure, (axes,) = style.panels([""])
+    numbers, count = view.numeric_axis(), len(view.conditions)
+    for place, (mean, deviation) in enumerate(scores.transpose(0, 2, 1) * view.scale):
+        look = style.look(place) | {"marker": style.MARKERS[place % len(style.MARKERS)], "elinewidth": 0.8}
+        if numbers:
+            order = np.argsort(numbers)
+            axes.errorbar(np.array(numbers)[order], mean[order], deviation[order], capsize=2, **look)
+        else:
+            shift = 0.7 * ((place + 0.5) / len(scores) - 0.5)
+            axes.errorbar(mean, np.arange(count) + shift, xerr=deviation, **look | {"linestyle": ""})
+    if numbers:
+        if min(numbers) > 0 and max(numbers) >= 20 * min(numbers):
+            axes.set_xscale("log")
+        axes.set_xticks(numbers, [f"{number:g}" for number in numbers])
+        axes.minorticks_off()
+        axes.set(xlabel=style.printable(view.results.axes[0]), ylabel=view.quantity)
+        axes.grid()
+    else:
+        figure.set_size_inches(style.PAGE_INCHES, 0.9 + count * min(0.8, 0.2 + 0.065 * len(scores)))
+        axes.set_yticks(range(count), [style.printable(condition) for condition in view.conditions])
+        axes.set(xlabel=view.quantity, ylim=(count - 0.5, -0.5))
+        axes.tick_params(axis="y", length=0)
+        for place in range(0, count, 2):
+            axes.axhspan(place - 0.5, place + 0.5, color="#f5f5f5", zorder=0, linewidth=0)
+        axes.grid(axis="x")
+    style.add_legend(figure, view.variants, markers=True)
+    yield style.Chart("scores", f"{view.quantity}, {view.rule}. {view.seeds_note}", figure)

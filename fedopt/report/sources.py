@@ -1,0 +1,120 @@
+"""Reads folders of runs and studies into what a report shows."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from os.path import commonpath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedopt.config.files import read_file
+from fedopt.errors import InputError
+from fedopt.runs.folder import CLIENTS, CONFIG, MANIFEST, read_manifest
+from fedopt.sweeps.records import INDEX, Outcome, Trial
+from fedopt.sweeps.results import Results, load_study
+from fedopt.sweeps.study import Scoring
+
+PARTITION = "partition.json"
+
+
+def gather(folders: Sequence[Path], scoring: Mapping[str, Any], target: float | None) -> list[Results]:
+    """Each study, and all single runs together as one more. `scoring` and `target` replace their own."""
+    found = list(dict.fromkeys(own for folder in folders for own in _expand(folder)))
+    sections = [load_study(folder) for folder in found if (folder / INDEX).exists()]
+    if runs := [folder for folder in found if not (folder / INDEX).exists()]:
+        sections.append(_compare(runs))
+    for results in sections:
+        results.scoring = results.scoring.model_copy(update=scoring)
+        for trial in results.trials:
+            trial.target = trial.target if target is None else target
+    return sections
+
+
+def settings_of(folder: Path) -> dict[str, Any]:
+    return read_file(folder / CONFIG) if (folder / CONFIG).exists() else {}
+
+
+def shared(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What all these settings agree on."""
+    same: dict[str, Any] = {}
+    for key, first in settings[0].items():
+        values = [own.get(key) for own in settings]
+        if all(isinstance(value, dict) for value in values):
+            if inner := shared(values):  # type: ignore[arg-type]
+                same[key] = inner
+        elif first not in (None, []) and all(value == first for value in values):
+            same[key] = first
+    return same
+
+
+def holdings_of(trial: Trial) -> dict[str, Any] | None:
+    path = trial.folder / PARTITION
+    return _parse(path.read_bytes(), path) if path.exists() else None
+
+
+def client_rows(trial: Trial, having: str, last: bool = False) -> list[dict[str, Any]]:
+    """The rounds of clients.jsonl with this key. The file can be large, so no others are parsed."""
+    path, mark = trial.folder / CLIENTS, f'"{having}":'.encode()
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        lines = (line for line in file if mark in line and line.endswith(b"\n"))
+        rows = [_parse(line, path) for line in (deque(lines, 1) if last else lines)]
+    return [row for row in rows if having in row]
+
+
+def traffic(trial: Trial) -> np.ndarray | None:
+    """Bytes in both directions for each round: as measured in deployment, else the tensors' sizes."""
+    rows = trial.history
+    if rows and "bytes_up" in rows[0]:
+        return np.array([row.get("bytes_up", 0) + row.get("bytes_down", 0) for row in rows], float)
+    payload = read_manifest(trial.folder).get("payload") if rows else None
+    return payload and np.array([row["clients"] for row in rows], float) * (payload["up"] + payload["down"])
+
+
+def _parse(content: bytes, path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(content)
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _expand(folder: Path) -> list[Path]:
+    """The folder itself, or the runs and studies directly inside it."""
+
+    def holds_results(path: Path) -> bool:
+        return (path / INDEX).exists() or (path / MANIFEST).exists()
+
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    inside = [folder] if holds_results(folder) else sorted(filter(holds_results, folder.iterdir()))
+    if not inside:
+        raise InputError(f"{folder} holds no run and no study: there is no {MANIFEST} or {INDEX}")
+    return [path.resolve() for path in inside]
+
+
+def _compare(folders: list[Path]) -> Results:
+    """Runs that differ only in their seed are one variant, named after its first folder."""
+    trials: list[Trial] = []
+    variants: dict[str, list[Trial]] = {}
+    repeats = Counter(folder.name for folder in folders)
+    for folder in folders:
+        manifest, settings = read_manifest(folder), settings_of(folder)
+        seed = settings.pop("seed", 0)
+        name = folder.name if repeats[folder.name] == 1 else str(folder.relative_to(commonpath(folders)))
+        trial = Trial(name, {}, {}, seed, None, folder)
+        if trial.outcome.status == "unfinished" and len(trial.history) >= settings.get("rounds", 1):
+            trial.outcome = Outcome("done")
+        # The settings do not tell apart two models or data sets that were passed in from Python.
+        key = json.dumps([settings, manifest.get("tensors")], sort_keys=True, default=str)
+        peers = variants.setdefault(str(folder) if '"name": "python"' in key else key, [])
+        if all(peer.seed != seed for peer in peers):
+            peers.append(trial)
+            trial.variant = peers[0].variant
+        trials.append(trial)
+    title = trials[0].variant if len(trials) == 1 else f"{len(trials)} runs"
+    return Results(title, Scoring(), trials, folders[0])

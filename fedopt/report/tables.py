@@ -1,0 +1,162 @@
+"""A report's tables, and their forms in Markdown and LaTeX."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fedopt.report.view import View, mean_and_deviation
+from fedopt.sweeps.records import Trial
+from fedopt.sweeps.scores import direction, score
+from fedopt.sweeps.study import label
+
+WIDEST = 5  # with more conditions than this, and fewer variants, conditions become the rows
+_LATEX = {
+    **{letter: f"\\{letter}" for letter in "&%$#_{}"},
+    **{letter: f"{{{letter}}}" for letter in "[*"},  # after `\\` they would be its arguments
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "†": r"$\dagger$",
+    "∞": r"$\infty$",
+    "\N{GREEK SMALL LETTER ALPHA}": r"$\alpha$",
+    "ε": r"$\varepsilon$",
+    "μ": r"$\mu$",
+}
+
+
+class Entry(NamedTuple):
+    text: str
+    merit: float = math.nan  # more is better; NaN cannot win
+    best: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    caption: str
+    header: list[str]
+    rows: list[list[Entry]]
+    labels: int = 1  # so many leading columns are words, and set flush left
+
+    def markdown(self) -> str:
+        rows = [[f"**{_markdown(e.text)}**" if e.best else _markdown(e.text) for e in row] for row in self.rows]
+        rule = ["---" if place < self.labels else "--:" for place in range(len(self.header))]
+        lines = [f"| {' | '.join(row)} |" for row in [list(map(_markdown, self.header)), rule, *rows]]
+        return "\n".join([_markdown(self.caption), "", *lines, ""])
+
+    def latex(self) -> str:
+        rows = [[rf"\textbf{{{_latex(e.text)}}}" if e.best else _latex(e.text) for e in row] for row in self.rows]
+        header, *body = (" & ".join(row) + r" \\" for row in [list(map(_latex, self.header)), *rows])
+        columns = ("l" * self.labels).ljust(len(self.header), "r")
+        lines = [
+            *(r"% Needs \usepackage{booktabs}.", r"\begin{table}", r"\centering"),
+            *(rf"\caption{{{_latex(self.caption)}}}", rf"\label{{tab:{self.name}}}"),
+            *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{table}", ""),
+        ]
+        return "\n".join(lines)
+
+
+def headline_tables(view: View) -> Iterator[Table]:
+    if not view.results.scoring.stop_at_target:
+        caption = f"{view.quantity}, {view.rule}. {view.seeds_note}"
+        yield _grid(view, "scores", caption, view.quantity, lambda trials: _score(view, trials))
+    if view.has_target:
+        targets = {trial.target * view.scale for trial in view.trials if trial.target is not None}
+        unit = "%" if view.scale == 100 else ""
+        goal = f"{min(targets):g}{unit}" if len(targets) == 1 else "the target"
+        caption = f"Rounds until the test {view.metric} first reaches {goal}. {view.seeds_note}"
+        yield _grid(view, "rounds-to-target", caption, "Rounds", lambda t: _rounds(view, t, len(targets) > 1))
+
+
+def detail_tables(view: View) -> Iterator[Table]:
+    candidates: dict[tuple[str, str], list[Trial]] = {}
+    for trial in view.results.trials:
+        candidates.setdefault((trial.variant, view.condition(trial)), []).append(trial)
+    if keys := list(dict.fromkeys(key for trial in view.results.trials for key in trial.tuned)):
+
+        def chosen(trials: Sequence[Trial]) -> Entry:
+            tried = candidates[trials[0].variant, view.condition(trials[0])]
+            values = [_tuned_value(trials[0], key, tried) if key in trials[0].tuned else "-" for key in keys]
+            return Entry(", ".join(values))
+
+        caption = f"Chosen on validation data: {', '.join(keys)}. † marks the lowest or highest value tried."
+        yield _grid(view, "tuning", caption, ", ".join(keys), chosen)
+    if stopped := [trial for trial in view.results.trials if trial.outcome.reason]:
+        rows = [
+            [Entry(trial.describe()), Entry(trial.outcome.status), Entry(trial.outcome.reason)] for trial in stopped
+        ]
+        yield Table("failures", "Runs that did not come to their end.", ["Run", "Status", "Reason"], rows, 3)
+
+
+def _grid(view: View, name: str, caption: str, quantity: str, entry: Callable[[list[Trial]], Entry]) -> Table:
+    columns = []
+    for condition in view.conditions:
+        cells = [view.cell(variant, condition) for variant in view.variants]
+        column = [entry(trials) if trials else Entry("unfinished") for trials in cells]
+        best = max((own.merit for own in column if not math.isnan(own.merit)), default=math.nan)
+        columns.append([own._replace(best=own.merit == best and len(column) > 1) for own in column])
+    conditions = [condition or quantity for condition in view.conditions]
+    if len(conditions) > max(WIDEST, len(view.variants)):
+        rows = [[Entry(title), *column] for title, column in zip(conditions, columns, strict=True)]
+        return Table(name, caption, ["", *view.variants], rows)
+    rows = [[Entry(variant), *row] for variant, *row in zip(view.variants, *columns, strict=True)]
+    return Table(name, caption, ["", *conditions], rows)
+
+
+def _score(view: View, trials: Sequence[Trial]) -> Entry:
+    form = ".2f" if view.scale == 100 else ".4g"
+    mean, deviation = (value * view.scale for value in view.spread(trials))
+    others = Counter(trial.outcome.status for trial in trials if trial.outcome.status != "done")
+    if not math.isnan(mean):
+        text = _plus_minus(mean, deviation, form)
+        if not others:
+            return Entry(text, direction(view.metric) * float(format(mean, form)))
+        return Entry(f"{text} ({', '.join(f'{n} of {len(trials)} {status}' for status, n in others.items())})")
+    so_far = score(trials[0].history, "test", view.metric, view.results.scoring.score) * view.scale
+    if others == {"unfinished": 1} and not math.isnan(so_far):
+        return Entry(f"{so_far:{form}} (after {len(trials[0].history)} rounds)")
+    return Entry(", ".join(others) or "not measured")
+
+
+def _rounds(view: View, trials: Sequence[Trial], name_target: bool) -> Entry:
+    if (target := trials[0].target) is None:
+        return Entry("no target")
+    rounds = [view.results.rounds_to_target(trial) for trial in trials]
+    missed = [trial for trial, own in zip(trials, rounds, strict=True) if math.isnan(own)]
+    mean, deviation = mean_and_deviation(rounds)
+    text = _plus_minus(mean, deviation, ".0f") + (f" to {target * view.scale:g}" if name_target else "")
+    if not missed:
+        return Entry(text, -mean)
+    if len(missed) < len(trials):
+        return Entry(f"{text} ({len(trials) - len(missed)} of {len(trials)} seeds)")
+    lengths = [len(trial.history) for trial in missed if trial.outcome.status == "done"]
+    return Entry(f"> {min(lengths)}" if lengths else missed[0].outcome.status)
+
+
+def _plus_minus(mean: float, deviation: float, form: str) -> str:
+    return f"{mean:{form}}" + ("" if math.isnan(deviation) else f" ± {deviation:{form.replace('4g', '2g')}}")
+
+
+def _tuned_value(trial: Trial, key: str, tried: Sequence[Trial]) -> str:
+    value, values = trial.tuned[key], [other.tuned[key] for other in tried]
+    ordered = all(isinstance(other, int | float) for other in values) and min(values) < max(values)
+    return label(value) + ("†" if ordered and value in (min(values), max(values)) else "")
+
+
+def _markdown(text: str) -> str:
+    # An underscore inside a word is no emphasis, and a `>` inside a cell no quotation.
+    return re.sub(r"[\\`*\[\]<|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
