@@ -22,7 +22,17 @@ from fedopt.sweeps.records import Trial
 
 MOST_CLIENTS, MOST_COLUMNS, MOST_DOTS = 100, 200, 200
 _AS_CELLS: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
-SHARE_TICKS = {1 / 8: "1/8", 1 / 4: "1/4", 1 / 2: "1/2", 2 / 3: "2/3", 1: "equal", 1.5: "1.5", 2: "2", 4: "4", 8: "8"}
+SHARE_TICKS = {
+    1 / 8: "1/8",
+    1 / 4: "1/4",
+    1 / 2: "1/2",
+    2 / 3: "2/3",
+    1: "equal",
+    1.5: "1.5",
+    2: "2",
+    4: "4",
+    8: "8",
+}
 
 
 def partition_charts(view: View) -> Iterator[style.Chart]:
@@ -32,7 +42,9 @@ def partition_charts(view: View) -> Iterator[style.Chart]:
             distinct.setdefault(json.dumps(held), (trials[0], held))
     if distinct:
         by_condition = len({view.condition(trial) for trial, _ in distinct.values()}) == len(distinct)
-        titled = {view.condition(t) if by_condition else _title(view, t): held for t, held in distinct.values()}
+        titled = {
+            view.condition(t) if by_condition else _title(view, t): held for t, held in distinct.values()
+        }
         caption = "Training examples that each client holds, for the first seed."
         if any(len(held["names"]) < held["clients"] for held in titled.values()):
             caption += " Large federations are shown by evenly spaced clients."
@@ -45,7 +57,9 @@ def partition_figure(partitions: Mapping[str, Mapping[str, Any]]) -> Figure:
     for axes, held in zip(grid, partitions.values(), strict=True):
         if held["classes"]:
             image = axes.imshow(np.transpose(held["counts"]), cmap="Blues", vmin=0, **_AS_CELLS)
-            figure.colorbar(image, ax=axes, pad=0.02, ticks=MaxNLocator(4, integer=True)).outline.set_visible(False)
+            figure.colorbar(image, ax=axes, pad=0.02, ticks=MaxNLocator(4, integer=True)).outline.set_visible(
+                False
+            )
             _name_ticks(axes.yaxis, held["classes"], 12)
             axes.tick_params(axis="y", labelsize=7, length=0)
         else:

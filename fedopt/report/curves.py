@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fedopt.report import style
-from fedopt.report.sources import traffic
+from fedopt.report.sources import column, traffic
 from fedopt.report.view import View
 from fedopt.sweeps.records import Trial
 from fedopt.sweeps.scores import direction
@@ -25,11 +25,11 @@ class Cost:
 
     name: str
     label: str
-    per_round: Callable[[Trial], np.ndarray | None]
+    per_round: Callable[[Trial], np.ndarray]
 
 
 ROUNDS = Cost("rounds", "Round", lambda trial: np.ones(len(trial.history)))
-SECONDS = Cost("seconds", "Seconds", lambda trial: np.array([row["seconds"] for row in trial.history]))
+SECONDS = Cost("seconds", "Seconds", lambda trial: column(trial, "seconds"))
 BYTES = Cost("bytes", "Bytes sent and received", traffic)
 
 
@@ -51,9 +51,9 @@ def band(trials: Sequence[Trial], cost: Cost, key: str) -> tuple[np.ndarray, ...
         {place: row[key] for place, row in enumerate(trial.history) if row.get(key) is not None}
         for trial in trials
     ]
-    costs = [spent for trial in trials if (spent := cost.per_round(trial)) is not None]
+    costs = [cost.per_round(trial) for trial in trials]
     places = sorted(set(measured[0]).intersection(*measured))
-    if not places or len(costs) < len(trials):
+    if not places or any(np.isnan(spent).any() for spent in costs):
         return None
     places = places[:: -math.ceil(len(places) / MOST_POINTS)][::-1]
     values = np.array([[own[place] for place in places] for own in measured], float)
@@ -86,7 +86,9 @@ def _curves(
             sound.append(mean)
             axes.plot(x, mean, **look, marker="o" if len(x) < 3 else "")
             if len(group) > 1:
-                axes.fill_between(x, mean - deviation, mean + deviation, color=look["color"], alpha=0.15, lw=0)
+                axes.fill_between(
+                    x, mean - deviation, mean + deviation, color=look["color"], alpha=0.15, lw=0
+                )
             if tested and group[0].target is not None:
                 axes.axhline(group[0].target * scale, color="#777777", linewidth=0.7, linestyle=(0, (4, 3)))
         if sound and key != "epsilon":
@@ -106,7 +108,7 @@ def _curves(
         notes.append("The grey dashes mark the target.")
     if any(group[0].outcome.status == "diverged" for _, _, group, _ in lines):
         notes.append("A thin line that ends in a cross is a run that diverged.")
-    if cost is BYTES and "bytes_up" not in lines[0][2][0].history[0]:
+    if cost is BYTES and "bytes_down" not in lines[0][2][0].history[0]:
         notes.append("Simulated runs count the tensors that would travel.")
     return style.Chart(name, " ".join(notes), figure)
 

@@ -56,7 +56,9 @@ def write_report(
     files: dict[str, bytes] = {}
     with style.styled():
         prefixes = [f"{number}-" if len(views) > 1 else "" for number in range(1, len(views) + 1)]
-        sections = [_section(view, prefix, formats, files) for view, prefix in zip(views, prefixes, strict=True)]
+        sections = [
+            _section(view, prefix, formats, files) for view, prefix in zip(views, prefixes, strict=True)
+        ]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -108,7 +110,10 @@ def _facts(view: View, common: dict[str, Any]) -> dict[str, object]:
     statuses = Counter(trial.outcome.status for trial in trials if trial.outcome.status != "done")
     drawn = MOST_PAGES * style.MOST_PANELS
     facts = {
-        **{key.capitalize(): common.get(key, {}).get("name") for key in ("data", "partition", "model", "algorithm")},
+        **{
+            key.capitalize(): common.get(key, {}).get("name")
+            for key in ("data", "partition", "model", "algorithm")
+        },
         "Clients": common.get("partition", {}).get("clients"),
         "A round": common.get("server", {}).get("clients_per_round"),
         "Rounds": common.get("rounds"),

@@ -67,13 +67,19 @@ def client_rows(trial: Trial, having: str, last: bool = False) -> list[dict[str,
     return [row for row in rows if having in row]
 
 
-def traffic(trial: Trial) -> np.ndarray | None:
-    """Bytes in both directions for each round: as measured in deployment, else the tensors' sizes."""
-    rows = trial.history
-    if rows and "bytes_up" in rows[0]:
-        return np.array([row.get("bytes_up", 0) + row.get("bytes_down", 0) for row in rows], float)
-    payload = read_manifest(trial.folder).get("payload") if rows else None
-    return payload and np.array([row["clients"] for row in rows], float) * (payload["up"] + payload["down"])
+def column(trial: Trial, key: str) -> np.ndarray:
+    """NaN where a round does not have the figure, as under privacy."""
+    return np.array([row.get(key) for row in trial.history], float)
+
+
+def traffic(trial: Trial) -> np.ndarray:
+    """Bytes in both directions for each round: as the run measured them, else by the tensors' sizes."""
+    payload = read_manifest(trial.folder).get("payload", {}) if trial.history else {}
+    total = np.zeros(len(trial.history))
+    for way in ("up", "down"):
+        measured = column(trial, f"bytes_{way}")
+        total += np.where(np.isnan(measured), column(trial, "clients") * payload.get(way, np.nan), measured)
+    return total
 
 
 def _parse(content: bytes, path: Path) -> dict[str, Any]:

@@ -48,13 +48,17 @@ class Table:
     labels: int = 1  # so many leading columns are words, and set flush left
 
     def markdown(self) -> str:
-        rows = [[f"**{_markdown(e.text)}**" if e.best else _markdown(e.text) for e in row] for row in self.rows]
+        rows = [
+            [f"**{_markdown(e.text)}**" if e.best else _markdown(e.text) for e in row] for row in self.rows
+        ]
         rule = ["---" if place < self.labels else "--:" for place in range(len(self.header))]
         lines = [f"| {' | '.join(row)} |" for row in [list(map(_markdown, self.header)), rule, *rows]]
         return "\n".join([_markdown(self.caption), "", *lines, ""])
 
     def latex(self) -> str:
-        rows = [[rf"\textbf{{{_latex(e.text)}}}" if e.best else _latex(e.text) for e in row] for row in self.rows]
+        rows = [
+            [rf"\textbf{{{_latex(e.text)}}}" if e.best else _latex(e.text) for e in row] for row in self.rows
+        ]
         header, *body = (" & ".join(row) + r" \\" for row in [list(map(_latex, self.header)), *rows])
         columns = ("l" * self.labels).ljust(len(self.header), "r")
         lines = [
@@ -93,7 +97,8 @@ def detail_tables(view: View) -> Iterator[Table]:
         yield _grid(view, "tuning", caption, ", ".join(keys), chosen)
     if stopped := [trial for trial in view.results.trials if trial.outcome.reason]:
         rows = [
-            [Entry(trial.describe()), Entry(trial.outcome.status), Entry(trial.outcome.reason)] for trial in stopped
+            [Entry(trial.describe()), Entry(trial.outcome.status), Entry(trial.outcome.reason)]
+            for trial in stopped
         ]
         yield Table("failures", "Runs that did not come to their end.", ["Run", "Status", "Reason"], rows, 3)
 
@@ -121,7 +126,9 @@ def _score(view: View, trials: Sequence[Trial]) -> Entry:
         text = _plus_minus(mean, deviation, form)
         if not others:
             return Entry(text, direction(view.metric) * float(format(mean, form)))
-        return Entry(f"{text} ({', '.join(f'{n} of {len(trials)} {status}' for status, n in others.items())})")
+        return Entry(
+            f"{text} ({', '.join(f'{n} of {len(trials)} {status}' for status, n in others.items())})"
+        )
     so_far = score(trials[0].history, "test", view.metric, view.results.scoring.score) * view.scale
     if others == {"unfinished": 1} and not math.isnan(so_far):
         return Entry(f"{so_far:{form}} (after {len(trials[0].history)} rounds)")

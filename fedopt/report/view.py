@@ -17,7 +17,9 @@ class View:
     def __init__(self, results: Results) -> None:
         self.results, self.metric = results, results.metric
         labels = {label for trial in results.trials for label in trial.condition.values()}
-        self._bare = {label for label in labels if " " in label or (len(results.axes) == 1 and label[:1].isalpha())}
+        self._bare = {
+            label for label in labels if " " in label or (len(results.axes) == 1 and label[:1].isalpha())
+        }
         self._cells = {(trials[0].variant, self.condition(trials[0])): trials for trials in results.cells()}
         self.trials = [trial for trials in self._cells.values() for trial in trials]
         self.variants = list(dict.fromkeys(trial.variant for trial in results.trials))
@@ -57,8 +59,12 @@ class View:
     def rule(self) -> str:
         score = self.results.scoring.score
         if score != "best":
-            return "at the last round" if score in ("last", 1) else f"averaged over the last {score} evaluations"
-        judged = any(f"validation_{self.metric}" in row for trial in self.trials for row in trial.history[-1:])
+            return (
+                "at the last round" if score in ("last", 1) else f"averaged over the last {score} evaluations"
+            )
+        judged = any(
+            f"validation_{self.metric}" in row for trial in self.trials for row in trial.history[-1:]
+        )
         return "at the best round on validation data" if judged else "at the best round on the test data"
 
     @property

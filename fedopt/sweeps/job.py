@@ -15,6 +15,7 @@ from typing import Any
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.data.federation import Federation, federate
+from fedopt.data.source import Corpus
 from fedopt.errors import DivergedError, FedoptError, describe
 from fedopt.runs.files import write_text
 from fedopt.runs.folder import METRICS, read_rows
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 
 # Where a run happens and who watches it do not make it another run.
 INCIDENTAL = ("device", "stack", "executor", "checkpoint_seconds", "trackers", "deployment")
-USERS_FILES = ("path", "test_path", "file", "plugins")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
     if isinstance(value, Mapping | list):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, (*path, str(key)))
-    elif isinstance(value, str) and (".py:" in value or path[-1] in USERS_FILES or path[0] in USERS_FILES):
+    elif isinstance(value, str) and (".py:" in value or path[-1].endswith("path") or path[0] == "plugins"):
         file, _, name = value.partition(".py:")
         yield path, name + fingerprint(f"{file}.py" if name else value)
     elif value is not None:
@@ -79,31 +79,41 @@ def fingerprint(name: str) -> str:
 
 
 class Shelf:
-    """Keeps the data that runs share. Forked workers inherit what is on it."""
+    """Keeps the data that neighbouring runs share. Forked workers inherit what is on it."""
 
     def __init__(self) -> None:
-        self._latest: tuple[str, Federation] | None = None
+        self._corpus: tuple[str, Corpus] | None = None
+        self._federation: tuple[str, Federation] | None = None
 
     def federation(self, config: Config) -> Federation:
-        key = repr((config.data, config.partition, config.seed))
-        if self._latest is None or self._latest[0] != key:
-            self._latest = key, federate(config.data, config.partition, config.seed)
-        return self._latest[1]
+        source, seed = config.data, config.seed
+        if self._federation is None or self._federation[0] != data_key(config):
+            self._federation, key = None, repr((source, seed if source.seeded else None))
+            if self._corpus is None or self._corpus[0] != key:
+                self.clear()
+                self._corpus = key, source.load(seed)
+            self._federation = data_key(config), federate(source, config.partition, seed, self._corpus[1])
+        return self._federation[1]
 
     def clear(self) -> None:
-        self._latest = None
+        self._corpus = self._federation = None
+
+
+def data_key(config: Config) -> str:
+    """The same for runs that can share a federation."""
+    return repr((config.data, config.partition, config.seed))
 
 
 shelf = Shelf()
 
 
-def play(job: Job) -> Outcome:
+def play(job: Job, federation: Federation | None = None) -> Outcome:
     """Start or resume a run in its folder. However it ends, that is recorded and not raised."""
     outcome = Outcome("done")
     try:
         config = resolve(job.settings)
         with contextlib.suppress(_TargetReached):
-            run(config, job.folder, True, [_watcher(job)], federation=shelf.federation(config))
+            run(config, job.folder, True, [_watcher(job)], federation=federation or shelf.federation(config))
     except DivergedError as error:
         outcome = Outcome("diverged", str(error).partition(". Lower ")[0])
     except Exception as error:

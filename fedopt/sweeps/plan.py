@@ -12,7 +12,7 @@ from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.errors import InputError, SettingsError
 from fedopt.sweeps import scores
-from fedopt.sweeps.job import Job, folder_name, shelf
+from fedopt.sweeps.job import Job, data_key, folder_name, shelf
 from fedopt.sweeps.records import RUNS, Trial, read_history, read_outcome
 from fedopt.sweeps.study import Cell, Changes, Study
 
@@ -24,7 +24,7 @@ class Plan:
 
     def __init__(self, study: Study, base: dict[str, Any], overrides: Mapping[str, Any], out: Path) -> None:
         self._study, self._base, self._overrides, self._out = study, base, overrides, out
-        self._seeds = study.seeds or [overrides.get("seed", base.get("seed", 0))]
+        self._seeds: list[int] = study.seeds or [overrides.get("seed", base.get("seed", 0))]
         self._cells = list(study.cells())
         self._tunes = any(len(cell.candidates) > 1 for cell in self._cells)
         self.jobs: dict[Path, Job] = {}
@@ -41,9 +41,11 @@ class Plan:
 
     def pending(self) -> list[Job]:
         """Unfinished runs, seed by seed, so that neighbours share a partition and early tables are whole."""
-        trials = sorted(self.trials, key=lambda trial: self._seeds.index(trial.seed))
-        folders = dict.fromkeys(trial.folder for trial in trials)
-        return [self.jobs[folder] for folder in folders if not read_outcome(folder).final]
+        sharing: dict[str, list[Job]] = {}
+        for folder, config in sorted(self.configs.items(), key=lambda pair: pair[1].seed):
+            if not read_outcome(folder).final:
+                sharing.setdefault(data_key(config), []).append(self.jobs[folder])
+        return [job for jobs in sharing.values() for job in jobs]
 
     def check_data(self) -> None:
         """Load and split each kind of data once, so that bad input stops the study before it starts."""

@@ -111,7 +111,7 @@ class Results:
             **{f"{split}_{self.metric}": self.score(trial, split) for split in ("test", "validation")},
             "rounds_to_target": self.rounds_to_target(trial),
             "rounds_run": len(trial.history),
-            "seconds": sum(row["seconds"] for row in trial.history),
+            "seconds": sum(row["seconds"] or 0 for row in trial.history),
             **({"epsilon": last["epsilon"]} if "epsilon" in last else {}),
             "folder": str(trial.folder),
             "reason": trial.outcome.reason,

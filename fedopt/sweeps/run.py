@@ -21,7 +21,7 @@ from fedopt.sweeps.plan import Plan
 from fedopt.sweeps.pool import PlaysRuns, Pool
 from fedopt.sweeps.records import INDEX, RUNS, read_history, read_stored
 from fedopt.sweeps.results import Results, load_study
-from fedopt.sweeps.study import Study
+from fedopt.sweeps.study import Study, flatten
 
 
 def sweep(
@@ -49,7 +49,7 @@ def sweep(
         keys, home = {"title": study_name(Path(study)), **read_file(Path(study)), **keys}, Path(study).parent
     checked = validate(Study, keys)
     fingerprint.cache_clear()
-    plan = Plan(checked, checked.base_settings(home), overrides or {}, folder)
+    plan = Plan(checked, checked.base_settings(home), flatten(overrides or {}), folder)
     with ExitStack() as stack:
         stack.callback(shelf.clear)
         plan.check_data()

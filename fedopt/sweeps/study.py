@@ -66,7 +66,7 @@ class Study(Scoring):
     def _name_variants(cls, variants: Any) -> Any:
         if isinstance(variants, list):
             listed = [one if isinstance(one, Mapping) else {"algorithm": one} for one in variants]
-            return _distinct([(_describe(_flatten(one)), one) for one in listed])
+            return _distinct([(_describe(flatten(one)), one) for one in listed])
         return _labelled(variants)
 
     @field_validator("grid", mode="before")
@@ -102,7 +102,7 @@ class Study(Scoring):
         changes: Changes = {}
         tune, target = dict(self.tune), self.target
         for layer in layers:
-            own = _flatten({key: value for key, value in layer.items() if key not in ("tune", "target")})
+            own = flatten({key: value for key, value in layer.items() if key not in ("tune", "target")})
             if twice := own.keys() & changes.keys():
                 raise SettingsError(f"{min(twice)}: set twice for '{variant}', by the grid or the variant")
             if "seed" in own:
@@ -163,12 +163,12 @@ def _distinct(entries: list[tuple[str, Any]]) -> dict[str, Any]:
     return named
 
 
-def _flatten(changes: Mapping[str, Any], prefix: str = "") -> Changes:
+def flatten(changes: Mapping[str, Any], prefix: str = "") -> Changes:
     """A mapping refines its section, unless it has a `name`: then it replaces the part."""
     flat: Changes = {}
     for key, value in changes.items():
         if isinstance(value, Mapping) and value and "name" not in value:
-            flat |= _flatten(value, f"{prefix}{key}.")
+            flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
     return flat

@@ -24,7 +24,9 @@ class TensorBoard(Tracker, name="tensorboard"):
 
     def check(self, config: Config) -> None:
         if find_spec("tensorboard") is None:
-            raise SettingsError("trackers: tensorboard is not installed. Run: pip install 'fedopt[tensorboard]'")
+            raise SettingsError(
+                "trackers: tensorboard is not installed. Run: pip install 'fedopt[tensorboard]'"
+            )
 
     @contextmanager
     def open(self, folder: Path | None, first_round: int) -> Iterator[Callback]:

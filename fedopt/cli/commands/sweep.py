@@ -21,13 +21,13 @@ def sweep(
     report: Annotated[bool, typer.Option(help="Write report.html and the figures at the end.")] = True,
 ) -> None:
     """Run a study on every core. Run it again to carry on where it stopped."""
-    from fedopt.config.files import parse
+    from fedopt.config.files import read_arguments
     from fedopt.sweeps import run
     from fedopt.sweeps.study import Study
 
     if stray := [word for word in words or [] if "=" not in word]:
         raise SettingsError(f"expected one study file, then KEY=VALUE; got {stray[0]}")
-    given = {key: parse(text, key) for key, _, text in (word.partition("=") for word in words or [])}
+    given = read_arguments(words or [])
     keys = {key: given.pop(key) for key in Study.model_fields if key in given}
     out = out or Path("runs", run.study_name(study))
     results = run.sweep(study, out=out, workers=workers, overrides=given, progress=True, **keys)
