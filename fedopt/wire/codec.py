@@ -1,0 +1,92 @@
+"""Tensors as a list of specs and one run of bytes, which can travel in chunks of any size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fedopt.messages import Tensors
+
+ALIGNMENT = 64
+MOST_AXES = 16
+LONGEST_AXIS = 1 << 40
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name)
+    for names in (
+        ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
+        ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        ("complex64", "complex128"),
+    )
+    for name in names
+}
+
+
+class Spec(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+def specs_of(tensors: Tensors) -> list[Spec]:
+    return [Spec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in tensors.items()]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def packed_size(specs: Sequence[Spec]) -> int:
+    """Raises ValueError for specs that describe no tensors, so call it first on those of another party."""
+    for name, dtype, shape in specs:
+        if dtype not in DTYPES or len(shape) > MOST_AXES or math.prod(filter(None, shape)) > LONGEST_AXIS:
+            raise ValueError(f"the type or shape of {name!r:.80} is impossible")
+    if len({spec.name for spec in specs}) < len(specs):
+        raise ValueError("two tensors have one name")
+    return sum(_padded(spec.size) for spec in specs)
+
+
+def pack(tensors: Tensors, chunk_bytes: int) -> Iterator[list[memoryview]]:
+    """The bytes in chunks, each a few views of the tensors' own memory."""
+    chunk: list[memoryview] = []
+    room = chunk_bytes
+    for run in _runs(tensors.values()):
+        while len(run) >= room:
+            yield [*chunk, run[:room]]
+            chunk, run, room = [], run[room:], chunk_bytes
+        if run:
+            chunk.append(run)
+            room -= len(run)
+    if chunk:
+        yield chunk
+
+
+def unpack(specs: Sequence[Spec], packed: np.ndarray) -> Tensors:
+    """Views of `packed`, which holds `packed_size(specs)` bytes."""
+    whole, start = torch.from_numpy(packed), 0
+    tensors = {}
+    for spec in specs:
+        dtype = DTYPES[spec.dtype]
+        flat = whole[start : start + spec.size].view(dtype) if spec.size else torch.empty(0, dtype=dtype)
+        tensors[spec.name] = flat.view(spec.shape)
+        start += _padded(spec.size)
+    return tensors
+
+
+def _runs(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
+    for tensor in tensors:
+        if size := tensor.nbytes:
+            flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+            yield flat.view(torch.uint8).numpy().data
+            yield memoryview(bytes(_padded(size) - size))
+
+
+def _padded(size: int) -> int:
+    return size + -size % ALIGNMENT

@@ -1,0 +1,120 @@
+"""One client's side of a run, whatever carries its messages."""
+
+from __future__ import annotations
+
+import logging
+
+import numpy as np
+import torch
+
+from fedopt.config.schema import Config
+from fedopt.data.description import Description
+from fedopt.data.federation import federate, split_local_test
+from fedopt.data.population import Population
+from fedopt.data.sites import Summary
+from fedopt.errors import InputError, SettingsError
+from fedopt.local.evaluator import Evaluator
+from fedopt.local.trainer import Outcome, Trainer
+from fedopt.messages import Failure, Task, Tensors
+from fedopt.problem import prepare
+from fedopt.wire.contents import frozen_tensors
+from fedopt.wire.host import site_source
+from fedopt.wire.settings import Own
+
+log = logging.getLogger(__name__)
+
+Shares = tuple[Population, Population | None]  # one client's training and test examples
+
+
+class Holdings:
+    """A client's data, before the parties have agreed on a description."""
+
+    def __init__(self, config: Config, own: Own, name: str) -> None:
+        self.config, self._name = config, name
+        source = site_source(config)
+        if problem := wrong_kind_of_client(source is not None, own.partition):
+            raise SettingsError(problem)
+        self._site = source.open_site(own.data, name, config.seed) if source and own.data else None
+
+    def summary(self) -> Summary:
+        if self._site is None:
+            raise InputError("the server asks for a summary, and this client has no data of its own")
+        return self._site.summary()
+
+    def shares(self, description: Description, number: int) -> Shares:
+        config = self.config
+        if self._site is None:
+            federation = federate(config.data, config.partition, config.seed)
+            if federation.description.dump() != description.dump() or number >= len(federation.train):
+                raise InputError(f"this machine's {config.data.name} data is not the server's")
+            held = federation.local_test
+            return federation.train.only(number), None if held is None else held.only(number)
+        train, test = (
+            None
+            if examples is None
+            else Population(
+                examples, np.arange(len(examples)), np.array([0, len(examples)]), [self._name], number
+            )
+            for examples in self._site.examples(description)
+        )
+        assert train is not None
+        if test is None and config.partition and (fraction := config.partition.local_test):
+            labels = None
+            if description.classes:
+                labels = train.examples.take(torch.arange(len(train.examples))).targets.numpy()
+            return split_local_test(train, fraction, labels, config.seed)
+        return train, test
+
+
+class Participant:
+    """Keeps nothing between tasks. `memory` is what `train` gave with the last update that counted."""
+
+    def __init__(self, holdings: Holdings, description: Description, number: int) -> None:
+        train, test = holdings.shares(description, number)
+        self.number, self.examples = number, len(train.order)
+        self.problem = problem = prepare(holdings.config, description, train.examples)
+        self.has_test = test is not None and len(test.order) > 0
+        self._test = None if test is None else test.to(problem.device, problem.input_dtype)
+        self._trainer = Trainer(problem, train.to(problem.device, problem.input_dtype))
+        self._evaluator = Evaluator(problem)
+        self.cancelled = self._trainer.cancelled  # set it to make `train` raise CancelledError
+
+    def adopt_frozen(self, tensors: Tensors) -> None:
+        """Take the server's frozen weights in place of those that were built here."""
+        own = frozen_tensors(self.problem)
+        if {k: t.shape for k, t in own.items()} != {k: t.shape for k, t in tensors.items()}:
+            raise ValueError("the frozen weights do not fit the model")
+        for name, tensor in own.items():
+            tensor.copy_(tensors[name])
+        self._trainer = Trainer(self.problem, self._trainer.population)
+        self._trainer.cancelled = self.cancelled
+
+    def train(self, task: Task, memory: Tensors) -> Outcome:
+        (outcome,) = self._trainer.train(task, np.array([self.number]), memory)
+        if isinstance(outcome.reply, Failure):
+            log.warning("round %d: training failed: %s", task.round, outcome.reply.reason)
+            return Outcome(Failure(self.number, public_reason(outcome.reply.reason)), {})
+        return outcome
+
+    def evaluate(self, task: Task, memory: Tensors) -> Tensors:
+        if self._test is None or not self.has_test:
+            return {}
+        problem = self.problem
+        weights = problem.config.algorithm.personalize(task.weights, memory, problem.layout)
+        return self._evaluator.tally(weights, self._test.examples, self._test.order)
+
+
+def wrong_kind_of_client(at_sites: bool, partition: int | None) -> str | None:
+    if at_sites and partition is not None:
+        return "in this run each site brings its own data: give --data PATH and no --partition"
+    if not at_sites and partition is None:
+        return "in this run each client takes a share of one data set: give --partition INDEX"
+    return None
+
+
+def public_reason(reason: str) -> str:
+    """An exception's text can quote the data, so only its type leaves the site."""
+    kind = reason.partition(":")[0]
+    if kind.isidentifier():
+        return f"it failed with {kind}; see its own log"
+    return reason if reason.startswith("it has ") else "it failed; see its own log"

@@ -1,0 +1,166 @@
+"""The settings that a server sends, and the allow-list by which a client takes them.
+
+Only text can name a file or an import. So a client takes numbers, booleans, the names of parts that it has
+registered itself, the fixed choices of a setting, and the text of `PLAIN_TEXT`. It refuses all other text,
+before anything is built from it. A new setting is therefore refused until it is listed here.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, get_args
+
+from fedopt.aggregators.base import Aggregator
+from fedopt.config.files import override
+from fedopt.config.resolve import validate
+from fedopt.config.schema import Config
+from fedopt.errors import SettingsError
+from fedopt.parts import KINDS, Part, Settings
+from fedopt.wire.contents import read_object
+
+# Each machine's own business.
+NOT_SHARED = ("device", "executor", "trackers", "plugins", "deployment", "checkpoint_seconds")
+# Settings whose text only names columns and labels, by the part that has them.
+PLAIN_TEXT: dict[tuple[str, str], tuple[str, ...]] = {}
+CODE_KINDS = ("model", "loss")
+
+
+@dataclass(frozen=True)
+class Own:
+    """What a client's own user has named."""
+
+    data: Path | None = None
+    partition: int | None = None
+    model: str | None = None
+    loss: str | None = None
+    device: str = "auto"
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # by dotted path
+
+
+class _OwnText(str):
+    pass
+
+
+class _ServersAggregator(Aggregator):
+    """All that a client knows of the server's rule, which may be a plugin that the client lacks."""
+
+    accuracy: bool
+
+    @property
+    def needs_accuracy(self) -> bool:
+        return self.accuracy
+
+
+def shared_settings(config: Config) -> str:
+    """JSON without the server's paths."""
+    settings = {key: value for key, value in config.dump().items() if key not in NOT_SHARED}
+    for key, value in config.data:
+        if isinstance(value, PurePath):
+            del settings["data"][key]
+    for kind in CODE_KINDS:
+        (settings[kind] or {}).pop("function", None)
+    server = settings["server"]
+    settings["server"] = {key: server[key] for key in ("clients_per_round", "quorum")}
+    return json.dumps({**settings, "needs_accuracy": config.server.aggregator.needs_accuracy})
+
+
+def client_config(text: str, own: Own) -> Config:
+    """Runs and reads nothing that `text` names."""
+    try:
+        settings = {key: value for key, value in read_object(text).items() if key not in NOT_SHARED}
+        aggregator = _ServersAggregator(accuracy=bool(settings.pop("needs_accuracy", False)))
+        for kind in CODE_KINDS:
+            settings[kind] = _with_own_code(kind, settings.get(kind), getattr(own, kind))
+        named = {**own.overrides, **({"data.path": str(own.data)} if own.data else {})}
+        if own.data and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:
+            raise SettingsError("--data: the server's data comes from no file. Give --partition INDEX alone.")
+        settings = override(settings, {**_marked(named), "device": _OwnText(own.device)})
+        settings = override(_vet_group(Config, settings, ""), {"server.aggregator": aggregator})
+    except SettingsError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"the server's settings are malformed: {error}") from None
+    return validate(Config, settings)
+
+
+def _with_own_code(kind: str, given: Any, reference: str | None) -> Any:
+    """The site's own function, with the numbers that the server passes to its counterpart."""
+    name = given.get("name") if isinstance(given, dict) else given
+    if reference is None:
+        if name in ("file", "python"):
+            raise SettingsError(
+                f"the server's {kind} is its own code, and a client runs no code that the server names. "
+                f"Give this site's copy with --{kind} FILE.py:FUNCTION."
+            )
+        return given
+    part = _marked(KINDS[kind].expand({"name": reference}))
+    return {**given, **part} if isinstance(given, dict) and name == part["name"] else part
+
+
+def _marked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _marked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_marked(item) for item in value]
+    return _OwnText(value) if isinstance(value, str) else value
+
+
+def _vet_group(group: type[Settings], given: Any, path: str) -> Any:
+    if isinstance(given, str) and issubclass(group, Part):
+        given = {"name": given}
+    if not isinstance(given, dict):
+        return _vet(Any, given, path)
+    vetted, plain = {}, ()
+    if issubclass(group, Part):
+        group = _part(group, given, path)
+        vetted["name"], plain = group.name, PLAIN_TEXT.get((group.kind, group.name), ())
+    for key, value in given.items():
+        if key not in vetted:
+            known = group.model_fields.get(key)
+            inner = f"{path}.{key}".lstrip(".")
+            vetted[key] = value if key in plain else _vet(known.annotation if known else Any, value, inner)
+    return vetted
+
+
+def _vet(annotation: Any, value: Any, path: str) -> Any:
+    """`value`, if the allow-list has it."""
+    choices = list(_choices(annotation))
+    types = [choice for choice in choices if isinstance(choice, type)]
+    if value is None or (isinstance(value, str) and value in choices):
+        return value
+    if isinstance(value, list):
+        return [_vet(annotation, item, path) for item in value]
+    if group := next((each for each in types if issubclass(each, Settings)), None):
+        return _vet_group(group, value, path)
+    if isinstance(value, _OwnText):
+        return str(value)
+    if isinstance(value, dict) and all(str(key).isidentifier() for key in value):
+        return {key: _vet(Any, item, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(value, bool | int | float) and not any(issubclass(each, PurePath) for each in types):
+        return value
+    raise SettingsError(
+        f"{path!s:.80}: the server asks for {value!r:.80}, and a client takes no such text from a server. "
+        f"If it is right for this site, pass it yourself with --set {path!s:.80}=VALUE."
+    )
+
+
+def _part(kind: type[Part], given: Any, path: str) -> type[Part]:
+    name = given.get("name", kind.default_name) if isinstance(given, dict) else given
+    if not isinstance(name, str) or name not in kind.registered():
+        raise SettingsError(
+            f"{path}: the server's {kind.kind} {name!r:.80} is not built in, and a client runs no code that "
+            "the server names. Load this site's copy with --plugin FILE.py."
+        )
+    return kind.registered()[name]
+
+
+def _choices(annotation: Any) -> Iterator[Any]:
+    """The types and literal values inside an annotation."""
+    if arguments := get_args(annotation):
+        for argument in arguments:
+            yield from _choices(argument)
+    else:
+        yield annotation
