@@ -1,0 +1,178 @@
+"""One column's cells as numbers or as categories."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedopt.data.table import numerals
+from fedopt.data.table.schema import LARGEST_NUMBER, MisfitError
+from fedopt.data.table.words import MISSING, NO_NUMBER, is_number, name_key, spelling, value_key
+
+if TYPE_CHECKING:
+    from fedopt.data.table.sheet import Sheet
+
+SAMPLED = 1_000  # cells that decide a column's kind
+
+
+@dataclass(frozen=True)
+class Coded:
+    codes: np.ndarray  # for each row, a place in `keys`; -1 where the value is missing
+    keys: list[str]
+    spellings: list[str]  # the commonest of each
+
+
+class Column:
+    def __init__(self, sheet: Sheet, name: str, cells: pa.Array) -> None:
+        # Not the sheet itself, which holds this column: the cycle would keep its cells in memory.
+        self._request, self._delimiter, self._marks = sheet.request, sheet.delimiter, sheet.decimal_marks
+        self._place = sheet.placer()
+        self.name, self._cells = name, cells
+        self._is_text = pa.types.is_string(cells.type)
+        settings, key = sheet.request.settings, name_key(name)
+        self._is_label = key == name_key(settings.label)
+        self._markers = settings.gap_markers(key)
+        # What the settings list as a class or a category is one, even `NA`.
+        self._listed = set(map(value_key, settings.declared_categories(key)))
+        if self._is_label:
+            self._listed.update(settings.class_places(settings.classes or ()))
+
+    def refusal(self, row: int, problem: str, advice: str) -> MisfitError:
+        value = self._cells[row].as_py()
+        cell = "an empty cell" if value is None else f"{value!r:.80}"
+        return self._request.refusal(
+            f"{self._place(row)}, column {self.name!r}: {cell} {problem}. {advice}",
+            f"a value in its column {self.name!r} {problem}",
+        )
+
+    @cached_property
+    def kind(self) -> Literal["number", "text", "empty"]:
+        """Numbers if half of its values were meant so: a few stray words must not make it categories."""
+        if not self._is_text:
+            return "empty" if np.isnan(self.numbers).all() else "number"
+        values = self._present(
+            self._cells.take(np.arange(0, len(self._cells), len(self._cells) // SAMPLED + 1))
+        )
+        if len(values) < SAMPLED // 10 < len(self._cells) // 10:
+            values = self._present(self._cells)[:SAMPLED]
+        if not len(values):
+            return "empty"
+        shares = [pc.mean(numerals.look_numeric(cells)).as_py() for cells in (values, values.unique())]
+        return "number" if max(shares) >= 0.5 else "text"
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """float64, with NaN for a missing value."""
+        parsed = self._parsed() if self._is_text else self._cells.cast(pa.float64(), safe=False)
+        values: np.ndarray = parsed.to_numpy(zero_copy_only=False)
+        if markers := [float(marker) for marker in self._markers if is_number(marker)]:
+            values = np.where(np.isin(values, markers), np.nan, values)
+        if (beyond := np.abs(values) > LARGEST_NUMBER).any():
+            raise self.refusal(int(beyond.argmax()), "is too large", "Correct it, or empty the cell")
+        return values
+
+    @cached_property
+    def distinct(self) -> int:
+        """How many spellings it holds. Quick, also where `coded` would not be."""
+        return len(self._dictionary.dictionary)
+
+    @cached_property
+    def coded(self) -> Coded:
+        texts = self._dictionary.dictionary.cast(pa.string()).to_pylist()
+        indices = np.asarray(self._dictionary.indices.fill_null(len(texts)))
+        counts = np.bincount(indices, minlength=len(texts)).tolist()
+        gaps = (MISSING | self._markers) - self._listed
+        places: dict[str, int] = {}
+        spellings, codes = [], np.full(len(texts) + 1, -1)
+        for index in sorted(range(len(texts)), key=lambda index: (-counts[index], texts[index])):
+            if (key := value_key(texts[index])) not in gaps:
+                codes[index] = places.setdefault(key, len(places))
+                if len(places) > len(spellings):
+                    spellings.append(spelling(texts[index]))
+        return Coded(codes[indices], list(places), spellings)
+
+    def lookup(self, places: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's place by its value's key, or -1; and which rows hold a value that has no place."""
+        coded = self.coded
+        found = np.array([*(places.get(key, -1) for key in coded.keys), -1])[coded.codes]
+        return found, (found < 0) & (coded.codes >= 0)
+
+    @cached_property
+    def _dictionary(self) -> pa.DictionaryArray:
+        encoded = self._cells.dictionary_encode()
+        return encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
+
+    @cached_property
+    def _no_number(self) -> pa.Array:
+        words = MISSING | NO_NUMBER | self._markers
+        return pa.array([*words, *(word.upper() for word in words), "NaN", "None"])
+
+    def _present(self, cells: pa.Array) -> pa.Array:
+        cells = numerals.cleaned(cells.drop_null())
+        return cells.filter(pc.invert(pc.is_in(cells, self._no_number)))
+
+    def _without_gaps(self, cells: pa.Array) -> pa.Array:
+        return pc.if_else(pc.is_in(cells, self._no_number), None, cells)
+
+    def _parsed(self) -> pa.Array:
+        mark = self._request.settings.decimal or self._usual_mark()
+        for spaced in (False, True):
+            cells = self._cells
+            if spaced:
+                cells = self._without_gaps(pc.ascii_trim_whitespace(cells))
+            with suppress(pa.ArrowInvalid):
+                if mark == ".":
+                    return _cast(cells)
+                if not pc.any(pc.match_substring(cells, ".")).as_py():
+                    return _cast(pc.replace_substring(cells, ",", ".") if mark == "," else cells)
+        return self._parsed_with_care()
+
+    def _usual_mark(self) -> str | None:
+        if len(self._marks) == 1:
+            return next(iter(self._marks))
+        return "." if self._delimiter == "," or (not self._marks and self._delimiter != ";") else None
+
+    def _parsed_with_care(self) -> pa.Array:
+        cells = self._without_gaps(numerals.cleaned(self._dictionary.dictionary))
+        mark = self._request.settings.decimal or self._own_mark(cells)
+        unreadable = pc.invert(numerals.readable(cells, mark))
+        if pc.any(unreadable).as_py():
+            other = "set data.task=classification" if self._is_label else "list it under data.categorical"
+            raise self.refusal(
+                self._first_row(unreadable),
+                "is not a plain number" + (" with a decimal comma" if mark == "," else ""),
+                "Correct it, or list it under data.missing if it marks a gap. "
+                f"If the column holds categories, {other}; if it is not needed, use data.ignore",
+            )
+        return numerals.parse(cells, mark).take(self._dictionary.indices)
+
+    def _own_mark(self, cells: pa.Array) -> str:
+        if proven := numerals.decimal_marks(cells):
+            return max(proven, key=lambda mark: (pc.sum(numerals.readable(cells, mark)).as_py(), mark))
+        either = pc.and_(pc.match_substring_regex(cells, "[.,]"), numerals.readable(cells, "."))
+        if not pc.any(either).as_py():
+            return "."
+        commas = pc.any(pc.match_substring(cells, ",")).as_py()
+        if not commas and self._usual_mark() == ".":
+            return "."
+        if len(self._marks) == 1 and (commas or self._delimiter != ","):
+            return next(iter(self._marks))
+        raise self.refusal(
+            self._first_row(either),
+            "may have a decimal mark or a thousands mark",
+            'Set data.decimal to "." or ","',
+        )
+
+    def _first_row(self, among_distinct: pa.Array) -> int:
+        return int(np.asarray(among_distinct.take(self._dictionary.indices).fill_null(False)).argmax())
+
+
+def _cast(cells: pa.Array) -> pa.Array:
+    cells[:SAMPLED].cast(pa.float64())  # a cast that fails is slow, so fail on a few cells if at all
+    return cells.cast(pa.float64())

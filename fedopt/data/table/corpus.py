@@ -1,0 +1,88 @@
+"""A table, or a folder of them, as the data of a simulation."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from fedopt.data.examples import Sample, TensorExamples, map_tensors
+from fedopt.data.population import Population
+from fedopt.data.source import Corpus
+from fedopt.data.table.reading import SUFFIXES
+from fedopt.data.table.site import TableSite
+from fedopt.data.table.words import listed
+from fedopt.errors import InputError, SettingsError
+
+if TYPE_CHECKING:
+    from fedopt.data.table.source import Table
+
+log = logging.getLogger(__name__)
+
+
+def load_corpus(table: Table, seed: int) -> Corpus:
+    if table.path is None:
+        raise SettingsError("data.path: name the table, or a folder of one table a site")
+    if not table.path.exists():
+        raise SettingsError(
+            f"data.path: there is no {table.path}. A path in a config file starts from that file's folder"
+        )
+    folder = table.path.is_dir()
+    if folder and table.site_column is not None:
+        raise SettingsError("data.site_column: in a folder each file is a site. List it under data.ignore")
+    files = _site_files(table.path, table.test_path) if folder else {table.path.name: table.path}
+    sites = {name: TableSite(table, path, name if folder else None, seed) for name, path in files.items()}
+    if not any(len(site.sheet) for site in sites.values()):
+        raise InputError(f"{table.path} has no rows to train on")
+    description = table.declared() or table.agree({name: site.summary() for name, site in sites.items()})
+    trains, tests = zip(*(site.examples(description) for site in sites.values()), strict=True)
+    train, own_test = _joined(trains), _joined(tests) if any(tests) else None
+    labels = train.whole.targets.numpy() if description.classes else None
+    test = table.server_test(description)
+
+    if not folder and table.site_column is None:
+        if own_test and test:
+            raise SettingsError(
+                "data.test_path: the table has test rows of its own, and no sites to keep them"
+            )
+        return Corpus(train, test or own_test, description, labels)
+    names = [name for site in sites.values() for name in site.owners[1]]
+    owners = np.concatenate([site.owners[0] + number for number, site in enumerate(sites.values())])
+    held = np.concatenate([site.held for site in sites.values()])
+    local_test = Population.by_owner(own_test, owners[held], len(names), names) if own_test else None
+    return Corpus(train, test, description, labels, owners[~held], names, local_test)
+
+
+def own_file(path: Path) -> Path:
+    """A site may be given a folder that holds its one table, as a container is."""
+    files = list(_site_files(path, None).values()) if path.is_dir() else [path]
+    if len(files) > 1:
+        raise InputError(f"{path} holds several tables: {listed([file.name for file in files])}. Name one")
+    return files[0]
+
+
+def _site_files(folder: Path, test_path: Path | None) -> dict[str, Path]:
+    """By site, in order. Hidden files and Excel's lock files are not tables."""
+    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))]
+    paths = [path for path in paths if test_path is None or path.resolve() != test_path.resolve()]
+    tables = [path for path in paths if path.suffix.lower() in SUFFIXES and not path.is_dir()]
+    tables = tables or [path for path in paths if path.suffix.lower() == ".txt"]
+    if not tables:
+        raise InputError(f"{folder} holds no table (CSV, TSV, Parquet or Excel)")
+    if others := sorted(path.name for path in set(paths) - set(tables)):
+        log.info("%s: not taking %s for a site's table", folder, listed(others))
+    files: dict[str, Path] = {}
+    for path in tables:
+        if files.setdefault(path.stem, path) != path:
+            raise InputError(f"{files[path.stem]} and {path.name} would both be site {path.stem!r}. Keep one")
+    return dict(sorted(files.items()))
+
+
+def _joined(parts: tuple[TensorExamples | None, ...]) -> TensorExamples:
+    wholes = [part.whole for part in parts if part is not None]
+    if len(wholes) == 1:
+        return TensorExamples(wholes[0])
+    return TensorExamples(Sample(*map_tensors(lambda *tensors: torch.cat(tensors), *wholes)))

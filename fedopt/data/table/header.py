@@ -1,0 +1,42 @@
+"""Finds where a table starts, below any title."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from fedopt.data.table.words import name_key, tidy
+
+SEARCHED_ROWS = 100
+
+
+class Header(NamedTuple):
+    names: list[str]
+    start: int  # the first row of data
+
+
+def find_header(
+    rows: Sequence[Sequence[str]], wanted: Collection[str], given: Sequence[Sequence[str]]
+) -> Header | None:
+    """The first wide row that names a `wanted` column.
+
+    `given` holds the names of a headerless file's columns, in each form that such a file may take.
+    """
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    widest = max(filled, default=0)
+    known = {name_key(name) for names in given for name in names}
+    for number, row in enumerate(rows):
+        # A title may mention a column, but it is narrower than the table.
+        if 2 * filled[number] > widest or (filled[number] >= 2 and filled[number] + 1 == widest):
+            keys = set(map(name_key, row)) - {""}
+            if not keys.isdisjoint(wanted) and (not given or 2 * len(keys & known) > len(keys)):
+                return Header([tidy(cell) for cell in row], number + 1)
+    for names in given:
+        for number, row in enumerate(rows):
+            fits = len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :])
+            if fits and filled[number] >= min(2, len(names)):
+                return Header(list(names), number)
+    return None
+
+
+def widest_row(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The likeliest header, for a message."""
+    return max(([tidy(cell) for cell in row if cell.strip()] for row in rows), key=len, default=[])

@@ -1,0 +1,42 @@
+"""Numbers as people write them, read a column at a time."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+DATE = rf"(\d+[-/.]\d\d?[-/.]\d+|(\d\d?[ -])?{_MONTH}[ -](\d\d?,? )?\d\d+)([ t,].*)?"
+_OTHER = {".": ",", ",": "."}
+_GAP = "[ '\u2019\u00a0\u202f]"  # between thousands
+# With a unit, a currency or a bound: meant as a number, though not readable as one.
+_DECORATED = r"^[<>≤≥~=(]*\s*[-+]?\p{Sc}?\s*[-+]?[.,]?\d[\d.,' ]*\s*(%|\p{Sc}|[a-zµ°][a-z/²]{0,7}|[-+)])?$"
+
+
+def cleaned(cells: pa.Array) -> pa.Array:
+    trimmed = pc.utf8_trim(cells, ' \t\n"\u00a0\u202f\u200b\ufeff')
+    return pc.replace_substring(pc.utf8_lower(trimmed), "\N{MINUS SIGN}", "-")
+
+
+def readable(cells: pa.Array, mark: str) -> pa.Array:
+    """Which cleaned cells are numbers, if `mark` is the decimal mark."""
+    whole = rf"\d+|[1-9]\d{{0,2}}(([{_OTHER[mark]}]|{_GAP})\d{{3}})+"
+    return pc.match_substring_regex(cells, rf"^[-+]?(({whole})([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?$")
+
+
+def parse(cells: pa.Array, mark: str) -> pa.Array:
+    """Cells that are all readable or null, as float64."""
+    bare = pc.replace_substring_regex(cells, f"[{_OTHER[mark]}]|{_GAP}", "")
+    return pc.replace_substring(bare, mark, ".").cast(pa.float64())
+
+
+def decimal_marks(cells: pa.Array) -> set[str]:
+    """The marks that some cell must be using: `1,5` proves the comma, while `1,500` proves nothing."""
+    cells = cleaned(cells)
+    fits = {mark: readable(cells, mark) for mark in _OTHER}
+    return {mark for mark, other in _OTHER.items() if pc.any(pc.and_not(fits[mark], fits[other])).as_py()}
+
+
+def look_numeric(cells: pa.Array) -> pa.Array:
+    """Which cleaned cells were meant as numbers. Dates and ordinals were not."""
+    excused = pc.match_substring_regex(cells, rf"^({DATE}|\d+(st|nd|rd|th))$")
+    decorated = pc.and_not(pc.match_substring_regex(cells, _DECORATED), excused)
+    return pc.or_(decorated, pc.or_(readable(cells, "."), readable(cells, ",")))

@@ -1,0 +1,160 @@
+"""The settings of a table."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from fedopt.data.sites import SiteSource
+from fedopt.data.table.schema import MOST_CATEGORIES, Scale
+from fedopt.data.table.words import Text, name_key, value_key
+
+Texts = Annotated[
+    tuple[Text, ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str | int | float) else given),
+]
+Declaration = Literal["auto", "number", "category"] | Scale | Annotated[tuple[Text, ...], Field(min_length=1)]
+
+
+class TableSettings(SiteSource):
+    path: Path | None = None  # a file, or a folder of one file a site; deployed sites bring their own
+    label: Text
+    test_path: Path | None = None
+    site_column: Text | None = None
+    weight: Text | None = None
+
+    features: dict[Text, Declaration] | None = None  # None: every other column
+    ignore: Texts = ()
+    categorical: Texts = ()
+    missing: Texts | dict[Text, Texts] = ()
+    incomplete: Literal["fill", "drop"] = "fill"
+    scale: bool = True
+
+    task: Literal["auto", "classification", "regression"] = "auto"
+    classes: dict[Text, Texts] | None = Field(default=None, min_length=2, max_length=MOST_CATEGORIES)
+    label_scale: Scale | None = None
+
+    test_fraction: float | None = Field(default=None, ge=0, lt=1)  # None: 0.2 if there is no other test data
+    split_seed: int | None = Field(default=None, ge=0, lt=2**32)
+    split_column: Text | None = None
+
+    # A site gets its settings from the server, so none may lower this floor.
+    min_count: int = Field(default=3, ge=3)
+    share_class_counts: bool = False
+
+    names: Texts = ()
+    delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n[:^ascii:]]$')
+    decimal: Literal[".", ","] | None = None
+    encoding: str = "utf-8"
+    sheet: Text | None = None
+
+    @field_validator("features", "classes", mode="before")
+    @classmethod
+    def _list_as_mapping(cls, given: Any, field: Any) -> Any:
+        if not isinstance(given, list | tuple) or any(isinstance(item, dict | list) for item in given):
+            return given
+        _refuse_repeats(map(str, given))
+        return {item: "auto" if field.field_name == "features" else [item] for item in given}
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _tab(cls, given: Any) -> Any:
+        return "\t" if given in ("tab", "\\t") else given
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ValueError(f"unknown encoding '{encoding}'; try utf-8, cp1252 or utf-16") from None
+        return encoding
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _refuse_repeats(map(name_key, [*self.roles.values(), *(self.features or ())]))
+        _refuse_repeats(map(name_key, self.names))
+        for values in [*map(self.declared_categories, self.declarations), self.classes or ()]:
+            _refuse_repeats(map(value_key, values))
+        _refuse_repeats(key for name in self.classes or () for key in self._class_values(name))
+        if clash := self.ignored & {name_key(self.label), *self.declarations}:
+            raise ValueError(f"the column '{min(clash)}' is both used and under `ignore`")
+        if self.classes and (self.label_scale or self.task == "regression"):
+            raise ValueError("`classes` is for classification; `label_scale` is for regression")
+        if self.label_scale and self.wanted_task == "classification":
+            raise ValueError("`label_scale` is for regression")
+        if self.split_column is not None and self.test_fraction:
+            raise ValueError("give `split_column` or `test_fraction`, not both")
+        if self.split_seed is not None and not self.held_fraction:
+            raise ValueError("`split_seed` goes with `test_fraction`")
+        return self
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The columns that are not features, by the setting that names each."""
+        settings = ("label", "weight", "site_column", "split_column")
+        return {setting: name for setting in settings if (name := getattr(self, setting)) is not None}
+
+    @property
+    def wanted_task(self) -> str:
+        if self.task != "auto":
+            return self.task
+        if self.classes or name_key(self.label) in map(name_key, self.categorical):
+            return "classification"
+        return "regression" if self.label_scale else "auto"
+
+    @property
+    def held_fraction(self) -> float:
+        if self.test_fraction is not None:
+            return self.test_fraction
+        return 0.2 if self.test_path is None and self.split_column is None else 0
+
+    @property
+    def ignored(self) -> frozenset[str]:
+        return frozenset(map(name_key, self.ignore))
+
+    @property
+    def declarations(self) -> dict[str, Declaration]:
+        """What the settings say of each feature that they name, by its key."""
+        return self._declarations
+
+    @cached_property  # under a private name, or pydantic would take it for a setting
+    def _declarations(self) -> dict[str, Declaration]:
+        said: dict[str, Declaration] = {name_key(name): kind for name, kind in (self.features or {}).items()}
+        for key in {*map(name_key, self.categorical)} - {*map(name_key, self.roles.values())}:
+            if said.get(key, "auto" if self.features is None else None) == "auto":
+                said[key] = "category"
+        return said
+
+    def declared_categories(self, key: str) -> tuple[str, ...]:
+        declaration = self.declarations.get(key)
+        return declaration if isinstance(declaration, tuple) else ()
+
+    def class_places(self, classes: Iterable[str]) -> dict[str, int]:
+        """The class that each of the label's values counts as, by the value's key."""
+        return {key: place for place, name in enumerate(classes) for key in self._class_values(name)}
+
+    def _class_values(self, name: str) -> set[str]:
+        return set(map(value_key, (self.classes or {}).get(name, [name])))
+
+    def gap_markers(self, key: str) -> frozenset[str]:
+        """The user's own marks for a missing value in a column."""
+        if isinstance(self.missing, Mapping):
+            return self._markers_by_column.get(key, frozenset())
+        return frozenset(map(value_key, self.missing))
+
+    @cached_property
+    def _markers_by_column(self) -> dict[str, frozenset[str]]:
+        by_name = self.missing if isinstance(self.missing, Mapping) else {}
+        return {name_key(name): frozenset(map(value_key, markers)) for name, markers in by_name.items()}
+
+
+def _refuse_repeats(values: Iterable[str]) -> None:
+    for value, count in Counter(values).items():
+        if count > 1:
+            raise ValueError(f"'{value}' is given twice")

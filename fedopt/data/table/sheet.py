@@ -1,0 +1,141 @@
+"""A table as it was read: named columns of cells that have no meaning yet."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedopt.data.table.column import Column
+from fedopt.data.table.header import Header, find_header
+from fedopt.data.table.numerals import decimal_marks
+from fedopt.data.table.schema import MOST_CELLS, MOST_COLUMNS, MisfitError
+from fedopt.data.table.settings import TableSettings
+from fedopt.data.table.words import LONGEST_NAME, listed, name_key
+from fedopt.errors import suggest
+
+_ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # as pandas and R save an index
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is being read, and which columns mark its header."""
+
+    settings: TableSettings
+    origin: str  # how messages name it
+    wanted: Sequence[str]
+
+    def refusal(self, problem: str, public: str = "its table cannot be read") -> MisfitError:
+        return MisfitError(f"{self.origin}: {problem}", public)
+
+    def find_header(self, rows: Sequence[Sequence[str]]) -> Header | None:
+        names, label = self.settings.names, name_key(self.settings.label)
+        wanted = set(map(name_key, self.wanted))
+        forms = [names] if names else []
+        if names and label not in wanted:  # new rows need no label
+            forms.append(tuple(name for name in names if name_key(name) != label))
+        return find_header(rows, wanted, forms)
+
+    def no_header(self, seen: list[str]) -> MisfitError:
+        if not seen:
+            return self.refusal("it is empty", "its table is empty")
+        if names := self.settings.names:
+            return self.refusal(f"its rows have {len(seen)} cells, but data.names lists {len(names)}")
+        problem = f"it has no column {self.wanted[0]!r}"
+        return self.refusal(
+            f"{problem}. Its header seems to be {listed(seen, 30)}. "
+            "If it has none, list its columns under data.names",
+            problem,
+        )
+
+    def check_size(self, rows: int, columns: int) -> None:
+        if columns > MOST_COLUMNS or rows * columns > MOST_CELLS:
+            raise self.refusal(f"a table may have at most {MOST_COLUMNS:,} columns and {MOST_CELLS:,} cells")
+
+
+class Sheet:
+    """Each column holds text or numbers, with null for an empty cell."""
+
+    def __init__(
+        self, request: Request, names: Sequence[str], columns: Sequence[pa.Array], delimiter: str = ""
+    ) -> None:
+        self.request, self.delimiter = request, delimiter
+        self.rows = np.arange(len(columns[0]) if columns else 0)  # their numbers when the sheet was read
+        request.check_size(len(self.rows), len(columns))
+        self._place: Callable[[int], str] = lambda row: f"row {row + 1}"
+        self._all = list(columns)
+        self._cells: dict[str, pa.Array] = {}
+        self._columns: dict[str, Column] = {}
+        self._repeated: set[str] = set()
+        self.names: dict[str, str] = {}  # by key
+        self.unnamed = 0
+        for name, cells in zip(names, columns, strict=True):
+            if len(name) > LONGEST_NAME:
+                raise request.refusal(f"a column's name is over {LONGEST_NAME:,} characters long")
+            if _ROW_NUMBERS.fullmatch(name):
+                self.unnamed += cells.null_count < len(cells)
+            elif (key := name_key(name)) in self.names:
+                self._repeated.add(key)
+            else:
+                self.names[key], self._cells[key] = name, cells
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def column(self, name: str) -> Column:
+        key = name_key(name)
+        if key in self._repeated:
+            problem = f"it has two columns named {name!r}"
+            raise self.request.refusal(f"{problem}. Rename one, or list it under data.ignore", problem)
+        if key not in self.names:
+            problem = f"it has no column {name!r}"
+            raise self.request.refusal(f"{problem}. {suggest(name, self.names.values()):.600}", problem)
+        if key not in self._columns:
+            self._columns[key] = Column(self, self.names[key], self.cells(key))
+        return self._columns[key]
+
+    def cells(self, key: str) -> pa.Array:
+        cells = self._cells[key]
+        return cells if len(cells) == len(self.rows) else cells.take(self.rows)
+
+    def placer(self) -> Callable[[int], str]:
+        """Says where in the file a row lies."""
+        place, rows = self._place, self.rows
+        return lambda row: place(int(rows[row]))
+
+    def where(self, keep: np.ndarray) -> Sheet:
+        if keep.all():
+            return self
+        sheet = copy.copy(self)
+        sheet.rows, sheet._columns = self.rows[keep], {}
+        return sheet
+
+    def without_blank_rows(self, place: Callable[[int], str]) -> Sheet:
+        """`place` names a row by its number among those that remain."""
+        blank = self.rows
+        for cells in self._all:
+            if len(blank):
+                cells = cells if len(blank) == len(cells) else cells.take(blank)
+                empty = pc.equal(pc.utf8_trim_whitespace(cells), "") if _is_text(cells) else cells.is_nan()
+                blank = blank[np.asarray(empty.fill_null(True))]
+        self._place = lambda row: place(row - int(np.searchsorted(blank, row)))
+        keep = np.ones(len(self.rows), bool)
+        keep[blank] = False
+        return self.where(keep)
+
+    @cached_property
+    def decimal_marks(self) -> set[str]:
+        """The marks that its first rows prove to be in use."""
+        rows = max(5, 5_000 // len(self._cells))
+        heads = [cells[:rows].to_pylist() for cells in self._cells.values() if _is_text(cells)]
+        return decimal_marks(pa.array([cell for head in heads for cell in head], pa.string()))
+
+
+def _is_text(cells: pa.Array) -> bool:
+    return bool(pa.types.is_string(cells.type))

@@ -1,0 +1,79 @@
+"""The `table` source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples, Sample, TensorExamples
+from fedopt.data.inputs import Inputs
+from fedopt.data.sites import Site, Summary
+from fedopt.data.source import Corpus
+from fedopt.data.table import agreement
+from fedopt.data.table.schema import Schema
+from fedopt.data.table.settings import TableSettings
+from fedopt.data.table.words import name_key
+from fedopt.errors import InputError
+
+
+class Table(TableSettings, name="table"):
+    """Your own CSV, TSV, Parquet or Excel file, or a folder of one file a site."""
+
+    def load(self, seed: int) -> Corpus:
+        from fedopt.data.table.corpus import load_corpus
+
+        return load_corpus(self, seed)
+
+    def open_site(self, path: Path, name: str, seed: int) -> Site:
+        from fedopt.data.table.corpus import own_file
+        from fedopt.data.table.site import TableSite
+
+        return TableSite(self, own_file(path), name, seed)
+
+    def declared(self) -> Description | None:
+        complete = self.features and not any(isinstance(said, str) for said in self.features.values())
+        if complete and (self.classes or self.label_scale) and not self.share_class_counts:
+            return agreement.agree(self, {})
+        return None
+
+    def check_summary(self, site: str, summary: Summary) -> None:
+        agreement.checked(self, site, summary)
+
+    def agree(self, summaries: Mapping[str, Summary]) -> Description:
+        return agreement.agree(self, {s: agreement.checked(self, s, given) for s, given in summaries.items()})
+
+    def server_test(self, description: Description) -> Examples | None:
+        if self.test_path is None:
+            return None
+
+        from fedopt.data.table.encoding import encode
+        from fedopt.data.table.site import TableSite
+
+        sheet = TableSite(self, self.test_path, None, 0).sheet
+        if not len(sheet):
+            raise InputError(f"{self.test_path} has no rows to test on")
+        return TensorExamples(encode(sheet, description, weighted=False))
+
+    def read_inputs(self, given: Any, description: Description) -> Inputs:
+        from fedopt.data.table.encoding import encode_features
+        from fedopt.data.table.reading import frame_sheet, read_sheet
+        from fedopt.data.table.sheet import Request
+
+        schema = Schema.of(description)
+        wanted = [feature.name for feature in schema.features]
+        if isinstance(given, str | PathLike):
+            sheet = read_sheet(Path(given).expanduser(), Request(self, str(given), wanted))
+        else:
+            sheet = frame_sheet(given, Request(self, "the input", wanted))
+        used = set(map(name_key, wanted))
+        shown = {name: sheet.cells(key).to_pandas() for key, name in sheet.names.items() if key not in used}
+        return Inputs(TensorExamples(Sample(encode_features(sheet, schema), None)), shown)
+
+    def restore_targets(self, values: np.ndarray, description: Description) -> np.ndarray:
+        label = Schema.of(description).label
+        return values.astype(np.float64) * label.std + label.mean
