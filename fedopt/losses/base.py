@@ -3,49 +3,132 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from pydantic import PrivateAttr
+from torch import Tensor, nn
+from torch.nn import functional as F
 
+from fedopt.data.description import Description
 from fedopt.data.examples import Batch
+from fedopt.losses.metrics import class_sums
+from fedopt.losses.outputs import argument_names, own_loss, scores
+from fedopt.messages import Tensors
+from fedopt.models.base import call
 from fedopt.parts import Part
 
 
 class Loss(Part, kind="loss"):
+    """Implement `each`. Sample weights multiply its values, and the mean is over the batch's examples."""
+
+    _description: Description = PrivateAttr(default_factory=Description)
+    _named: bool = PrivateAttr(default=True)
+
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """One value an example. Their mean is the batch's loss."""
         raise NotImplementedError
 
     def separable(self, targets: Any) -> bool:
-        """Whether an example's value is independent of the rest of its batch."""
+        """Whether `stacked` can take batches that are padded with examples that weigh nothing."""
         return True
+
+    def bind(self, description: Description, device: torch.device) -> Self:
+        """This loss, ready for such data. Raises SettingsError if it does not suit them."""
+        bound = self.model_copy()
+        bound._description = description
+        return bound
+
+    def as_default(self) -> Self:
+        """This loss, giving way to one that the model returns."""
+        default = self.model_copy()
+        default._named = False
+        return default
+
+    def outputs(self, description: Description) -> int:
+        """How many numbers a built-in model should give for an example."""
+        return description.outputs
+
+    def forward(self, model: Any, inputs: Any, targets: Any) -> Any:
+        """The model's outputs for one batch."""
+        # A language model that takes `labels` knows how they line up with its outputs.
+        per_position = isinstance(targets, Tensor) and targets.ndim > 1
+        if per_position and not self._named and "labels" in argument_names(type(model)):
+            return call_with_labels(model, inputs, targets)
+        return call(model, inputs)
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
         """The loss of one client's batch, from whatever the model returned."""
-        values = self.each(scores(outputs), targets)
-        return (values if weights is None else values * weights).mean()
+        if self.gives_way(outputs):
+            return weighted_mean(own_loss(outputs), weights)
+        return weighted_mean(self.each(scores(outputs), targets), weights)
+
+    def gives_way(self, outputs: Any) -> bool:
+        return own_loss(outputs) is not None and not self._named
 
     def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each client's loss, and its gradient by `outputs`, which is `[clients, batch, ...]`."""
         outputs = outputs.detach().requires_grad_()
         with torch.enable_grad():
-            if self.separable(batch.client(0).targets):
-                values = self.each(outputs.flatten(0, 1), batch.targets.flatten(0, 1)).view(len(outputs), -1)
-                losses = values.mean(1) if batch.weights is None else (values * batch.weights).mean(1)
-            else:
-                rows = enumerate(outputs.unbind())
-                losses = torch.stack([self.mean(own, *batch.client(row)[1:]) for row, own in rows])
+            losses = self.by_client(outputs, batch)
             (gradient,) = torch.autograd.grad(losses.sum(), outputs)
         return losses.detach(), gradient
 
+    def by_client(self, outputs: Tensor, batch: Batch) -> Tensor:
+        if not self.separable(batch.client(0).targets):
+            rows = enumerate(outputs.unbind())
+            return torch.stack([self.mean(own, *batch.client(row)[1:]) for row, own in rows])
+        values = self.each(outputs.flatten(0, 1), batch.targets.flatten(0, 1)).view(len(outputs), -1)
+        return values.mean(1) if batch.weights is None else (values * batch.weights).mean(1)
+
+    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
+        """A batch's sums for the metrics beside the loss itself; see `fedopt.losses.metrics`."""
+        classes_fit = targets.shape in (scores.shape[:-1], scores.shape[:1] + scores.shape[2:])
+        classified = classes_fit and scores.numel() > targets.numel() and not targets.is_floating_point()
+        return class_sums(scores, targets) if classified else {}
+
+    def predictions(self, scores: Tensor) -> Tensor:
+        """Class indices, or numbers for regression."""
+        return scores
+
+    def probabilities(self, scores: Tensor) -> Tensor | None:
+        """`[examples, classes]`, if training with this loss makes the scores say so."""
+        return None
+
     @classmethod
     def expand(cls, given: Any) -> Any:
-        return {"name": "python", "function": given} if callable(given) else given
+        if callable(given):
+            return _as_built_in(given) or {"name": "python", "function": given}
+        if isinstance(given, Mapping) and ".py:" in str(given.get("name")):
+            return {**given, "name": "file", "function": given["name"]}
+        return given
 
 
-def scores(outputs: Any) -> Tensor:
-    """The predictions in a model's outputs: the tensor itself, its `logits`, or the first of several."""
-    if isinstance(outputs, Mapping):
-        return scores(outputs["logits"] if "logits" in outputs else next(iter(outputs.values())))
-    return scores(outputs[0]) if isinstance(outputs, tuple | list) else outputs
+def _as_built_in(function: Any) -> dict[str, Any] | None:
+    """torch's own losses at their defaults are ours, which are faster in a stack and know their metrics."""
+    for name, plain, module in (
+        ("cross-entropy", F.cross_entropy, nn.CrossEntropyLoss),
+        ("logistic", F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
+        ("squared", F.mse_loss, nn.MSELoss),
+        ("huber", F.huber_loss, nn.HuberLoss),
+    ):
+        unweighted = type(function) is module and not list(function.buffers())
+        if function is plain or (unweighted and vars(function) == vars(module())):
+            return {"name": name}
+    return None
+
+
+def call_with_labels(model: Any, inputs: Any, labels: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**{"labels": labels, **inputs})
+    return call(partial(model, labels=labels), inputs)
+
+
+def weighted_mean(values: Any, weights: Tensor | None) -> Tensor:
+    values = torch.as_tensor(values)
+    if weights is None:
+        return values.mean()
+    if values.shape[:1] != weights.shape:
+        raise ValueError("sample weights need a loss with a value for each example, not the batch's mean")
+    return (values.reshape(len(weights), -1).mean(1) * weights).mean()

@@ -1,41 +1,142 @@
-"""Metrics as sums, so that batches and clients merge exactly."""
+"""Metrics as float64 sums, so that batches and clients merge exactly.
+
+examples        how many there were
+loss, weight    the mean loss times what it is a mean over, and that count
+hits            right predictions, and labels
+classes         for each class: right predictions, labels, predictions
+ranks           with two classes, for each distinct score in rising order: it, its negatives, its positives
+errors          the sum of squared errors, and their count
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedopt.data.examples import Sample
-from fedopt.losses.base import Loss, scores
-from fedopt.losses.standard import IGNORED, classes_last
+from fedopt.losses.outputs import IGNORED, best_classes, by_label, scores
 from fedopt.messages import Tensors
+
+if TYPE_CHECKING:
+    from fedopt.losses.base import Loss
+
+MOST_CLASSES = 1000  # beyond it, as with a vocabulary, only accuracy is reported
+SHAPES = {"examples": (), "loss": (), "weight": (), "hits": (2,), "errors": (2,)}
+MOST_ROWS = {"classes": MOST_CLASSES, "ranks": 2**16}  # scores are rounded to float16
 
 
 def tally(outputs: Any, sample: Sample, count: int, loss: Loss) -> Tensors:
-    """The float64 sums of one batch of `count` examples."""
-    sums = {"examples": torch.tensor(count), "loss": loss.mean(outputs, *sample[1:]).double() * count}
+    """The sums of one batch of `count` examples."""
     predictions, targets = scores(outputs), sample.targets
-    if isinstance(targets, Tensor) and not targets.is_floating_point() and predictions.ndim > targets.ndim:
-        sums["correct"] = hits(predictions, targets).sum()
-        sums["labels"] = (targets != IGNORED).sum()
-    return {name: value.double() for name, value in sums.items()}
+    # A model that computes its own loss may shift a sequence's labels first, so ours would not line up.
+    measurable = isinstance(targets, Tensor) and isinstance(predictions, Tensor) and predictions.ndim > 0
+    measurable = measurable and not (targets.ndim > 1 and loss.gives_way(outputs))
+    sums = loss.measure(predictions, targets) if measurable else {}
+    examples = torch.tensor(count)
+    weight = sums["hits"][1] if "hits" in sums else examples
+    mean = loss.mean(outputs, targets, sample.weights).double()
+    sums |= {"examples": examples, "loss": mean * weight, "weight": weight}
+    return {name: value.to("cpu", torch.float64) for name, value in sums.items()}
+
+
+def class_sums(scores: Tensor, labels: Tensor) -> Tensors:
+    scores, labels = by_label(scores, labels), labels.flatten().long()
+    if labels.min() < 0:
+        known = labels != IGNORED
+        scores, labels = scores[known], labels[known].clamp(min=0)  # -1 is the SVMs' name for class 0
+    guesses, count = best_classes(scores), max(2, scores.shape[1])
+    right = labels[guesses == labels]
+    sums = {"hits": torch.tensor([len(right), len(labels)])}
+    if count <= MOST_CLASSES:
+        counts = [torch.bincount(part, minlength=count)[:count] for part in (right, labels, guesses)]
+        sums["classes"] = torch.stack(counts, 1)
+    if count == 2:
+        margins = scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
+        rows = torch.stack([margins.half().nan_to_num().float(), labels == 0, labels > 0], 1)
+        sums["ranks"] = _ranked(rows.cpu())
+    return sums
+
+
+def error_sums(errors: Tensor) -> Tensors:
+    return {
+        "errors": torch.tensor([float(errors.double().square().sum()), errors.numel()], dtype=torch.float64)
+    }
 
 
 def hits(predictions: Tensor, targets: Tensor) -> Tensor:
-    return classes_last(predictions, targets).argmax(-1) == targets
+    """Which labels are predicted rightly."""
+    return best_classes(by_label(predictions, targets)).view(targets.shape) == targets
 
 
 def merge(tallies: Iterable[Tensors]) -> Tensors:
     total: Tensors = {}
+    ranks = []
     for sums in tallies:
         for name, value in sums.items():
-            total[name] = total[name] + value if name in total else value
+            if name == "ranks":
+                ranks.append(value)
+            elif name not in total:
+                total[name] = value
+            elif total[name].shape == value.shape:
+                total[name] = total[name] + value
+            else:
+                total[name] = torch.nn.utils.rnn.pad_sequence([total[name], value]).sum(1)
+    if ranks:
+        total["ranks"] = _ranked(torch.cat(ranks)) if len(ranks) > 1 else ranks[0]
     return total
 
 
 def summarize(sums: Tensors) -> dict[str, float]:
-    figures = {"loss": float(sums["loss"] / sums["examples"])}
-    if "correct" in sums:
-        figures["accuracy"] = float(sums["correct"] / sums["labels"])
+    """Whichever metrics the sums define. AUC needs both classes to be present."""
+    figures = {"loss": float(sums["loss"]) / max(1, float(sums["weight"]))}
+    if "hits" in sums:
+        right, labels = sums["hits"].tolist()
+        if labels:
+            figures["accuracy"] = right / labels
+    if "classes" in sums:
+        figures |= _by_class(*sums["classes"].numpy().T)
+    if "ranks" in sums:
+        _, negatives, positives = sums["ranks"].numpy().T
+        if pairs := negatives.sum() * positives.sum():
+            figures["auc"] = float(positives @ (negatives.cumsum() - negatives / 2) / pairs)
+    if "errors" in sums:
+        squares, count = sums["errors"].tolist()
+        figures["rmse"] = (squares / max(1, count)) ** 0.5
     return figures
+
+
+def check(sums: Tensors) -> None:
+    """Raise ValueError unless sums from another machine are safe to merge and summarize."""
+    if missing := {"examples", "loss", "weight"} - sums.keys():
+        raise ValueError(f"its metrics lack {sorted(missing)}")
+    for name, value in sums.items():
+        table = value.shape[1:] == (3,) and len(value) <= MOST_ROWS.get(name, -1)
+        if value.dtype != torch.float64 or not (table or value.shape == SHAPES.get(name)):
+            raise ValueError(f"its metric '{name:.40}' is {list(value.shape)} {value.dtype}")
+        counts = value[:, 1:] if name == "ranks" else value
+        if not value.isfinite().all() or (name != "loss" and (counts < 0).any()):
+            raise ValueError(f"its metric '{name}' is negative or not finite")
+
+
+def _by_class(right: np.ndarray, labels: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
+    """As scikit-learn has them: F1 is that of class 1 where there are two, else the mean over classes."""
+    present, seen = labels > 0, labels + guesses > 0
+    if not present.any():
+        return {}
+    f1 = 2 * right / np.maximum(1, labels + guesses)
+    return {
+        "balanced_accuracy": float((right[present] / labels[present]).mean()),
+        "f1": float(f1[1] if len(f1) == 2 else f1[seen].mean()),
+    }
+
+
+def _ranked(rows: Tensor) -> Tensor:
+    """Rows of (score, negatives, positives), sorted by score and with equal scores added up."""
+    table = rows.numpy()
+    distinct, places = np.unique(table[:, 0], return_inverse=True)
+    counts = [np.bincount(places, table[:, column], len(distinct)) for column in (1, 2)]
+    return torch.from_numpy(np.stack([distinct, *counts], 1, dtype=np.float64))

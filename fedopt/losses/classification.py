@@ -1,0 +1,242 @@
+"""Losses for class labels."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PrivateAttr, field_validator
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedopt.data.description import Description
+from fedopt.data.examples import Batch
+from fedopt.errors import InputError, SettingsError, suggest
+from fedopt.losses.base import Loss
+from fedopt.losses.metrics import class_sums
+from fedopt.losses.outputs import IGNORED, best_classes, by_label, scores
+from fedopt.messages import Tensors
+
+if TYPE_CHECKING:
+    from fedopt.config.schema import Config
+
+
+class Classification(Loss):
+    """Integer targets are labels, and the mean is over those that are not -100. Floats are probabilities.
+
+    A class's weight multiplies its examples' values. Unlike torch, nothing divides by the batch's total
+    weight, which would cancel the weights on a client that holds one class.
+    """
+
+    class_weights: Literal["balanced"] | tuple[NonNegativeFloat, ...] | dict[str, NonNegativeFloat] | None = (
+        None
+    )
+    _class_weights: Tensor | None = PrivateAttr(default=None)
+
+    def of_labels(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """A value for each row of `[labels, classes]`."""
+        raise NotImplementedError
+
+    def of_probabilities(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """A value for each example."""
+        raise NotImplementedError
+
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _classes_by_name(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {str(name): weight for name, weight in given.items()}
+        return given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+
+    def check(self, config: Config) -> None:
+        if self.class_weights == "balanced" and getattr(config, "privacy", None):
+            raise SettingsError(
+                "loss.class_weights: privacy does not cover the class counts; list the weights"
+            )
+
+    def bind(self, description: Description, device: torch.device) -> Self:
+        if not description.classes and "std" in description.encoding.get("label", {}):
+            raise SettingsError(
+                f"loss: {self.name} needs classes, and the label here is a number. Use squared."
+            )
+        bound = super().bind(description, device)
+        if self.class_weights is not None:
+            weights = self._weights_by_index(description)
+            bound._class_weights = torch.tensor(weights, dtype=torch.float64, device=device)
+        return bound
+
+    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if targets.is_floating_point():
+            return self.of_probabilities(outputs, targets)
+        labels, shares = self._shares(targets.unsqueeze(0), outputs.dtype)
+        return self._values(outputs, labels[0], shares[0]).view(len(targets), -1).sum(1) * len(targets)
+
+    def by_client(self, outputs: Tensor, batch: Batch) -> Tensor:
+        if batch.targets.is_floating_point():
+            return super().by_client(outputs, batch)
+        labels, shares = self._shares(batch.targets, outputs.dtype, batch)
+        return self._values(outputs.flatten(0, 1), labels.flatten(0, 1), shares).view(len(outputs), -1).sum(1)
+
+    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
+        return class_sums(scores, targets)
+
+    def predictions(self, scores: Tensor) -> Tensor:
+        return best_classes(scores if scores.ndim > 1 else scores.unsqueeze(1))
+
+    def _values(self, outputs: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
+        rows, shares = by_label(outputs, labels), shares.flatten()
+        self._require_classes(rows.shape[1])
+        return (self.of_labels(rows, labels.flatten()) * shares).where(shares != 0, 0)
+
+    def _shares(
+        self, targets: Tensor, dtype: torch.dtype, batch: Batch | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """For `[clients, batch, ...]`: labels without -100, and each one's share of its client's loss."""
+        clients, width = targets.shape[:2]
+        known = targets != IGNORED
+        labels = targets.long() * known
+        shares = known.to(torch.promote_types(dtype, torch.float32)).view(clients, width, -1)
+        counted = shares.sum(2)
+        if batch is not None and batch.weights is not None:
+            # The weights of a padded batch make up for a mean over its whole width, which this is not.
+            sizes = torch.from_numpy(batch.sizes).to(shares).unsqueeze(1)
+            counted *= torch.arange(width, device=shares.device) < sizes
+            shares *= (batch.weights * sizes / width).unsqueeze(2)
+        shares = shares.div_(counted.sum(1).clamp_(min=1).view(-1, 1, 1)).view(labels.shape)
+        if self.class_weights is not None:
+            shares *= self._weights_like(shares)[labels.clamp(min=0)]
+        return labels, shares
+
+    def _weights_like(self, tensor: Tensor) -> Tensor:
+        assert self._class_weights is not None, "class weights need `bind`"
+        return self._class_weights.to(tensor)
+
+    def _require_classes(self, outputs: int) -> None:
+        if outputs < (classes := len(self._description.classes)):
+            hint = ". With one output, use loss=logistic" if classes == 2 else ""
+            raise InputError(f"the data has {classes} classes, and the model gives {outputs} score(s){hint}")
+
+    def _weights_by_index(self, description: Description) -> list[float]:
+        weights, classes = self.class_weights, description.classes
+        if isinstance(weights, dict):
+            for name in weights.keys() - set(classes):
+                raise SettingsError(
+                    f"loss.class_weights: there is no class '{name}'. {suggest(name, classes)}"
+                )
+            return [weights.get(name, 1.0) for name in classes]
+        if isinstance(weights, tuple):
+            count = len(classes) or max(2, self.outputs(description))
+            if len(weights) != count:
+                raise SettingsError(f"loss.class_weights: there are {count} classes, not {len(weights)}")
+            return list(weights)
+        counts = description.encoding.get("label", {}).get("counts")
+        if not counts:
+            raise SettingsError("loss.class_weights: this data does not count its classes; list the weights")
+        return [sum(counts) / (np.count_nonzero(counts) * max(1, count)) for count in counts]
+
+
+class CrossEntropy(Classification, name="cross-entropy"):
+    """Softmax cross-entropy. With a label at each position of a sequence, the mean over labelled ones."""
+
+    def of_labels(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(scores, labels, reduction="none")
+
+    def of_probabilities(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        weights = None if self.class_weights is None else self._weights_like(outputs)
+        return F.cross_entropy(outputs, targets, weights, reduction="none").view(len(targets), -1).mean(1)
+
+    def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
+        unweighted = weights is None and self.class_weights is None
+        if not unweighted or targets.dtype != torch.int64 or self.gives_way(outputs):
+            return super().mean(outputs, targets, weights)
+        rows = by_label(scores(outputs), targets)
+        self._require_classes(rows.shape[1])
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        total = F.cross_entropy(rows, targets.flatten(), reduction="sum")
+        return total / (targets != IGNORED).sum().clamp_(min=1)
+
+    def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        targets = batch.targets
+        if targets.dtype != torch.int64 or outputs.shape[:-1] != targets.shape:
+            return super().stacked(outputs, batch)
+        logs = outputs.log_softmax(-1)
+        if targets.ndim > 2 or self.class_weights is not None or not outputs.is_cpu:
+            return self._stacked_by_shares(logs, batch)
+        labels = targets.unsqueeze(2)
+        try:
+            picked = logs.gather(2, labels)
+        except RuntimeError:  # a CPU checks the index anyway, so finding -100 this way costs nothing
+            return self._stacked_by_shares(logs, batch)
+        gradient = logs.exp_().scatter_(2, labels, picked.expm1())
+        if batch.weights is not None:
+            weights = batch.weights.unsqueeze(2)
+            gradient.mul_(weights)
+            picked.mul_(weights)
+        return picked.mean((1, 2)).neg_(), gradient.div_(outputs.shape[1])
+
+    def _stacked_by_shares(self, logs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        labels, shares = (part.unsqueeze(-1) for part in self._shares(batch.targets, logs.dtype, batch))
+        picked = logs.gather(-1, labels)
+        gradient = logs.exp_().scatter_(-1, labels, picked.expm1()).mul_(shares)
+        return (picked * shares).where(shares != 0, 0).flatten(1).sum(1).neg_(), gradient
+
+    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
+        return class_sums(scores, targets.argmax(1) if targets.is_floating_point() else targets)
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        return scores.softmax(-1)
+
+
+class Margin(Classification):
+    """A function of the signed score. Two classes take one output; more are each set against the rest."""
+
+    def of_margins(self, margins: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def outputs(self, description: Description) -> int:
+        return 1 if 0 < len(description.classes) <= 2 else description.outputs
+
+    def of_labels(self, scores: Tensor, labels: Tensor) -> Tensor:
+        count = scores.shape[1]
+        positive = labels.unsqueeze(1) > 0 if count == 1 else F.one_hot(labels, count).bool()
+        return self.of_margins(scores.where(positive, -scores)).sum(1)
+
+    def of_probabilities(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each output is a question of its own, and -1 counts as 0."""
+        positive = targets.clamp(min=0).reshape(len(targets), -1)
+        negative, outputs = 1 - positive, outputs.reshape(positive.shape)
+        if self.class_weights is not None:
+            no, yes = self._weights_like(outputs)
+            negative, positive = negative * no, positive * yes
+        return (positive * self.of_margins(outputs) + negative * self.of_margins(-outputs)).mean(1)
+
+    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
+        return class_sums(scores, targets > 0.5 if targets.is_floating_point() else targets)
+
+    def _require_classes(self, outputs: int) -> None:
+        if len(self._description.classes) > 2:
+            super()._require_classes(outputs)
+
+
+class Logistic(Margin, name="logistic"):
+    """log(1 + exp(-y s)): binary cross-entropy on logits, also with several labels an example."""
+
+    def of_margins(self, margins: Tensor) -> Tensor:
+        return -F.logsigmoid(margins)
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        scores = scores if scores.ndim > 1 else scores.unsqueeze(1)
+        if scores.shape[-1] == 1:
+            return torch.cat([-scores, scores], -1).sigmoid()
+        return F.logsigmoid(scores).softmax(-1) if self._description.classes else scores.sigmoid()
+
+
+class Hinge(Margin, name="hinge"):
+    """max(0, 1 - y s), or its square: with weight decay and `model: linear`, a support vector machine."""
+
+    squared: bool = False
+
+    def of_margins(self, margins: Tensor) -> Tensor:
+        shortfall = (1 - margins).relu()
+        return shortfall.square() if self.squared else shortfall

@@ -1,0 +1,87 @@
+"""Losses that the user, or the model, computes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from pydantic import Field, PrivateAttr
+from torch import Tensor, nn
+
+from fedopt.data.description import Description
+from fedopt.errors import InputError
+from fedopt.losses.base import Loss, call_with_labels, weighted_mean
+from fedopt.losses.outputs import argument_names, own_loss
+from fedopt.models.base import call
+from fedopt.usercode import load_function
+
+
+class Function(Loss):
+    """A function of (outputs, targets) that returns a batch's mean loss, or a value for each example."""
+
+    _device: torch.device | None = PrivateAttr(default=None)
+    _ready: Any = PrivateAttr(default=None)
+
+    def load(self) -> Any:
+        raise NotImplementedError
+
+    def bind(self, description: Description, device: torch.device) -> Self:
+        bound = super().bind(description, device)
+        bound._device = device
+        return bound
+
+    def separable(self, targets: Any) -> bool:
+        return False
+
+    def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
+        if self._ready is None:  # not before, so that reading a run's settings runs no file
+            function = self.load()
+            self._ready = (
+                copy.deepcopy(function).to(self._device) if isinstance(function, nn.Module) else function
+            )
+        return weighted_mean(self._ready(outputs, targets), weights)
+
+
+class PythonLoss(Function, name="python"):
+    """Your own function of (outputs, targets), passed from Python."""
+
+    function: Any = Field(exclude=True)
+
+    def load(self) -> Any:
+        return self.function
+
+
+class FileLoss(Function, name="file"):
+    """Your own function of (outputs, targets), named as `loss: FILE.py:FUNCTION`."""
+
+    function: str = Field(pattern=r"\.py:\w+$")
+
+    def load(self) -> Any:
+        return load_function(self.function)
+
+
+class ModelLoss(Loss, name="model"):
+    """The scalar, or the `loss`, that the model returns. It is passed the targets if it takes them."""
+
+    def separable(self, targets: Any) -> bool:
+        return False
+
+    def forward(self, model: Any, inputs: Any, targets: Any) -> Any:
+        names = argument_names(type(model))
+        if isinstance(inputs, Mapping):
+            return call_with_labels(model, inputs, targets) if "labels" in names else call(model, inputs)
+        inputs = inputs if isinstance(inputs, tuple | list) else [inputs]
+        if "labels" in names[len(inputs) :]:
+            return call_with_labels(model, inputs, targets)
+        return model(*inputs, targets) if len(names) > len(inputs) else model(*inputs)
+
+    def gives_way(self, outputs: Any) -> bool:
+        return True
+
+    def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
+        loss = outputs if isinstance(outputs, Tensor) and outputs.ndim <= 1 else own_loss(outputs)
+        if loss is None:
+            raise InputError("loss=model needs the model to return a scalar, or a mapping with `loss`")
+        return weighted_mean(loss, weights)

@@ -1,0 +1,66 @@
+"""Losses for numbers."""
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedopt.data.examples import Batch
+from fedopt.losses.base import Loss
+from fedopt.losses.metrics import class_sums, error_sums
+from fedopt.messages import Tensors
+
+
+class Regression(Loss):
+    """The mean over an example's outputs. Class labels, with an output for each class, count as one-hot."""
+
+    def of_errors(self, errors: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.of_errors(_errors(outputs, targets)).mean(1)
+
+    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
+        if _one_hot(scores, targets):
+            return class_sums(scores, targets)
+        # A table's label is standardised for training, and reported in its own unit.
+        unit = self._description.encoding.get("label", {}).get("std", 1)
+        return error_sums(_errors(scores, targets).double() * unit)
+
+    def predictions(self, scores: Tensor) -> Tensor:
+        return scores.argmax(-1) if self._description.classes and scores.shape[1:].numel() > 1 else scores
+
+
+class Squared(Regression, name="squared"):
+    """Mean squared error, as torch's `mse_loss`."""
+
+    def of_errors(self, errors: Tensor) -> Tensor:
+        return errors.square()
+
+    def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        errors = _errors(outputs.flatten(0, 1), batch.targets.flatten(0, 1)).view(*outputs.shape[:2], -1)
+        weighted = errors if batch.weights is None else errors * batch.weights.unsqueeze(2)
+        losses = (errors * weighted).mean((1, 2))
+        return losses, weighted.mul_(2 / errors.shape[1:].numel()).view(outputs.shape)
+
+
+class Huber(Regression, name="huber"):
+    """Half the squared error up to `delta`, and linear beyond it, as torch's `huber_loss`."""
+
+    delta: PositiveFloat = 1
+
+    def of_errors(self, errors: Tensor) -> Tensor:
+        return F.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=self.delta)
+
+
+def _one_hot(outputs: Tensor, targets: Tensor) -> bool:
+    return not targets.is_floating_point() and outputs.numel() > targets.numel()
+
+
+def _errors(outputs: Tensor, targets: Tensor) -> Tensor:
+    """`[examples, outputs]`. Nothing is broadcast."""
+    if _one_hot(outputs, targets):
+        targets = F.one_hot(targets.long(), outputs.shape[-1])
+    if outputs.numel() != targets.numel():
+        raise ValueError(f"outputs of {list(outputs.shape)} do not fit targets of {list(targets.shape)}")
+    return outputs.reshape(len(targets), -1) - targets.reshape(len(targets), -1)
