@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from fedopt.errors import SettingsError
 from fedopt.layout import Layout, Weights
-from fedopt.messages import Field, Tensors
+from fedopt.messages import Field, Tensors, weighted_sum
 from fedopt.parts import Part
 
 if TYPE_CHECKING:
     from fedopt.aggregators.base import Aggregate
+    from fedopt.config.schema import Config
+    from fedopt.data.examples import Examples
     from fedopt.local.work import LocalWork
     from fedopt.problem import Problem
 
@@ -27,7 +30,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
 
     @property
     def summable(self) -> bool:
-        """Whether the upload is just `work.delta()` or `work.full_gradient()`, which can come as a sum."""
+        """Whether `client_update` heeds `work.task.summed`, as `work.delta()` and `as_asked` do."""
         return type(self).client_update is Algorithm.client_update
 
     def fields(self, layout: Layout) -> dict[str, Field]:
@@ -43,6 +46,31 @@ class Algorithm(Part, kind="algorithm", default="auto"):
         """Update `state`; return the pseudo-gradient as `delta`, with `buffers` and `counters`."""
         return aggregate.tensors
 
+    def widen(self, change: Tensors, layout: Layout) -> Tensors:
+        """The result of `server_update` for the whole model, where clients upload only a part of it."""
+        return change
+
     def personalize(self, weights: Weights, memory: Tensors, layout: Layout) -> Weights:
         """The model that a client with this memory is evaluated with."""
         return weights
+
+    def publish(self, weights: Weights, problem: Problem, examples: Examples | None) -> Weights:
+        """The model that the server evaluates and saves. `examples` are any that it has at hand."""
+        return weights
+
+    def require_part(self, key: str, part: Part, names: Collection[str], reason: str) -> None:
+        if part.name not in names:
+            raise SettingsError(
+                f"{key}: {self.name} cannot use {part.name}, because {reason}. Use {' or '.join(names)}."
+            )
+
+    def refuse_section(self, config: Config, key: str, reason: str) -> None:
+        if getattr(config, key, None) is not None:
+            raise SettingsError(f"{key}: it does not combine with {self.name}, because {reason}.")
+
+
+def as_asked(work: LocalWork, rows: Tensors) -> Tensors:
+    """Uploads with a row for each client, added up by example counts if the task wants only that sum."""
+    if not work.task.summed:
+        return rows
+    return {name: weighted_sum(tensor, work.examples).unsqueeze(0) for name, tensor in rows.items()}

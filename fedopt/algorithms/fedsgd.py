@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fedopt.algorithms.base import Algorithm
+from fedopt.errors import SettingsError
 from fedopt.messages import Tensors
 
 if TYPE_CHECKING:
+    from fedopt.config.schema import Config
     from fedopt.local.work import LocalWork
 
 
@@ -17,6 +19,11 @@ class FedSGD(Algorithm, name="fedsgd"):
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"client": {"batch_size": 1024}, "server": {"optimizer": {"name": "sgd", "lr": 0.1}}}
+
+    def check(self, config: Config) -> None:
+        for key in ("epochs", "steps"):
+            if (getattr(config.client, key) or 1) > 1:
+                raise SettingsError(f"client.{key}: fedsgd's clients send one gradient and take no steps")
 
     @property
     def summable(self) -> bool:

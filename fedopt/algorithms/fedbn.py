@@ -1,0 +1,129 @@
+"""Normalisation layers that never leave the client."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from fedopt.algorithms.base import Algorithm, as_asked
+from fedopt.errors import SettingsError
+from fedopt.layout import Layout, Weights
+from fedopt.messages import Field, Tensors
+
+if TYPE_CHECKING:
+    from fedopt.config.schema import Config
+    from fedopt.data.examples import Examples
+    from fedopt.local.work import LocalWork
+    from fedopt.problem import Problem
+
+NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+UPLOADS = ("delta", "buffers", "counters")  # in the order of `Weights`
+FITTING_BATCHES, FITTING_BATCH_SIZE = 8, 64
+
+
+class FedBN(Algorithm, name="fedbn"):
+    """FedAvg in which each client keeps its own normalisation layers (Li et al. 2021).
+
+    A client is evaluated with its own. The server's model is that of a newcomer: the initial scales and
+    shifts, with BatchNorm's statistics fitted to the inputs that the server holds.
+    """
+
+    def check(self, config: Config) -> None:
+        self.refuse_section(config, "privacy", "the guarantee assumes that clients remember nothing")
+
+    @property
+    def summable(self) -> bool:
+        return True
+
+    def fields(self, layout: Layout) -> dict[str, Field]:
+        shared = zip(UPLOADS, _columns(layout, own=False), layout.dtypes, strict=True)
+        return {name: Field((_width(columns),), dtype) for name, columns, dtype in shared}
+
+    def server_init(self, problem: Problem) -> Tensors:
+        if not any(_columns(problem.layout, own=True)):
+            raise SettingsError(
+                "algorithm: fedbn keeps normalisation layers on the clients, and this model has none that "
+                "train. Use fedavg, or a model with them, such as model.norm=batch."
+            )
+        if not _columns(problem.layout, own=False)[0]:
+            raise SettingsError("algorithm: only normalisation layers train, so fedbn would share nothing")
+        return {}
+
+    def client_update(self, work: LocalWork) -> Tensors:
+        layout, copies = work.problem.layout, work.copies
+        _recall(copies.weights, work.memory, layout)
+        work.run_steps()
+        own = zip(Weights._fields, copies.weights, _columns(layout, own=True), strict=True)
+        work.memory.update((f"own_{name}", _take(rows, columns)) for name, rows, columns in own)
+        work.memory["has_trained"] = torch.ones(len(work.clients), 1, dtype=torch.bool)
+        changes = (copies.delta(), *copies.buffer_changes())
+        shared = zip(UPLOADS, changes, _columns(layout, own=False), strict=True)
+        return as_asked(work, {name: _take(rows, columns) for name, rows, columns in shared})
+
+    def widen(self, change: Tensors, layout: Layout) -> Tensors:
+        whole = {}
+        for name, size, columns in zip(UPLOADS, layout.sizes, _columns(layout, own=False), strict=True):
+            whole[name] = change[name].new_zeros(size)
+            for part, values in _split(change[name], columns):
+                whole[name][part] = values
+        return whole
+
+    def personalize(self, weights: Weights, memory: Tensors, layout: Layout) -> Weights:
+        own = Weights(*(vector.clone().unsqueeze(0) for vector in weights))
+        _recall(own, memory, layout)
+        return own.rows(0)
+
+    @torch.no_grad()
+    def publish(self, weights: Weights, problem: Problem, examples: Examples | None) -> Weights:
+        if not examples or not any(map(_gathers_statistics, problem.model.modules())):
+            return weights
+        model = problem.module_with(weights)
+        layers = list(filter(_gathers_statistics, model.modules()))
+        model.eval()
+        for layer in layers:
+            layer.reset_running_stats()
+            layer.momentum = None  # the plain mean over batches
+            layer.train()
+        # Every batch spans all the examples, which may be sorted by class or by site.
+        index = torch.arange(FITTING_BATCHES * FITTING_BATCH_SIZE).view(-1, FITTING_BATCHES).T
+        for batch in index * len(examples) // index.numel():
+            problem.loss.forward(model, *examples.take(batch)[:2])
+        return weights._replace(buffers=problem.layout.read(model, problem.device).buffers)
+
+
+def _gathers_statistics(layer: nn.Module) -> TypeGuard[_BatchNorm]:
+    return isinstance(layer, _BatchNorm) and layer.track_running_stats and layer.training
+
+
+def _columns(layout: Layout, own: bool) -> list[list[slice]]:
+    """For each vector of `Weights`, where the normalisation layers lie, or where all the others do."""
+    return [
+        [slice(s.start, s.stop) for s in slots if issubclass(layout.layers[s.name], NORMS) == own]
+        for slots in layout.groups
+    ]
+
+
+def _width(columns: list[slice]) -> int:
+    return sum(part.stop - part.start for part in columns)
+
+
+def _take(rows: Tensor, columns: list[slice]) -> Tensor:
+    return torch.cat([rows[..., :0], *(rows[..., part] for part in columns)], dim=-1)
+
+
+def _split(rows: Tensor, columns: list[slice]) -> zip[tuple[slice, Tensor]]:
+    """The inverse of `_take`: each piece, with its place."""
+    return zip(columns, rows.split_with_sizes([part.stop - part.start for part in columns], -1), strict=True)
+
+
+def _recall(stack: Weights, memory: Tensors, layout: Layout) -> None:
+    """Give each client that has trained before its own layers back."""
+    if "has_trained" not in memory:
+        return
+    has_trained = memory["has_trained"].to(stack.parameters.device)
+    for name, rows, columns in zip(Weights._fields, stack, _columns(layout, own=True), strict=True):
+        for part, kept in _split(memory[f"own_{name}"].to(rows.device), columns):
+            rows[:, part] = kept.where(has_trained, rows[:, part])

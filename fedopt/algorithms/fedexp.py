@@ -1,0 +1,56 @@
+"""A server step that lengthens as the clients disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from pydantic import PositiveFloat
+
+from fedopt.algorithms.base import Algorithm, as_asked
+from fedopt.layout import Layout
+from fedopt.messages import Field, Tensors
+
+if TYPE_CHECKING:
+    from fedopt.aggregators.base import Aggregate
+    from fedopt.config.schema import Config
+    from fedopt.local.work import LocalWork
+
+
+class FedExP(Algorithm, name="fedexp"):
+    """The mean update D times max(1, mean of norm(D_i)^2 / (2 (norm(D)^2 + eps))) (Jhunjhunwala 2023).
+
+    The steps overshoot in turn, so the mean of the last two models is evaluated and saved.
+    """
+
+    eps: PositiveFloat = 1e-3
+
+    def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"server": {"averaging": {"last": 2}}}
+
+    def check(self, config: Config) -> None:
+        server = config.server
+        self.require_part("server.optimizer", server.optimizer, ["sgd"], "it sets the step's length itself")
+        means = ["mean", "plain-mean", "ida"]
+        self.require_part("server.aggregator", server.aggregator, means, "its rule holds for means only")
+        self.refuse_section(config, "privacy", "the guarantee would not cover the updates' norms")
+        self.refuse_section(config, "compression", "what is dropped would pass for disagreement")
+
+    @property
+    def summable(self) -> bool:
+        return True
+
+    def fields(self, layout: Layout) -> dict[str, Field]:
+        return {**super().fields(layout), "square": Field((1,), layout.dtype)}
+
+    def client_update(self, work: LocalWork) -> Tensors:
+        work.run_steps()
+        delta = work.copies.delta()
+        square = torch.linalg.vector_norm(delta, dim=1, keepdim=True).square_()
+        return as_asked(work, {"delta": delta, "square": square})
+
+    def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
+        delta, square = aggregate.tensors["delta"], aggregate.tensors["square"]
+        stretch = (square / (2 * (delta.dot(delta) + self.eps))).clamp(min=1)
+        return {**aggregate.tensors, "delta": delta * stretch}
