@@ -65,6 +65,11 @@ class Faults(Settings):
             raise SettingsError("faults.stragglers: they take fewer local steps, and fedsgd takes none")
 
     @property
+    def summary(self) -> str:
+        shares = {name: group.share if isinstance(group, Group) else group for name, group in self}
+        return ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share) or "none"
+
+    @property
     def spoils_updates(self) -> bool:
         return bool(self.sign_flip.share or self.scaled.share)
 

@@ -15,6 +15,7 @@ from fedopt.faults import Faults
 from fedopt.losses.base import Loss
 from fedopt.models.base import Model
 from fedopt.parts import Settings
+from fedopt.privacy.settings import Privacy
 from fedopt.trackers.base import Tracker
 from fedopt.transforms.base import Compression, Transform
 
@@ -30,6 +31,7 @@ class Config(Settings):
     client: ClientSettings = Field(default={}, validate_default=True)
     server: ServerSettings = Field(default={}, validate_default=True)
     deployment: DeploymentSettings = Field(default={}, validate_default=True)
+    privacy: Privacy | None = None
     compression: Compression | None = None
     faults: Faults | None = None
     evaluate_every: NonNegativeInt = 1
@@ -49,4 +51,4 @@ class Config(Settings):
     @property
     def summable(self) -> bool:
         """Whether nothing is done to a single upload, so that a worker may add them up."""
-        return not (self.transforms or (self.faults and self.faults.spoils_updates))
+        return not (self.privacy or self.transforms or (self.faults and self.faults.spoils_updates))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,11 @@ import torch
 from torch import Tensor
 
 from fedopt import seeds
-from fedopt.aggregators.base import Aggregate, Aggregation
+from fedopt.aggregators.base import Aggregate
 from fedopt.engine.door import NOT_FINITE, Door
 from fedopt.errors import DivergedError, RunError
 from fedopt.executors.base import Executor
-from fedopt.messages import Task, Tensors
+from fedopt.messages import Field, Task, Tensors, Updates
 from fedopt.problem import Problem
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ class Collected:
     loss: Tensor | None  # the clients' training loss, if it may be known
     accepted: list[int]
     refused: dict[int, str]
+    shown: dict[str, float] = field(default_factory=dict)  # for the round's row; nothing acts on them
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,16 @@ def is_simulated(executor: Executor) -> bool:
     return getattr(executor, "simulated", executor.can_sum)
 
 
+def size_of(fields: dict[str, Field]) -> int:
+    """The bytes of the tensors in one client's upload."""
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())
+
+
 class Conduct:
     """A cohort of fixed size, the configured aggregator, and nothing withheld. Privacy has its own."""
 
     tests_locally = True  # whether clients are asked for figures on their own test data
+    checkpoints_executor = True
 
     def __init__(self, problem: Problem, executor: Executor, cohort_size: int) -> None:
         self.problem, self.executor, self.cohort_size = problem, executor, cohort_size
@@ -68,7 +77,8 @@ class Conduct:
 
         server = self.problem.config.server
         aggregation = server.aggregator.start(self.problem, cohort.tolist(), self.executor.spread)
-        door = self._train(Task(task.round, task.weights, task.broadcast, self._summed), cohort, aggregation)
+        task = Task(task.round, task.weights, task.broadcast, self._summed)
+        door = self._train(task, cohort, aggregation.add)
         usable = len(door.accepted)
         if usable + list(door.refused.values()).count(DROPPED_OUT) < server.quorum or not len(cohort):
             raise self._failure(usable, door.refused)
@@ -77,6 +87,21 @@ class Conduct:
             return Collected(None, None, [], door.refused)
         aggregate = aggregation.finish()
         return Collected(aggregate, self._loss(door), aggregate.clients, door.refused)
+
+    def settle(self, round: int, accepted: Collection[int]) -> None:
+        """The round is final."""
+        self.executor.settle(round, accepted)
+
+    def summary(self) -> dict[str, str]:
+        """Lines for the start-up summary, by label."""
+        config, lines = self.problem.config, {}
+        if config.compression:
+            plain = size_of(config.algorithm.fields(self.problem.layout))
+            packed = size_of(self.problem.upload_fields())
+            lines["upload"] = f"{config.compression.name}, {packed:,} bytes in place of {plain:,}"
+        if config.faults:
+            lines["faults"] = config.faults.summary
+        return lines
 
     def disclose(self, record: Record) -> Record:
         """What goes into the history, the run folder and the trackers."""
@@ -88,10 +113,10 @@ class Conduct:
     def state(self) -> Tensors:
         return {}
 
-    def restore(self, round: int, state: Tensors) -> None:
+    def restore(self, state: Tensors) -> None:
         pass
 
-    def _train(self, task: Task, cohort: np.ndarray, aggregation: Aggregation) -> Door:
+    def _train(self, task: Task, cohort: np.ndarray, take: Callable[[Updates], None]) -> Door:
         config = self.problem.config
         door = Door(self.problem, task, cohort.tolist())
         if config.faults and config.faults.dropout:
@@ -101,7 +126,7 @@ class Conduct:
         self.executor.submit(task, cohort)
         for reply in self.executor.poll():
             if (updates := door.admit(reply)) is not None:
-                aggregation.add(updates)
+                take(updates)
         door.close()
         return door
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fedopt.data.examples import Examples
-from fedopt.engine.conduct import Conduct, Record, is_simulated
+from fedopt.engine.conduct import Conduct, Record, is_simulated, size_of
 from fedopt.engine.server_model import ServerModel
 from fedopt.errors import DivergedError, SettingsError
 from fedopt.executors.base import Executor
@@ -29,8 +29,12 @@ class Engine:
         executor: Executor,
         test: Examples | None = None,
         validation: Examples | None = None,
+        spare: Examples | None = None,
     ) -> None:
-        """`test` and `validation` are held by the server, on the problem's device."""
+        """`test` and `validation` are held by the server, on the problem's device.
+
+        `spare` is a simulation's training data, for an algorithm that needs inputs when there are neither.
+        """
         server = problem.config.server
         self.cohort_size = server.cohort_size(executor.population)
         if self.cohort_size > executor.population:
@@ -47,15 +51,20 @@ class Engine:
             )
         server.aggregator.check_run(problem, self.cohort_size)
         self.problem, self.executor = problem, executor
-        self.conduct = Conduct(problem, executor, self.cohort_size)
-        self.model = ServerModel(problem)
+        if (privacy := problem.config.privacy) is None:
+            self.conduct = Conduct(problem, executor, self.cohort_size)
+        else:
+            from fedopt.privacy.conduct import PrivateConduct  # its accountant is slow to import
+
+            self.conduct, spare = PrivateConduct(problem, executor, self.cohort_size, privacy), None
+        self.model = ServerModel(problem, validation or test or spare, validated=bool(validation))
         self.round = 0  # the last finished one
         self.stopped_early = False
         self.consistent = True  # False from the server's step until the round is final: no time to checkpoint
         self._held = {"test": test, "validation": validation}
         self._evaluator = Evaluator(problem)
         # What the wire would carry. An executor that has a wire reports its own count instead.
-        self._upload_bytes = upload_bytes(problem) if problem.config.compression else 0
+        self._upload_bytes = size_of(problem.upload_fields()) if problem.config.compression else 0
 
     @property
     def finished(self) -> bool:
@@ -70,7 +79,7 @@ class Engine:
         if aggregate is not None:
             known = torch.tensor(math.nan) if loss is None else loss
             self.model.step(number, aggregate, known, self.executor.population)
-        self.executor.settle(number, collected.accepted)
+        self.conduct.settle(number, collected.accepted)
 
         name = self.executor.name
         clients: dict[str, Any] = {
@@ -86,7 +95,7 @@ class Engine:
         if due:
             figures |= self._evaluate(number, clients)
         self.stopped_early = self.model.observe(figures)
-        if self.stopped_early and not due:
+        if self.stopped_early:  # the published model may have gone back to the best one
             figures |= self._evaluate(number, clients)
         self.round, self.consistent = number, True
         row = {
@@ -94,6 +103,7 @@ class Engine:
             "seconds": time.perf_counter() - started,
             "clients": len(collected.accepted),
             "train_loss": None,
+            **collected.shown,
             **figures,
         }
         if self._upload_bytes:
@@ -105,12 +115,12 @@ class Engine:
             "progress": torch.tensor([self.round, self.stopped_early]),
             **prefixed("server", self.model.state()),
             **prefixed("conduct", self.conduct.state()),
-            **prefixed("executor", self.executor.state()),
+            **prefixed("executor", self.executor.state() if self.conduct.checkpoints_executor else {}),
         }
 
     def restore(self, state: Tensors) -> None:
         self.round, self.stopped_early = int(state["progress"][0]), bool(state["progress"][1])
-        self.conduct.restore(self.round, under("conduct", state))
+        self.conduct.restore(under("conduct", state))
         self.model.restore(under("server", state))
         self.executor.restore(under("executor", state))
 
@@ -139,8 +149,3 @@ class Engine:
         return metrics.merge(
             self.executor.spread(lambda own: self._evaluator.tally(weights, examples, own), shares)
         )
-
-
-def upload_bytes(problem: Problem) -> int:
-    """The size of the tensors in one client's upload."""
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in problem.upload_fields().values())

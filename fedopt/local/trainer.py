@@ -16,6 +16,7 @@ from fedopt.local.batches import batches_per_epoch
 from fedopt.local.path import choose_path
 from fedopt.local.work import LocalWork
 from fedopt.messages import Failure, Reply, Task, Tensors, Updates, finite_rows, weighted_sum
+from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
 
 
@@ -34,6 +35,8 @@ class Trainer:
         self._faulty = FaultyClients(faults, problem, population) if faults else None
         self.problem, self.population = problem, self._faulty.population if self._faulty else population
         self.path = choose_path(problem, self.population, cohort)
+        if problem.config.privacy:
+            refuse_changing_buffers(problem, population)
         self.cancelled = threading.Event()  # set it to make `train` raise CancelledError
         self._thread = threading.local()
 

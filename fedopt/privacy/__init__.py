@@ -1,0 +1,1 @@
+"""Client-level differential privacy: its settings, its accountant, the mechanism and its ledger."""

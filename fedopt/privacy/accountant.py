@@ -1,0 +1,77 @@
+"""What rounds of the Poisson-sampled Gaussian mechanism cost, by dp-accounting's Renyi accountant."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import dp_accounting
+from dp_accounting.rdp import RdpAccountant, compute_epsilon
+
+# Whole orders have a short formula. Fractional ones need a long series, so a search begins without them.
+QUICK_ORDERS = (*range(2, 11), 12, 16, 20, 24, 32, 48, 63, 128, 256, 512, 1024)
+BISECTIONS = 16
+
+
+class Accountant:
+    def __init__(self, sampling_rate: float, noise_multiplier: float, delta: float) -> None:
+        self.noise_multiplier, self._delta = noise_multiplier, delta
+        one_round = _composed(sampling_rate, noise_multiplier, 1)
+        self._orders, self._per_round = one_round.orders.tolist(), one_round.rdp
+
+    def epsilon(self, rounds: int) -> float:
+        return float(compute_epsilon(self._orders, (self._per_round * rounds).tolist(), self._delta)[0])
+
+    def rounds_within(self, epsilon: float, most: int) -> int:
+        """How many of `most` rounds the budget pays for."""
+        return bisect.bisect_right(range(1, most + 1), epsilon, key=self.epsilon)
+
+
+@functools.lru_cache(maxsize=64)
+def calibrate(sampling_rate: float, rounds: int, epsilon: float, delta: float) -> float:
+    """A noise multiplier that spends just under `epsilon` in `rounds`."""
+    target = epsilon * (1 - 1e-9)  # room for rounding
+    enough = dp_accounting.calibrate_dp_mechanism(
+        lambda: RdpAccountant(QUICK_ORDERS), lambda noise: _event(sampling_rate, noise, rounds), target, delta
+    )
+    # The best of all orders then allows a little less. Its series may fail to converge, which counts as an
+    # infinite cost and would mislead the library's root finder, so this is a plain bisection.
+    _, order = _composed(sampling_rate, enough, rounds).get_epsilon_and_optimal_order(delta)
+    too_little = enough / 2
+    for _ in range(BISECTIONS):
+        middle = (too_little + enough) / 2
+        if _composed(sampling_rate, middle, rounds, [order]).get_epsilon(delta) <= target:
+            enough = middle
+        else:
+            too_little = middle
+    return float(enough)
+
+
+def _event(sampling_rate: float, noise_multiplier: float, rounds: int) -> dp_accounting.DpEvent:
+    noisy_sum = dp_accounting.GaussianDpEvent(noise_multiplier)
+    return dp_accounting.SelfComposedDpEvent(
+        dp_accounting.PoissonSampledDpEvent(sampling_rate, noisy_sum), rounds
+    )
+
+
+def _composed(
+    sampling_rate: float, noise_multiplier: float, rounds: int, orders: Sequence[float] | None = None
+) -> RdpAccountant:
+    with _quietly():
+        return RdpAccountant(orders).compose(_event(sampling_rate, noise_multiplier, rounds))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """dp-accounting warns of each order that it skips, which is safe, and sets up logging to do so."""
+    theirs, placeholder = logging.getLogger("absl"), logging.NullHandler()
+    was_disabled, theirs.disabled = theirs.disabled, True
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+        theirs.disabled = was_disabled

@@ -1,0 +1,164 @@
+"""A private round: Poisson sampling, one noisy release whatever happens, and nothing else told."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedopt.aggregators.base import Aggregate
+from fedopt.engine.conduct import DROPPED_OUT, Collected, Conduct, Record, is_simulated
+from fedopt.engine.door import Door
+from fedopt.errors import InputError, SettingsError
+from fedopt.executors.base import Executor
+from fedopt.messages import Task, Tensors
+from fedopt.privacy.accountant import Accountant, calibrate
+from fedopt.privacy.buffers import refuse_running_statistics
+from fedopt.privacy.ledger import Ledger
+from fedopt.privacy.mechanism import ClippedSum, Release
+from fedopt.privacy.randomness import Randomness, Secret, Seeded
+from fedopt.privacy.settings import Privacy
+from fedopt.problem import Problem
+
+log = logging.getLogger(__name__)
+
+
+class PrivateConduct(Conduct):
+    def __init__(self, problem: Problem, executor: Executor, cohort_size: int, privacy: Privacy) -> None:
+        super().__init__(problem, executor, cohort_size)
+        self._privacy, self._rate = privacy, cohort_size / executor.population
+        self.secret = privacy.secret or not is_simulated(executor)
+        self.tests_locally = privacy.diagnostics
+        # A simulation's executor keeps what its clients remember, which comes from their data.
+        self.checkpoints_executor = not (self.secret and is_simulated(executor))
+        self._check()
+        self._randomness: Randomness = Secret() if self.secret else Seeded(problem.config.seed)
+        self._ledger: Ledger | None = None
+        self._clip = self._used_clip = self._next_clip = privacy.clip
+        self._told_of_refusals = False
+        if (noise := privacy.noise_multiplier) is None:
+            assert privacy.epsilon is not None
+            noise = calibrate(self._rate, problem.config.rounds, privacy.epsilon, privacy.delta)
+        self.accountant = self._affordable(noise)
+
+    def collect(self, task: Task) -> Collected:
+        ledger, noise = self._ledger, self.accountant.noise_multiplier
+        if ledger is not None:
+            ledger.agree({"noise_multiplier": noise, "sampling_rate": self._rate, "secret": self.secret})
+            if (release := ledger.recall(task.round)) is not None:
+                return Collected(self._published(release), None, [], {})
+        clipped = ClippedSum(task.weights.parameters, self._clip)
+        door = self._train(task, self._sample(task.round), clipped.add)
+        self._report(task.round, door)
+        release = clipped.release(self._privacy, noise, self.cohort_size, self._randomness, task.round)
+        if ledger is not None and self.secret:  # a seeded round repeats itself
+            ledger.record(task.round, release)
+        shown = {"train_loss": float(self._loss(door))} if self._privacy.diagnostics and door.accepted else {}
+        return Collected(self._published(release), None, sorted(door.accepted), door.refused, shown)
+
+    def settle(self, round: int, accepted: Collection[int]) -> None:
+        super().settle(round, accepted)
+        self._used_clip, self._clip = self._clip, self._next_clip
+
+    def disclose(self, record: Record) -> Record:
+        row = record.row | {"epsilon": self.accountant.epsilon(record.row["round"])}
+        if self._privacy.clip_quantile is not None:
+            row["clip"] = self._used_clip
+        if not self.secret:
+            return Record(row, record.clients)
+        # Counts and bytes tell how many took part, and a round's length can tell who.
+        public = {"round", "epsilon", "clip", *(["seconds"] if self._rate == 1 else [])}
+        row = {
+            k: v if k in public or k.startswith(("test_", "validation_")) else None for k, v in row.items()
+        }
+        return Record(row, {"round": row["round"]})
+
+    def summary(self) -> dict[str, str]:
+        privacy, rounds = self._privacy, self.problem.config.rounds
+        source = "secret" if self.secret else "from the seed (privacy.secret=true for a model to publish)"
+        return super().summary() | {
+            "privacy": f"epsilon {self.accountant.epsilon(rounds):.3g} at delta {privacy.delta:g}; "
+            f"clip {privacy.clip:g}{', adaptive' if privacy.clip_quantile else ''}; "
+            f"noise multiplier {self.accountant.noise_multiplier:.3g}, {source}"
+        }
+
+    def attach(self, folder: Path) -> None:
+        self._ledger = ledger = Ledger(folder)
+        if ledger.terms is None:
+            return
+        if ledger.terms["secret"] != self.secret:
+            was = "secret" if ledger.terms["secret"] else "seeded"
+            raise InputError(f"the private run in {folder} had {was} noise, and cannot go on with the other")
+        if ledger.released > self.problem.config.rounds:
+            raise SettingsError(f"rounds: the run in {folder} has already released {ledger.released}")
+        if ledger.terms["noise_multiplier"] != self.accountant.noise_multiplier:
+            self.accountant = self._affordable(ledger.terms["noise_multiplier"])
+
+    def state(self) -> Tensors:
+        return {"clip": torch.tensor(self._clip, dtype=torch.float64)}
+
+    def restore(self, state: Tensors) -> None:
+        if self._ledger is None:
+            raise InputError(
+                "a private run resumes only from its folder, whose ledger says what it has spent"
+            )
+        self._clip = float(state["clip"])
+
+    def _check(self) -> None:
+        problem, privacy, population = self.problem, self._privacy, self.executor.population
+        if self.secret and privacy.diagnostics:
+            raise SettingsError(
+                "privacy.diagnostics: those figures get no noise, so they are for seeded simulations only"
+            )
+        if privacy.delta * population >= 1:
+            raise SettingsError(
+                f"privacy.delta: {privacy.delta:g} would allow one of {population:,} clients to be exposed "
+                f"outright. Set it well below {1 / population:.3g}."
+            )
+        algorithm = problem.config.algorithm
+        if extra := sorted(algorithm.fields(problem.layout).keys() - {"delta", "buffers", "counters"}):
+            raise SettingsError(
+                f"algorithm: privacy does not cover the '{extra[0]}' that {algorithm.name} uploads"
+            )
+        refuse_running_statistics(problem)
+
+    def _affordable(self, noise_multiplier: float) -> Accountant:
+        accountant = Accountant(self._rate, noise_multiplier, self._privacy.delta)
+        budget, rounds = self._privacy.epsilon, self.problem.config.rounds
+        if budget is not None and (cost := accountant.epsilon(rounds)) > budget:
+            affordable = accountant.rounds_within(budget, rounds)
+            raise SettingsError(
+                f"rounds: {rounds} at this run's noise multiplier of {noise_multiplier:.3g} would spend "
+                f"epsilon {cost:.3g}. The budget of {budget:g} pays for {affordable}."
+            )
+        return accountant
+
+    def _sample(self, round: int) -> np.ndarray:
+        """Each client is drawn by itself, at the same rate whoever else is there. The absent add nothing."""
+        available = self.executor.available(round)
+        drawn = np.flatnonzero(self._randomness.tickets(round, self.executor.population) < self.cohort_size)
+        return np.array([client for client in drawn.tolist() if client in available], dtype=np.int64)
+
+    def _report(self, round: int, door: Door) -> None:
+        """No quorum applies: whether a secret round is released must not depend on anyone's data."""
+        faulty = sum(reason != DROPPED_OUT for reason in door.refused.values())
+        if not self.secret:
+            if not door.accepted and faulty >= self.cohort_size:
+                raise self._failure(0, door.refused)
+            self._warn(round, door.refused)
+        elif faulty and not self._told_of_refusals:
+            self._told_of_refusals = True
+            log.warning("some updates are late or unusable. Whose, and how many, stays secret under privacy.")
+
+    def _published(self, release: Release) -> Aggregate:
+        layout, device = self.problem.layout, self.problem.device
+        self._next_clip = float(release.next_clip)
+        tensors = {
+            "delta": release.delta.to(device),
+            "buffers": torch.zeros(layout.sizes[1], dtype=layout.dtype, device=device),
+            "counters": torch.zeros(layout.sizes[2], dtype=torch.float64, device=device),
+        }
+        return Aggregate(tensors, [], torch.zeros(0, dtype=torch.int64))

@@ -1,0 +1,95 @@
+"""What a private run keeps in its folder, so that no resume can spend the budget twice."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from fedopt.errors import InputError
+from fedopt.privacy.mechanism import Release
+from fedopt.runs.files import read_tensors, write_tensors, write_text
+from fedopt.runs.folder import CHECKPOINT
+
+FORMAT = 1
+TERMS = "privacy.json"
+RELEASE = "released-{}.safetensors"
+
+
+class Ledger:
+    """The terms that the run began with, and each secret release that no checkpoint holds yet.
+
+    A release is on disk before anything is computed from it. A round that is played again after a crash
+    takes it from here, since fresh noise on the same round would be a second release.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.terms = self._read_terms()
+        self._kept = sorted(
+            int(path.stem.partition("-")[2]) for path in folder.glob(RELEASE.format("[0-9]*"))
+        )
+        checkpointed = self._checkpointed()
+        self.released = max([checkpointed, *self._kept])
+        if self.released and self.terms is None:
+            raise InputError(f"{folder} holds a run without a {TERMS}, so what it has spent is not known")
+        if set(range(checkpointed + 1, self.released + 1)) - set(self._kept):
+            raise InputError(
+                f"{folder} has released {self.released} rounds, and its checkpoint holds {checkpointed}. "
+                "Playing the others again would exceed the privacy budget: put the latest checkpoint back."
+            )
+
+    def agree(self, terms: dict[str, Any]) -> None:
+        if self.terms is None:
+            write_text(self._folder / TERMS, json.dumps({"format": FORMAT, **terms}))
+            self.terms = terms
+
+    def recall(self, round: int) -> Release | None:
+        return Release(**read_tensors(self._path(round))[0]) if round in self._kept else None
+
+    def record(self, round: int, release: Release) -> None:
+        write_tensors(self._path(round), release._asdict(), {"format": str(FORMAT)})
+        _sync_names(self._folder)
+        checkpointed = self._checkpointed()
+        for old in self._kept:
+            if old <= checkpointed:
+                self._path(old).unlink(missing_ok=True)
+        self._kept = [*(kept for kept in self._kept if kept > checkpointed), round]
+
+    def _path(self, round: int) -> Path:
+        return self._folder / RELEASE.format(round)
+
+    def _read_terms(self) -> dict[str, Any] | None:
+        path = self._folder / TERMS
+        if not path.exists():
+            return None
+        try:
+            terms: dict[str, Any] = json.loads(path.read_bytes())
+            if terms["format"] > FORMAT:
+                raise ValueError("it was written by a later fedopt")
+            return terms | {"noise_multiplier": float(terms["noise_multiplier"]), "secret": terms["secret"]}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None
+
+    def _checkpointed(self) -> int:
+        path = self._folder / CHECKPOINT
+        if not path.exists():
+            return 0
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                return int(file.get_tensor("progress")[0])
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None
+
+
+def _sync_names(folder: Path) -> None:
+    """Make a new file's name survive a power cut."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
