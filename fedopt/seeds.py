@@ -35,6 +35,18 @@ def client_seeds(seed: int, purpose: str, round: int, clients: np.ndarray) -> np
     return scramble(np.array([derive(seed, purpose, round)], np.uint64), clients)
 
 
+def global_state(device: torch.device) -> list[object]:
+    """Equal before and after code that drew nothing from the global generators."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    legacy = np.random.get_state(legacy=False)["state"]
+    return [
+        *(state.numpy().tobytes() for state in states),
+        random.getstate(),
+        legacy["key"].tobytes(),
+        legacy["pos"],
+    ]
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Run users' code that draws from the global generators, one thread at a time, and put them back."""

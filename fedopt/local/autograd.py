@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 Randomness = Literal["none", "forward", "both"]
 
 
+def client_batch(batch: Batch, place: int) -> Batch:
+    """One client's part of a batch, for a stack of one."""
+    own = slice(place, place + 1)
+    inputs, targets, weights = batch.client(place).map(lambda tensor: tensor.unsqueeze(0))
+    return Batch(slice(0, 1), inputs, targets, weights, batch.sizes[own], batch.seeds[own])
+
+
 class AutogradCopies(Copies):
     def __init__(self, problem: Problem, randomness: Randomness) -> None:
         super().__init__(problem, capacity=1)

@@ -27,7 +27,7 @@ class Copies(ABC):
 
     def __init__(self, problem: Problem, capacity: int) -> None:
         self._weights = problem.layout.empty(capacity, device=problem.device)
-        self._gradients = torch.zeros_like(self._weights.parameters)
+        self._gradients = torch.empty_like(self._weights.parameters)
         self._start, self._count = self._weights.rows(0), 0
 
     def load(self, start: Weights, count: int) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,8 +17,15 @@ from fedopt.local.batches import Batching
 from fedopt.local.copies import Copies
 from fedopt.models.base import call, clone
 from fedopt.problem import Problem
+from fedopt.stacking.check import TRIAL_EXAMPLES, derive
+from fedopt.stacking.copies import StackedCopies
+from fedopt.stacking.dense import deferral_limit
+from fedopt.stacking.graph import NotStackableError
+from fedopt.stacking.program import Program
 
 PREFETCH_BYTES = 1 << 19
+CACHE_BYTES = 12 << 20
+GPU_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -32,28 +38,64 @@ class Path:
 
 def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
     """`cohort` is how many clients one thread can expect in a round."""
-    largest = population.first + int(np.diff(population.offsets).argmax())
-    share = population.share(largest)
-    if not len(share):
+    sizes = np.diff(population.offsets)
+    if not sizes.any():
         raise InputError("no client has any training examples")
-    sample = population.examples.take(torch.from_numpy(np.resize(share, 3)), 0)
+    share = population.share(population.first + int(sizes.argmax()))
+    # Clients may differ in shape unless the examples are uniform.
+    index = population.order[:TRIAL_EXAMPLES] if population.examples.uniform else share[:TRIAL_EXAMPLES]
+    sample = population.examples.take(torch.from_numpy(np.resize(index, TRIAL_EXAMPLES)), 0)
     try:
-        randomness = _try_step(problem, sample)
+        randomness = _try_step(problem, sample.map(lambda tensor: tensor[:3]))
     except Exception as error:
-        shapes = ", ".join(f"{list(t.shape)} {t.dtype}" for t in tensors_in(sample))
+        shapes = ", ".join(f"{[3, *t.shape[1:]]} {t.dtype}" for t in tensors_in(sample))
         raise InputError(f"the model and loss fail on a batch ({shapes}): {describe(error)}") from error
-    example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // 3
+    example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // TRIAL_EXAMPLES
     batching = Batching(smallest=_smallest_batch(problem, sample), prefetch=PREFETCH_BYTES // example_bytes)
-    return Path("plain autograd", 1, batching, lambda: AutogradCopies(problem, randomness))
+    try:
+        if not problem.config.stack:
+            raise NotStackableError("`stack` is off")
+        programs, padding = derive(problem, sample)
+    except NotStackableError as reason:
+        return Path(
+            f"plain autograd, because {reason}", 1, batching, lambda: AutogradCopies(problem, randomness)
+        )
+    capacity = min(cohort, _capacity(problem, programs.first, int(np.median(sizes[sizes > 0]))))
+    return Path(
+        f"stacked, up to {capacity} client(s) at once",
+        capacity,
+        replace(batching, padding=padding and len(index) == TRIAL_EXAMPLES),
+        lambda: StackedCopies(problem, programs, capacity),
+    )
+
+
+def _capacity(problem: Problem, program: Program, examples: int) -> int:
+    """How many clients with this many examples stay within a CPU's cache, or a share of a GPU's memory."""
+    client, layout = problem.config.client, problem.layout
+    batch = examples if isinstance(client.batch_size, str) else min(examples, client.batch_size)
+    activations = 2 * program.activation_bytes() * batch // program.graph.inputs[0].shape[0]
+    if problem.device.type != "cpu":
+        free = torch.cuda.mem_get_info(problem.device)[0] if problem.device.type == "cuda" else 1 << 30
+        return max(1, int(GPU_SHARE * free / (activations + 6 * layout.size * layout.dtype.itemsize)))
+    numbers = 3 * layout.size  # parameters, gradient and optimizer state
+    if client.optimizer.plain and client.clip is None and problem.config.algorithm.summable:
+        seen = examples * client.epochs if client.epochs else batch * (client.steps or 1)
+        numbers = sum(
+            seen * sum(slot.shape)
+            if slot.name in program.dense and seen <= deferral_limit(slot.shape)
+            else slot.stop - slot.start
+            for slot in layout.parameters
+        )
+    return max(1, CACHE_BYTES // (activations + numbers * layout.dtype.itemsize))
 
 
 def _try_step(problem: Problem, sample: Sample) -> Randomness:
     model = clone(problem.model, share_frozen=True)
     inputs, targets, weights = sample.map(torch.clone)
     with seeds.seeded(0, problem.device), torch.enable_grad():
-        before = _generator_states(problem.device)
+        before = seeds.global_state(problem.device)
         loss = problem.loss.mean(call(model, inputs), targets, weights)
-        draws = _generator_states(problem.device) != before
+        draws = seeds.global_state(problem.device) != before
         # Activation checkpointing runs layers again during the backward pass, and reseeds for them.
         reruns: list[object] = []
         for module in model.modules():
@@ -61,11 +103,6 @@ def _try_step(problem: Problem, sample: Sample) -> Randomness:
                 module.register_forward_pre_hook(lambda layer, _: reruns.append(layer))
         loss.backward()
     return "none" if not draws else "both" if reruns else "forward"
-
-
-def _generator_states(device: torch.device) -> list[object]:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return [*(state.tolist() for state in states), random.getstate(), repr(np.random.get_state())]
 
 
 def _smallest_batch(problem: Problem, sample: Sample) -> int:

@@ -1,0 +1,117 @@
+"""Tries a program on real examples before it is trusted."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedopt.data.examples import Batch, Sample
+from fedopt.errors import describe
+from fedopt.layout import Weights
+from fedopt.local.autograd import AutogradCopies, client_batch
+from fedopt.models.base import clone
+from fedopt.stacking.copies import Programs, StackedCopies
+from fedopt.stacking.graph import NotStackableError
+
+if TYPE_CHECKING:
+    from fedopt.problem import Problem
+
+TRIAL_EXAMPLES = 8
+_FIRST, _SECOND = [0, 1, 2, 3], [4, 5, 6, 7]
+# Rounding can tip a ReLU or a maximum, which moves a gradient far more than it moves the scores.
+_TOLERANCE = {torch.float32: (1e-3, 3e-2), torch.float64: (1e-9, 1e-7)}
+
+
+@torch.no_grad()
+def derive(problem: Problem, sample: Sample) -> tuple[Programs, bool]:
+    """The model's programs, and whether they allow padding. Raises NotStackableError with the reason."""
+    layout = problem.layout
+    if any(slot.dtype != layout.dtype for slot in (*layout.parameters, *layout.buffers)):
+        raise NotStackableError("its tensors are not all float32 or all float64")
+    try:
+        programs = Programs(problem, sample.map(lambda tensor: tensor[_FIRST]).inputs)
+        if programs.first.draws and problem.device.type != "cpu":
+            # A GPU's dropout kernel draws other masks, so only a CPU can compare the two paths.
+            model = clone(problem.model).cpu()
+            derive(replace(problem, model=model, device=torch.device("cpu")), sample.map(Tensor.cpu))
+        trial = _Trial(problem, programs, sample)
+        if problem.device.type == "cpu" or not programs.first.draws:
+            trial.compare_with_autograd()
+        return programs, trial.allows_padding()
+    except NotStackableError:
+        raise
+    except Exception as error:
+        raise NotStackableError(f"stacking it fails with {describe(error).splitlines()[0]:.160}") from error
+
+
+class _Trial:
+    def __init__(self, problem: Problem, programs: Programs, sample: Sample) -> None:
+        self._problem, self._programs, self._sample = problem, programs, sample
+        self._stack = StackedCopies(problem, programs, 2)
+        self._start = problem.layout.read(problem.model, problem.device)
+        # Layers that start at zero would hide whatever comes before them.
+        rng = torch.Generator().manual_seed(0)
+        for slot in problem.layout.parameters:
+            if not (view := slot.view(self._start.parameters)).any():
+                view.copy_(0.05 * torch.randn(slot.shape, generator=rng))
+        self._exact, self._rough = _TOLERANCE[problem.layout.dtype]
+
+    def _batch(self, *clients: list[int]) -> Batch:
+        inputs, targets, weights = self._sample.map(
+            lambda tensor: torch.stack([tensor[own] for own in clients])
+        )
+        sizes, seeds = np.array([len(own) for own in clients]), np.arange(len(clients), dtype=np.uint64)
+        return Batch(slice(0, len(clients)), inputs, targets, weights, sizes, seeds)
+
+    def _scores(self, examples: list[int]) -> Tensor:
+        self._stack.load(self._start, 1)
+        scores: Tensor = self._stack.backward(self._batch(examples)).scores[0]
+        return scores
+
+    def compare_with_autograd(self) -> None:
+        stack, plain, batch = self._stack, AutogradCopies(self._problem, "both"), self._batch(_FIRST, _SECOND)
+        stack.load(self._start, 2)
+        stack.weights.parameters[1].mul_(0.9)
+        starts = [Weights(*(vector.clone() for vector in stack.weights.rows(row))) for row in range(2)]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*performance drop.*")  # vmap would loop, and say so
+            stacked = stack.backward(batch)
+        for row, start in enumerate(starts):
+            plain.load(start, 1)
+            expected = plain.backward(client_batch(batch, row))
+            pairs = [(stacked.loss[row], expected.loss[0]), (stacked.scores[row], expected.scores[0])]
+            pairs += zip(stack.weights.rows(row), plain.weights.rows(0), strict=True)
+            if (
+                not all(_close(*pair, self._exact) for pair in pairs)
+                or not _close(stack.gradients[row], plain.gradients[0], self._rough)
+                or stacked.unused != expected.unused
+            ):
+                raise NotStackableError("its stacked form gave another result on a trial batch")
+
+    def allows_padding(self) -> bool:
+        """Whether an example's scores depend on that example alone, and a pass leaves no trace."""
+        program = self._programs.first
+        normalizes = any(node.name in ("batch_norm", "instance_norm") for node in program.graph.nodes)
+        if program.draws or program.graph.updated or program.graph.reads_sizes or normalizes:
+            return False
+        if not self._problem.loss.separable(self._sample.targets):
+            return False
+        scores = self._scores(_FIRST)
+        return (
+            len(scores) == len(_FIRST)
+            and torch.equal(scores[:1], self._scores([0, 5, 6, 7])[:1])
+            and torch.equal(scores[1:], self._scores([4, 1, 2, 3])[1:])
+            and _close(scores, self._scores([*_FIRST, 0])[:-1], self._exact / 100)
+        )
+
+
+def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    if torch.equal(actual, expected):
+        return True
+    actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
+    return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm())

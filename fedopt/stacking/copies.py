@@ -1,0 +1,227 @@
+"""A stack of model copies, run by a program."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedopt.data.examples import Batch, map_tensors, tensors_in
+from fedopt.layout import Slot, Weights
+from fedopt.local.autograd import AutogradCopies, client_batch
+from fedopt.local.copies import Copies, Pass
+from fedopt.messages import weighted_sum
+from fedopt.models.base import clone
+from fedopt.stacking.dense import DenseWeight
+from fedopt.stacking.graph import NotStackableError
+from fedopt.stacking.operation import Run
+from fedopt.stacking.program import Program, Tape
+from fedopt.stacking.trace import trace
+
+if TYPE_CHECKING:
+    from fedopt.problem import Problem
+
+MOST_CACHED = 512  # programs, and bindings of them to rows
+
+
+class Programs:
+    """A model's program for each shape of batch, traced when that shape first comes."""
+
+    def __init__(self, problem: Problem, inputs: Any, training: bool = True) -> None:
+        """Raises NotStackableError if the model cannot be stacked on `inputs`, one client's batch."""
+        self._problem = problem
+        self._model = clone(problem.model, share_frozen=True)
+        if not training:
+            self._model.eval()
+        self._lock = threading.Lock()
+        self._by_shape: dict[object, Program | None] = {}
+        self.first = self._trace(inputs)
+
+    def _trace(self, inputs: Any) -> Program:
+        return Program(trace(self._model, self._problem.layout, inputs, self._problem.device))
+
+    def get(self, inputs: Any) -> Program | None:
+        """For a stack's inputs. None if the model takes a turn at this shape that cannot be stacked."""
+        key = (
+            inputs.shape[1:] if isinstance(inputs, Tensor) else tuple(t.shape[1:] for t in tensors_in(inputs))
+        )
+        if (program := self._by_shape.get(key)) is not None:
+            return program
+        with self._lock:
+            if key not in self._by_shape:
+                try:
+                    program = self._trace(map_tensors(lambda tensor: tensor[0], inputs))
+                except NotStackableError:
+                    program = None
+                _remember(
+                    self._by_shape, key, program if program and program.dense == self.first.dense else None
+                )
+            return self._by_shape[key]
+
+
+class _Binding(NamedTuple):
+    """A program's stored tensors and constants, as views for some rows."""
+
+    values: list[Any]
+    gradients: dict[str, Tensor]
+    loose: list[tuple[Slot, int]]  # the parameters other than dense weights, with their value's index
+
+
+class StackedCopies(Copies):
+    def __init__(self, problem: Problem, programs: Programs, capacity: int) -> None:
+        super().__init__(problem, capacity)
+        self._problem, self._programs = problem, programs
+        self._dense_slots = [slot for slot in problem.layout.parameters if slot.name in programs.first.dense]
+        self._dense = {s.name: DenseWeight(s.view(self._weights.parameters).data) for s in self._dense_slots}
+        self._bindings: dict[object, _Binding] = {}
+        self._generators: list[torch.Generator] = []
+        self._plain: AutogradCopies | None = None
+
+    def load(self, start: Weights, count: int) -> None:
+        self._start, self._count = start, count
+        for slot in self._dense_slots:
+            self._dense[slot.name].reset(slot.view(start.parameters), count)
+        own = self._weights.rows(slice(count))
+        for columns in self._materialized_columns():
+            own.parameters[:, columns] = start.parameters[columns]
+        own.buffers.copy_(start.buffers)
+        own.counters.copy_(start.counters)
+
+    @property
+    def weights(self) -> Weights:
+        for weight in self._dense.values():
+            weight.materialize()
+        return super().weights
+
+    def backward(self, batch: Batch) -> Pass:
+        return self._pass(batch, Run(batch.rows, self._dense))
+
+    def descend(self, batch: Batch, lr: float) -> Pass:
+        return self._pass(batch, Run(batch.rows, self._dense, lr=lr))
+
+    def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
+        if self._programs.get(batch.inputs) is None:
+            return super().accumulate(batch, shares, total)
+        rows = total[batch.rows] if len(total) == self._count else total
+        targets = {slot.name: slot.view(rows) for slot in self._problem.layout.parameters}
+        return self._pass(batch, Run(batch.rows, self._dense, targets=targets, adding=True), shares)
+
+    def scores(self, inputs: Any, count: int) -> Tensor | None:
+        """A forward pass of the first `count` rows, if there is a program for it."""
+        if (program := self._programs.get(inputs)) is None:
+            return None
+        run = Run(slice(0, count), self._dense, with_gradients=False)
+        values, _ = self._forward(program, self._bind(program, run.rows), run, inputs)
+        result: Tensor = values[program.graph.results[0].index]
+        return result
+
+    def delta(self, weights: Tensor | None = None) -> Tensor:
+        start, end = self._start.parameters, self._weights.parameters[: self._count]
+        weights = None if weights is None else weights.to(start)
+        delta = start.new_empty(self._count if weights is None else 1, len(start))
+        for columns in self._materialized_columns():
+            if weights is None:
+                torch.sub(start[columns], end[:, columns], out=delta[:, columns])
+            else:
+                scratch = self._gradients.view(-1)[: end[:, columns].numel()].view(self._count, -1)
+                delta[0, columns] = weighted_sum(
+                    torch.sub(start[columns], end[:, columns], out=scratch), weights
+                )
+        for slot in self._dense_slots:
+            if self._dense[slot.name].start is not None:
+                self._dense[slot.name].write_deferred_delta(slot.view(delta), weights)
+        return delta
+
+    def _materialized_columns(self) -> list[slice]:
+        deferred = [slot for slot in self._dense_slots if self._dense[slot.name].start is not None]
+        starts = [0, *(slot.stop for slot in deferred)]
+        stops = [*(slot.start for slot in deferred), self._problem.layout.size]
+        return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+
+    def _bind(self, program: Program, rows: slice) -> _Binding:
+        key = (program, rows.start, rows.stop)
+        if key not in self._bindings:
+            graph, layout, count = program.graph, self._problem.layout, rows.stop - rows.start
+            values = [
+                None if v.constant is None else v.constant.expand(count, *v.shape) for v in graph.values
+            ]
+            for name, view in layout.views(self._weights.rows(rows)).items():
+                # `.data` gives each view its own version, so that a step on one does not alarm autograd.
+                values[graph.stored[name].index] = view.data
+            gradients = {slot.name: slot.view(self._gradients[rows]) for slot in layout.parameters}
+            loose = [
+                (s, graph.stored[s.name].index) for s in layout.parameters if s.name not in program.dense
+            ]
+            _remember(self._bindings, key, _Binding(values, gradients, loose))
+        return self._bindings[key]
+
+    def _forward(self, program: Program, binding: _Binding, run: Run, inputs: Any) -> tuple[list[Any], Tape]:
+        values = binding.values.copy()
+        for value, tensor in zip(program.graph.inputs, tensors_in(inputs), strict=True):
+            values[value.index] = tensor
+        for slot in self._problem.layout.counters:
+            if slot.dtype != torch.int64:
+                index = program.graph.stored[slot.name].index
+                values[index] = values[index].to(slot.dtype)
+        return values, program.forward(run, values)
+
+    def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None) -> Pass:
+        if (program := self._programs.get(batch.inputs)) is None:
+            return self._pass_by_autograd(batch, run.lr)
+        binding, graph = self._bind(program, batch.rows), program.graph
+        run.targets = run.targets or binding.gradients
+        if program.draws:
+            run.generators = self._seeded_generators(batch)
+        values, tape = self._forward(program, binding, run, batch.inputs)
+        scores = values[graph.results[0].index]
+        loss, gradient = self._problem.loss.stacked(scores, batch)
+        if shares is not None:
+            gradient = gradient * shares.view(-1, *[1] * (gradient.ndim - 1))
+        found = program.backward(run, tape, gradient)
+
+        unused = tuple(slot for slot, index in binding.loose if index not in found)
+        used = [(slot.name, index) for slot, index in binding.loose if index in found]
+        gradients = [found[index] for _, index in used]
+        if run.lr is not None and used:
+            torch._foreach_add_([values[index] for _, index in used], gradients, alpha=-run.lr)
+        elif run.adding:
+            for (name, _), own in zip(used, gradients, strict=True):
+                run.targets[name].add_(own if len(run.targets[name]) == len(own) else own.sum(0))
+        elif run.lr is None:
+            if used:
+                torch._foreach_copy_([run.targets[name] for name, _ in used], gradients)
+            for slot in unused:
+                run.targets[slot.name].zero_()
+        if graph.updated:
+            # Cloned first, because one buffer's new value may be another's old one.
+            updated = [values[value.index].clone() for value in graph.updated.values()]
+            torch._foreach_copy_(
+                [binding.values[graph.stored[name].index] for name in graph.updated], updated
+            )
+        return Pass(loss, scores, unused)
+
+    def _seeded_generators(self, batch: Batch) -> list[torch.Generator]:
+        while len(self._generators) < len(batch.seeds):
+            self._generators.append(torch.Generator(self._problem.device))
+        return [
+            own.manual_seed(seed) for own, seed in zip(self._generators, batch.seeds.tolist(), strict=False)
+        ]
+
+    def _pass_by_autograd(self, batch: Batch, lr: float | None) -> Pass:
+        plain = self._plain = self._plain or AutogradCopies(self._problem, "both")
+        passes = []
+        for place, row in enumerate(range(batch.rows.start, batch.rows.stop)):
+            own, single = self.weights.rows(row), client_batch(batch, place)
+            plain.load(own, 1)
+            passes.append(plain.backward(single) if lr is None else plain.descend(single, lr))
+            torch._foreach_copy_([*own, self._gradients[row]], [*plain.weights.rows(0), plain.gradients[0]])
+        losses, scores, unused = zip(*passes, strict=True)
+        return Pass(torch.cat(losses), torch.cat(scores), unused[0])
+
+
+def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
+    if len(cache) >= MOST_CACHED:
+        del cache[next(iter(cache))]
+    cache[key] = value

@@ -1,0 +1,190 @@
+"""Linear layers over a stack, where most of the time goes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedopt.stacking.graph import Node, Value
+from fedopt.stacking.operation import Operation, Run
+
+# oneDNN uses AVX-512 where torch's default BLAS may not, which doubles the rate of products this large.
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+ONEDNN_PRODUCT = 1 << 21
+# Deferring stops paying when the correction costs about this share of the product itself.
+DEFERRAL_SHARE = 0.6
+
+
+def _for_onednn(left: Tensor, right: Tensor) -> bool:
+    large = left.shape[-2] * left.shape[-1] * right.shape[-1] >= ONEDNN_PRODUCT
+    return large and _ONEDNN and left.is_cpu and left.dtype == torch.float32 and min(left.shape[-2:]) >= 24
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, or two stacks of them."""
+    if not _for_onednn(left, right):
+        return left @ right
+    if left.ndim == 2:
+        result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+        return result
+    products = [product(*pair) for pair in zip(left, right, strict=True)]
+    return torch.stack(products) if len(products) > 1 else products[0].unsqueeze(0)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, keep: bool = True) -> None:
+    """`total += alpha * left @ right` over a stack or, without `keep`, `total = left @ right`."""
+    if not _for_onednn(left, right):
+        total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
+        return
+    for own, *pair in zip(total, left, right, strict=True):
+        if keep:
+            own.add_(product(*pair), alpha=alpha)
+        else:
+            own.copy_(product(*pair))
+
+
+def shared_product(stack: Tensor, matrix: Tensor) -> Tensor:
+    return product(stack.flatten(0, 1), matrix).unflatten(0, stack.shape[:2])
+
+
+def deferral_limit(shape: Sequence[int]) -> int:
+    """How many examples' steps a weight of this shape defers."""
+    return int(DEFERRAL_SHARE * shape[0] * shape[1] / (shape[0] + shape[1]))
+
+
+class DenseWeight:
+    """One linear layer's weight for every client of a stack.
+
+    Under plain SGD a client's weight is the shared start plus S^T X, with X the inputs that it has seen
+    and S its scaled output gradients. While those are few they are kept in place of the weight, so that
+    the whole stack shares one large product, and small clients never get a weight of their own at all.
+    """
+
+    def __init__(self, own: Tensor) -> None:
+        self._own = own  # [capacity, outputs, inputs], valid once `start` is None
+        self.start: Tensor | None = None
+        self._limit = deferral_limit(own.shape[1:])
+        self._stores = [own.new_empty(self._limit * len(own) * width) for width in own.shape[1:]]
+        self._count = self._filled = 0
+
+    def reset(self, start: Tensor, count: int) -> None:
+        self.start, self._count, self._filled = start, count, 0
+
+    def _history(self, first: int, stop: int) -> list[Tensor]:
+        """S and X as `[clients, examples, width]`, stored example by example so that any prefix is dense."""
+        return [
+            store.as_strided((self._count, stop - first, n), (n, self._count * n, 1), first * self._count * n)
+            for store, n in zip(self._stores, self._own.shape[1:], strict=True)
+        ]
+
+    def forward(self, x: Tensor, rows: slice) -> Tensor:
+        """x W^T"""
+        if self.start is None:
+            return product(x, self._own[rows].mT)
+        y = shared_product(x, self.start.T)
+        if self._filled:
+            steps, inputs = self._history(0, self._filled)
+            y.baddbmm_(x @ inputs[rows].mT, steps[rows])
+        return y
+
+    def pull_back(self, gradient: Tensor, rows: slice) -> Tensor:
+        """gradient W"""
+        if self.start is None:
+            return product(gradient, self._own[rows])
+        result = shared_product(gradient, self.start)
+        if self._filled:
+            steps, inputs = self._history(0, self._filled)
+            result.baddbmm_(gradient @ steps[rows].mT, inputs[rows])
+        return result
+
+    def descend(self, x: Tensor, gradient: Tensor, rows: slice, lr: float) -> None:
+        filled = self._filled + x.shape[1]
+        if self.start is None or rows.start or filled > self._limit:
+            self.materialize()
+            add_product(self._own[rows], gradient.mT, x, alpha=-lr)
+            return
+        steps, inputs = self._history(self._filled, filled)
+        torch.mul(gradient, -lr, out=steps[rows])
+        inputs[rows] = x
+        if rows.stop < self._count:
+            steps[rows.stop :], inputs[rows.stop :] = 0, 0
+        self._filled = filled
+
+    def materialize(self) -> None:
+        if self.start is None:
+            return
+        own = self._own[: self._count].copy_(self.start)
+        if self._filled:
+            steps, inputs = self._history(0, self._filled)
+            add_product(own, steps.mT, inputs)
+        self.start = None
+
+    def write_deferred_delta(self, delta: Tensor, weights: Tensor | None) -> None:
+        """Start minus end, for each client or as one row of their weighted sum."""
+        if not self._filled:
+            delta.zero_()
+            return
+        steps, inputs = self._history(0, self._filled)
+        if weights is None:
+            add_product(delta, -steps.mT, inputs, keep=False)
+        else:
+            scaled = steps.transpose(0, 1) * -weights.unsqueeze(1)
+            delta[0] = product(scaled.flatten(0, 1).T, inputs.transpose(0, 1).flatten(0, 1))
+
+
+class Linear(Operation):
+    """`name` is given if the weight is a parameter that nothing else reads, and so a DenseWeight."""
+
+    def __init__(self, node: Node, x: Value, weight: Value, bias: Value | None, name: str | None) -> None:
+        super().__init__([x, weight, *([bias] if bias else [])], node.outputs)
+        self._name, self._frozen = name, weight.constant
+        self._shapes = None if len(x.shape) == 2 else (x.shape, node.outputs[0].shape)
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        x, weight, *bias = inputs
+        if self._shapes:
+            x = x.reshape(len(x), -1, x.shape[-1])
+        if self._name:
+            y = run.dense[self._name].forward(x, run.rows)
+        else:
+            y = product(x, weight.mT) if self._frozen is None else shared_product(x, self._frozen.T)
+        if bias:
+            y.add_(bias[0].unsqueeze(1))
+        return (x, weight), y.view(len(y), *self._shapes[1]) if self._shapes else y
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Sequence[Tensor | None]:
+        (x, weight), (gradient,) = saved, gradients
+        if self._shapes:
+            gradient = gradient.reshape(len(x), -1, gradient.shape[-1])
+        results: list[Tensor | None] = [None] * len(self.needs)
+        if self.needs[0]:
+            if self._name:
+                back = run.dense[self._name].pull_back(gradient, run.rows)
+            else:
+                back = (
+                    product(gradient, weight)
+                    if self._frozen is None
+                    else shared_product(gradient, self._frozen)
+                )
+            results[0] = back.view(len(x), *self._shapes[0]) if self._shapes else back
+        if self._name:
+            self._deliver(run, self._name, x, gradient)
+        elif self.needs[1]:
+            results[1] = product(gradient.mT, x)
+        if len(results) == 3 and self.needs[2]:
+            results[2] = gradient.sum(1)
+        return results
+
+    @staticmethod
+    def _deliver(run: Run, name: str, x: Tensor, gradient: Tensor) -> None:
+        if run.lr is not None:
+            run.dense[name].descend(x, gradient, run.rows, run.lr)
+            return
+        assert run.targets is not None
+        target = run.targets[name]
+        if len(target) < len(x):  # one row takes the sum over clients
+            x, gradient = x.flatten(0, 1).unsqueeze(0), gradient.flatten(0, 1).unsqueeze(0)
+        add_product(target, gradient.mT, x, keep=run.adding)

@@ -1,0 +1,48 @@
+"""The contract of a stacked operation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fedopt.stacking.graph import Value
+
+if TYPE_CHECKING:
+    from fedopt.stacking.dense import DenseWeight
+
+
+@dataclass(slots=True)
+class Run:
+    """What one pass over a stack's rows is given."""
+
+    rows: slice
+    dense: dict[str, DenseWeight]
+    generators: Sequence[torch.Generator] = ()  # one a client, if the model has dropout
+    # Dense layers deliver their own weight's gradient: as a step of this size on the weight itself, or else
+    # into `targets`, over what is there or added to it.
+    lr: float | None = None
+    targets: dict[str, Tensor] | None = None
+    adding: bool = False
+    with_gradients: bool = True
+
+
+class Operation:
+    """Works on `[clients, *shape]` for each of its values, with any strides. It keeps no state."""
+
+    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.inputs = [value.index for value in inputs]
+        self.outputs = [value.index for value in outputs]
+        self.needs = [value.needs_gradient for value in inputs]
+        self.differentiable = any(value.needs_gradient for value in outputs)
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        """What `backward` will need, then the outputs."""
+        raise NotImplementedError
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Sequence[Tensor | None]:
+        """The gradient of each input that `needs` one. It leaves `gradients` as they are."""
+        raise NotImplementedError

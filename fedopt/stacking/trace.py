@@ -1,0 +1,216 @@
+"""Records a module's forward pass, and refuses whatever a recording would get wrong."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from fedopt import seeds
+from fedopt.data.examples import map_tensors, tensors_in
+from fedopt.layout import Layout, named_tensors
+from fedopt.losses.base import scores
+from fedopt.models.base import call
+from fedopt.stacking.graph import Graph, Node, NotStackableError, Value, leaves, substitute
+
+DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+LONGEST_ATTENTION = 512  # beyond it, the written-out form takes too much memory
+_SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__", "stride", "nbytes"}
+_QUERIES = _SIZE_QUERIES | {"dim", "ndimension", "__get__", "get_device", "element_size", "__hash__"}
+_QUERIES |= {"is_floating_point", "is_complex", "is_contiguous"}
+
+
+def trace(model: nn.Module, layout: Layout, inputs: Any, device: torch.device) -> Graph:
+    """Runs `model`, whose buffers may change, on one client's batch."""
+    recorder = _Recorder()
+    graph, tensors = recorder.graph, named_tensors(model)
+    inputs = map_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), inputs)
+    graph.inputs = [recorder.define(tensor) for tensor in tensors_in(inputs)]
+    graph.stored = {slot.name: recorder.define(tensors[slot.name]) for g in layout.groups for slot in g}
+    if any(tensors[slot.name]._backward_hooks for slot in layout.parameters):
+        raise NotStackableError("a parameter has a gradient hook")
+    attributes = _attributes(model, graph)
+    with seeds.seeded(0, device), torch.enable_grad():
+        generators = seeds.global_state(device)
+        with recorder:
+            outputs = call(model, inputs)
+        if seeds.global_state(device) != generators:
+            raise NotStackableError("its forward pass draws random numbers other than through dropout")
+    if (after := _attributes(model, graph)) != attributes:
+        name = next(name for name in after | attributes if after.get(name) != attributes.get(name))
+        raise NotStackableError(f"its forward pass changes the attribute '{name}'")
+    graph.results, graph.returns_tensor = [recorder.read(scores(outputs))], isinstance(outputs, Tensor)
+    _refuse_custom_backward(scores(outputs))
+    trainable, tensors = {slot.name for slot in layout.parameters}, named_tensors(model)
+    for name, initial in graph.stored.items():
+        if (final := recorder.read(tensors[name])) is not initial:
+            if name in trainable:
+                raise NotStackableError(f"its forward pass changes the parameter '{name}'")
+            graph.updated[name] = final
+    recorder.check_constants()
+    return graph
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        # The tensor is kept so that its id is not reused, and its version to notice writes through a view.
+        self._known: dict[int, tuple[Value, Tensor, int]] = {}
+
+    def define(self, tensor: Tensor, constant: bool = False) -> Value:
+        value = Value(
+            len(self.graph.values),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.requires_grad and not constant,
+            tensor.detach() if constant else None,
+        )
+        self.graph.values.append(value)
+        self._known[id(tensor)] = (value, tensor, tensor._version)
+        return value
+
+    def read(self, tensor: Tensor) -> Value:
+        if id(tensor) not in self._known:
+            return self.define(tensor, constant=True)
+        value, _, version = self._known[id(tensor)]
+        if tensor._version != version:
+            raise NotStackableError("it changes a tensor in place while a view of it is in use")
+        return value
+
+    def check_constants(self) -> None:
+        for value, tensor, _ in list(self._known.values()):
+            if value.constant is not None:
+                self.read(tensor)
+
+    def _varies(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._known and self._known[id(tensor)][0].constant is None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        tensors = leaves((args, kwargs), Tensor)
+        if name not in DROPOUTS and not any(map(self._varies, tensors)):
+            return func(*args, **kwargs)
+        if name == "scaled_dot_product_attention":
+            with self:
+                return _attention(*args, **kwargs)
+        if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        if name == "__get__" and func.__self__.__name__ == "data":
+            raise NotStackableError("it uses a tensor's .data")
+        if name in _QUERIES and not isinstance(answer := func(*args, **kwargs), Tensor):
+            query = func.__self__.__name__ if name == "__get__" else name
+            self.graph.reads_sizes |= query in _SIZE_QUERIES
+            return answer
+        if "out" in kwargs or torch.is_autocast_enabled(tensors[0].device.type):
+            raise NotStackableError("it uses autocast or an out= argument")
+        if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            raise NotStackableError("it has a backward pass of its own, or computes under no_grad")
+        return self._record(name, func, args, kwargs, tensors[0])
+
+    def _record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], first: Tensor) -> Any:
+        in_place = kwargs.get("inplace") or name == "__setitem__" or (name[-1] == "_" and name[-2] != "_")
+        if in_place and not self._varies(first):
+            if first._is_view():
+                raise NotStackableError("it writes into a view of a constant tensor")
+            before = self.define(first.clone(), constant=True)
+            self._known[id(first)] = (before, first, first._version)
+        node = Node(name, func, *substitute((tuple(args), kwargs), Tensor, self.read), outputs=[])
+        version = first._version
+        if name in DROPOUTS:
+            _, chance, training = node.bind("input", p=0.5, training=True)
+            # Nothing is drawn here, so that any other use of the generators shows.
+            result = first if not (training and chance) else first.mul_(1) if in_place else first.clone()
+        else:
+            result = func(*args, **kwargs)
+        if first._version != version:
+            _make_pure(node)
+            node.outputs = [self.define(first)]
+        elif result is first:
+            return result
+        else:
+            node.outputs = [self.define(tensor) for tensor in leaves(result, Tensor)]
+        if not node.outputs:
+            raise NotStackableError(f"its Python code reads a tensor's values ({name})")
+        self.graph.nodes.append(node)
+        return result
+
+
+def _make_pure(node: Node) -> None:
+    """Replace an in-place call by one that returns a new tensor."""
+    original = node.function
+    if node.kwargs.get("inplace"):
+        node.kwargs["inplace"] = False
+    elif node.name.endswith("_") and hasattr(Tensor, node.name[:-1]):
+        node.name = node.name[:-1]
+        node.function = getattr(Tensor, node.name)
+    else:
+
+        def on_a_copy(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            target = target.clone()
+            original(target, *args, **kwargs)
+            return target
+
+        node.function = on_a_copy
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention` written out, so that its dropout is a call of its own."""
+    if enable_gqa or key.size(-2) > LONGEST_ATTENTION:
+        raise NotStackableError("its attention is grouped, or over long sequences")
+    logits = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    if is_causal:
+        attn_mask = torch.ones(logits.shape[-2:], dtype=torch.bool, device=query.device).tril()
+    softmax: Callable[..., Tensor] = torch.softmax
+    if attn_mask is not None:
+        masked = attn_mask.dtype == torch.bool
+        logits = logits.masked_fill(~attn_mask, -math.inf) if masked else logits + attn_mask
+        softmax = torch._safe_softmax  # zeros, not NaN, for a row that is masked whole
+    return F.dropout(softmax(logits, -1), dropout_p) @ value
+
+
+def _attributes(model: nn.Module, graph: Graph) -> dict[str, object]:
+    """A fingerprint of the state that modules keep outside the layout."""
+
+    def mark(value: object) -> object:
+        if isinstance(value, Tensor):
+            return id(value), value._version
+        if isinstance(value, list | dict | set):
+            return len(value)
+        return repr(value) if isinstance(value, int | float | str | None) else id(value)
+
+    plain = {
+        f"{path}.{key}".lstrip("."): value
+        for path, module in model.named_modules()
+        for key, value in vars(module).items()
+    }
+    unsaved = {name: tensor for name, tensor in named_tensors(model).items() if name not in graph.stored}
+    return {name: mark(value) for name, value in (plain | unsaved).items()}
+
+
+def _refuse_custom_backward(output: Tensor) -> None:
+    pending, seen = [output.grad_fn], set()
+    while pending:
+        step = pending.pop()
+        if step is None or step in seen:
+            continue
+        if isinstance(step, torch.autograd.function.BackwardCFunction):
+            raise NotStackableError("it has a backward pass or a backward hook of its own")
+        seen.add(step)
+        pending += [earlier for earlier, _ in step.next_functions]

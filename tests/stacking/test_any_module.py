@@ -1,0 +1,112 @@
+"""Whatever torch trains in a plain loop trains here, with the same result, on either path."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import fedopt
+from tests.stacking import zoo
+from tests.support import assert_same_state, plain_fedavg, random_clients
+
+SIZES = [14, 3, 8, 22, 7, 8, 2]
+OPTIMIZERS = {"plain": {"lr": 0.1}, "momentum": {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
+
+
+def build(make):
+    torch.manual_seed(0)
+    return make().double()
+
+
+def train(model, clients, optimizer=OPTIMIZERS["plain"], batch=4, epochs=2, **settings):
+    client = {"optimizer": optimizer, "batch_size": batch, "epochs": epochs, "shuffle": False}
+    settings = {"algorithm": "fedavg", "rounds": 2, "device": "cpu", "progress": True, **settings}
+    return fedopt.simulate(model=model, clients=clients, client=client, **settings).model
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("name", zoo.STACKED | zoo.PLAIN)
+def test_equals_a_plain_loop(name, optimizer, capsys):
+    make, shape = (zoo.STACKED | zoo.PLAIN)[name]
+    model, clients = build(make), random_clients(SIZES, shape)
+    before = copy.deepcopy(model.state_dict())
+    trained = train(model, clients, OPTIMIZERS[optimizer])
+    assert ("path   stacked" if name in zoo.STACKED else "plain autograd, because") in capsys.readouterr().err
+    assert_same_state(model, before, tolerance=0)
+    make_optimizer = partial(torch.optim.SGD, **OPTIMIZERS[optimizer])
+    assert_same_state(trained, plain_fedavg(model, clients, make_optimizer, rounds=2, epochs=2))
+
+
+@given(
+    sizes=st.lists(st.integers(1, 40), min_size=1, max_size=9),
+    batch=st.integers(1, 45),
+    aggregator=st.sampled_from(["mean", "ida"]),
+    algorithm=st.sampled_from(["fedavg", "fedsgd"]),
+)
+def test_both_paths_agree_on_any_sizes(sizes, batch, aggregator, algorithm):
+    model, clients = build(zoo.wide_mlp), random_clients(sizes)
+    settings = {
+        "batch": batch,
+        "epochs": 1,
+        "rounds": 1,
+        "algorithm": algorithm,
+        "server": {"aggregator": aggregator},
+    }
+    assert_same_state(train(model, clients, **settings), train(model, clients, stack=False, **settings))
+
+
+@pytest.mark.parametrize("name", zoo.RANDOM)
+def test_random_models_draw_the_same_on_either_path_and_leave_the_generator_alone(name, capsys):
+    make, shape = zoo.RANDOM[name]
+    model, clients = build(make), random_clients(SIZES, shape)
+    generator = torch.get_rng_state()
+    trained = train(model, clients)
+    assert ("path   stacked" in capsys.readouterr().err) == ("dropout" in name)
+    assert_same_state(trained, train(model, clients, stack=False))
+    assert torch.equal(generator, torch.get_rng_state())
+    other = train(model, clients, seed=1)
+    assert not torch.equal(next(other.parameters()), next(trained.parameters()))
+
+
+def test_a_python_counter_in_forward_keeps_counting(capsys):
+    def forward(self, x):
+        self.calls += 1
+        return self.b(self.a(x))
+
+    train(build(lambda: zoo.Custom(forward, calls=0)), random_clients(SIZES))
+    assert "changes the attribute 'calls'" in capsys.readouterr().err
+
+
+def test_a_loss_that_mixes_its_batch_is_never_padded():
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs, targets) + outputs.var(0).sum()
+
+    model, clients = build(zoo.wide_mlp), random_clients(SIZES)
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2, loss=loss)
+    assert_same_state(train(model, clients, loss=loss), expected)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_large_float32_products_equal_a_plain_loop(optimizer):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(300, 260), nn.Tanh(), nn.Linear(260, 280), nn.Tanh(), nn.Linear(280, 3))
+    clients = random_clients([200, 64, 40, 33], (300,), dtype=torch.float32)
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, **OPTIMIZERS[optimizer]), 2, 2, batch=32)
+    assert_same_state(train(model, clients, OPTIMIZERS[optimizer], batch=32), expected, tolerance=1e-5)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("name", zoo.STACKED | zoo.PLAIN)
+def test_a_gpu_gives_the_cpu_result(name, optimizer):
+    make, shape = (zoo.STACKED | zoo.PLAIN)[name]
+    model, clients = build(make), random_clients(SIZES, shape)
+    on_gpu = train(model, clients, OPTIMIZERS[optimizer], device="auto")
+    assert next(on_gpu.parameters()).is_cuda
+    assert_same_state(on_gpu.cpu(), train(model, clients, OPTIMIZERS[optimizer]), tolerance=1e-9)

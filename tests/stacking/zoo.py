@@ -1,0 +1,174 @@
+"""Modules as users write them. Each comes with the shape of one example."""
+
+import random
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+class Custom(nn.Module):
+    """Two linear layers and whatever else is named, joined by `forward(self, x)`."""
+
+    def __init__(self, forward, **members):
+        super().__init__()
+        self.a, self.b, self.run = nn.Linear(6, 6), nn.Linear(6, 3), forward
+        for name, member in members.items():
+            if type(member) is torch.Tensor:
+                self.register_buffer(name, member)
+            else:
+                setattr(self, name, member)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.conv = (
+            nn.Conv2d(2, 4, 3, padding="same"),
+            nn.Conv2d(4, 4, 3, padding=1, groups=2, bias=False),
+        )
+        self.norm, self.head = nn.BatchNorm2d(4), nn.Linear(4, 3)
+
+    def forward(self, x):
+        x = F.relu(self.stem(x), inplace=True)
+        y = self.norm(self.conv(x))
+        y += x
+        return self.head(F.adaptive_avg_pool2d(y.relu_(), 1).view(x.size(0), -1))
+
+
+class Transformer(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.words, self.places = nn.Embedding(7, 8, padding_idx=0), nn.Embedding(5, 8)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        tokens = (x.abs() * 3).long().clamp(max=6)
+        x = self.words(tokens) + self.places(torch.arange(x.shape[1], device=x.device))
+        return self.head(self.layer(x).mean(1))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def _running_average(self, x):
+    self.average = 0.9 * self.average + 0.1 * x.mean(0).detach()
+    self.calls += 1
+    return self.b(self.a(x - self.average))
+
+
+def _writes_through_a_view(self, x):
+    hidden = self.a(x)
+    hidden[:, :2].mul_(2)
+    return self.b(hidden)
+
+
+def _renormalizes(self, x):
+    self.a.weight.data = torch.renorm(self.a.weight.data, 2, 0, 0.3)
+    return self.b(self.a(x))
+
+
+def _tied():
+    first, second = nn.Linear(6, 6), nn.Linear(6, 6)
+    second.weight = first.weight
+    return nn.Sequential(first, nn.Tanh(), second, nn.Linear(6, 3))
+
+
+def _frozen():
+    model = nn.Sequential(nn.Linear(6, 9), nn.ReLU(), nn.Linear(9, 9), nn.ReLU(), nn.Linear(9, 3))
+    model[2].requires_grad_(False)
+    return model
+
+
+def _hooked():
+    model = nn.Linear(6, 3)
+    model.register_full_backward_pre_hook(lambda _, gradients: (2 * gradients[0],))
+    return model
+
+
+def wide_mlp():
+    """Wide enough that small clients never get weights of their own."""
+    return nn.Sequential(nn.Linear(6, 80), nn.ReLU(), nn.Linear(80, 90), nn.ReLU(), nn.Linear(90, 3))
+
+
+def convnet():
+    return nn.Sequential(
+        nn.Conv2d(2, 3, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(3, 4, 2, stride=1),
+        nn.Flatten(),
+        nn.Linear(16, 3),
+    )
+
+
+STACKED = {
+    "mlp": (wide_mlp, (6,)),
+    "convnet": (convnet, (2, 8, 8)),
+    "residual": (Residual, (2, 4, 4)),
+    "transformer": (Transformer, (5,)),
+    "tied": (_tied, (6,)),
+    "frozen": (_frozen, (6,)),
+    "conv1d": (
+        lambda: nn.Sequential(
+            nn.Conv1d(2, 4, 3), nn.GroupNorm(2, 4), nn.GELU(), nn.Flatten(), nn.Linear(12, 3)
+        ),
+        (2, 5),
+    ),
+    "batch norm": (lambda: nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Linear(5, 3)), (6,)),
+    "skip": (
+        lambda: Custom(lambda m, x: m.b(x + torch.tanh(m.a(x)) * m.gain), gain=nn.Parameter(torch.ones(6))),
+        (6,),
+    ),
+    "unused layer": (lambda: Custom(lambda m, x: m.b(x)), (6,)),
+    "detached": (lambda: Custom(lambda m, x: m.b(m.a(x).detach())), (6,)),
+    "layer used twice": (lambda: Custom(lambda m, x: m.b(m.a(m.a(x).relu()))), (6,)),
+    "mixes its batch": (lambda: Custom(lambda m, x: m.b(m.a(x - x.mean(0)))), (6,)),
+    "reads the batch size": (lambda: Custom(lambda m, x: m.b(m.a(x)) / len(x)), (6,)),
+    "branches on one size": (
+        lambda: Custom(lambda m, x: m.b(m.a(x) * (x.max().item() if len(x) == 2 else 1))),
+        (6,),
+    ),
+    "own buffers": (lambda: Custom(_running_average, average=torch.zeros(6), calls=torch.tensor(0)), (6,)),
+    "bool buffer": (
+        lambda: Custom(lambda m, x: m.b(m.a(x).masked_fill(m.mask, 0)), mask=torch.arange(6) > 3),
+        (6,),
+    ),
+}
+
+PLAIN = {
+    "lstm": (
+        lambda: Custom(lambda m, x: m.b(m.lstm(x)[0][:, -1]), lstm=nn.LSTM(2, 6, batch_first=True)),
+        (4, 2),
+    ),
+    "branches on data": (lambda: Custom(lambda m, x: m.b(m.a(x) if x.sum() > 0 else x)), (6,)),
+    "custom backward": (lambda: Custom(lambda m, x: m.b(Reversed.apply(m.a(x)))), (6,)),
+    "backward hook": (_hooked, (6,)),
+    "writes through a view": (lambda: Custom(_writes_through_a_view), (6,)),
+    "constrains its weights": (lambda: Custom(_renormalizes), (6,)),
+    "selects by mask": (lambda: Custom(lambda m, x: m.b(m.a(x)) * x[x > -1].mean()), (6,)),
+}
+
+RANDOM = {
+    "dropout": (lambda: nn.Sequential(nn.Linear(6, 20), nn.Dropout(0.3), nn.ReLU(), nn.Linear(20, 3)), (6,)),
+    "channel dropout": (lambda: nn.Sequential(nn.Dropout2d(0.3), convnet()), (2, 8, 8)),
+    "attention dropout": (lambda: Transformer(0.2), (5,)),
+    "noise": (lambda: Custom(lambda m, x: m.b(m.a(x) + torch.randn(6))), (6,)),
+    "python random": (lambda: Custom(lambda m, x: m.b(m.a(x) * random.random())), (6,)),
+    "checkpointed": (
+        lambda: Custom(lambda m, x: m.b(checkpoint(m.drop, m.a(x), use_reentrant=True)), drop=nn.Dropout()),
+        (6,),
+    ),
+}
