@@ -6,6 +6,11 @@ from typing import Any
 # Imported on first use, so that `fedopt --help` does not wait for torch.
 _HOMES = {
     "simulate": "fedopt.simulation",
+    "predict": "fedopt.prediction",
+    "load_model": "fedopt.prediction",
+    "sweep": "fedopt.sweeps.run",
+    "load_study": "fedopt.sweeps.results",
+    "write_report": "fedopt.report.page",
     "Result": "fedopt.runs.session",
     "Algorithm": "fedopt.algorithms.base",
     "Aggregator": "fedopt.aggregators.base",

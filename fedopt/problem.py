@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from fedopt.config.schema import Config
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.errors import SettingsError
-from fedopt.layout import Layout, Weights
+from fedopt.layout import Layout, Weights, real
 from fedopt.losses.base import Loss
 from fedopt.losses.standard import default_loss
 from fedopt.messages import Field
@@ -32,7 +33,8 @@ class Problem:
 
     @property
     def input_dtype(self) -> torch.dtype:
-        return self.layout.parameters[0].dtype.to_real()
+        floats = (p.dtype.to_real() for p in self.model.parameters() if real(p).is_floating_point())
+        return next(floats)
 
     def upload_fields(self) -> dict[str, Field]:
         """What one client's upload holds as it travels."""
@@ -40,6 +42,15 @@ class Problem:
         for transform in self.config.transforms:
             fields = transform.fields(fields)
         return fields
+
+    def payload(self) -> dict[str, int]:
+        """The bytes of the tensors that one client sends and receives in a round."""
+        weights = zip(self.layout.sizes, self.layout.dtypes, strict=True)
+        broadcast = self.config.algorithm.server_init(self).values()
+        return {
+            "up": sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.upload_fields().values()),
+            "down": sum(size * dtype.itemsize for size, dtype in weights) + sum(t.nbytes for t in broadcast),
+        }
 
     def module_with(self, weights: Weights) -> nn.Module:
         model = clone(self.model, share_frozen=True)

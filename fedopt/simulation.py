@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from fedopt.config.files import read_file
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.data.federation import Federation, federate
+from fedopt.data.holdings import holdings
+from fedopt.data.source import Source
 from fedopt.engine.rounds import Engine
 from fedopt.errors import SettingsError
 from fedopt.problem import prepare
-from fedopt.runs.folder import RunFolder
+from fedopt.runs.files import write_text
+from fedopt.runs.folder import PARTITION, RunFolder
 from fedopt.runs.session import Result, Session
 from fedopt.trackers.base import Callback
 
@@ -44,12 +48,17 @@ def simulate(
     """
     if config is not None:
         settings = {**read_file(Path(config)), **settings}
+    data = Source.expand(settings.get("data", {}))
     if clients is not None:
-        if config is None and "data" in settings:
-            raise SettingsError("data: give `clients` or `data`, not both")
-        settings["data"] = {"name": "python", "clients": clients, "test": test}
+        if not isinstance(data, Mapping) or "name" in data:
+            if config is None:
+                raise SettingsError("data: give `clients` or `data`, not both")
+            data = {}
+        settings["data"] = {**data, "name": "python", "clients": clients, "test": test}
     elif test is not None:
-        raise SettingsError("test: it goes with `clients`; a named data set brings its own test data")
+        if not isinstance(data, Mapping) or data.get("name") != "python":
+            raise SettingsError("test: it goes with data from Python; a named data set brings its own")
+        settings["data"] = {**data, "test": test}
     if resume and out is None:
         raise SettingsError("resume: name the run's folder with `out`")
     return run(resolve(settings), None if out is None else Path(out), resume, callbacks, progress)
@@ -72,7 +81,10 @@ def run(
         )
         config = config.model_copy(update={"partition": federation.partition, "server": server})
         problem = prepare(config, federation.description, federation.train.examples)
-        federation = federation.to(problem.device, problem.input_dtype)
-        executor = stack.enter_context(closing(config.executor.open(problem, federation)))
-        engine = Engine(problem, executor, federation.test, federation.validation)
-        return Session(engine, folder, {"examples": len(federation.train.order)}).run(callbacks, progress)
+        placed = federation.to(problem.device, problem.input_dtype)
+        executor = stack.enter_context(closing(config.executor.open(problem, placed)))
+        engine = Engine(problem, executor, placed.test, placed.validation)
+        session = Session(engine, folder, {"examples": len(federation.train.order)})
+        if folder is not None:
+            write_text(folder.path / PARTITION, json.dumps(holdings(federation)))
+        return session.run(callbacks, progress)

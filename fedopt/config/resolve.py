@@ -1,11 +1,13 @@
 """From raw values to a checked `Config`: plugins, the algorithm's preset, and one readable refusal."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from fedopt.algorithms.base import Algorithm
+from fedopt.config.files import anchor
 from fedopt.config.schema import Config
 from fedopt.errors import SettingsError
 from fedopt.parts import Settings
@@ -16,6 +18,7 @@ S = TypeVar("S", bound=Settings)
 
 def resolve(given: Mapping[str, Any]) -> Config:
     """Runs the files under `plugins`, so pass only settings that this machine's user wrote."""
+    given = anchor(given, Path.cwd())
     plugins = given.get("plugins") or ()
     plugins = plugins if isinstance(plugins, list | tuple) else [plugins]
     for plugin in plugins:
@@ -23,6 +26,7 @@ def resolve(given: Mapping[str, Any]) -> Config:
     algorithm = validate(Algorithm, given.get("algorithm", {}), "algorithm")
     settings = _over(algorithm.preset(given), given)
     config = validate(Config, {**settings, "algorithm": algorithm, "plugins": plugins})
+    config = config.model_copy(update={"data": config.data.suited_to(config.loss)})
     for group in config.walk():
         group.check(config)
     return config

@@ -21,6 +21,7 @@ class Executor(ABC):
 
     population: int
     summary: str  # for the start-up summary: where and how clients train
+    simulated = False  # the user holds all clients' data: faults are allowed, and noise may be seeded
     can_sum = False  # whether its workers are trusted to add up updates before the engine sees them
 
     def name(self, client: int) -> str:

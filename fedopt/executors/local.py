@@ -16,6 +16,8 @@ from fedopt.messages import Reply, Task, Tensors, Updates
 from fedopt.problem import Problem
 from fedopt.threads import Workers
 
+Recall = Callable[[list[int]], Tensors]  # these clients' memory, a row each
+
 
 class Local(Placement, name="local"):
     """This process, on all its cores or its GPU."""
@@ -25,12 +27,13 @@ class Local(Placement, name="local"):
 
 
 class LocalExecutor(Executor):
-    can_sum = True
+    simulated = can_sum = True
 
-    def __init__(self, problem: Problem, federation: Federation) -> None:
+    def __init__(self, problem: Problem, federation: Federation, cohort: int | None = None) -> None:
+        """`cohort` is how many clients train at a time, where that is less than a round's."""
         self._problem, self._federation = problem, federation
         self.population = len(federation.train)
-        cohort = problem.config.server.cohort_size(self.population)
+        cohort = cohort or problem.config.server.cohort_size(self.population)
         self._workers = Workers(problem.device, cohort)
         try:
             self._trainer = Trainer(problem, federation.train, -(-cohort // self._workers.count))
@@ -49,11 +52,11 @@ class LocalExecutor(Executor):
         return self._federation.train.name(client)
 
     def submit(self, task: Task, clients: np.ndarray) -> None:
-        self._outcomes = self._train(task, clients)
+        self._outcomes = self.train(task, clients, self._memory.read)
 
-    def _train(self, task: Task, clients: np.ndarray) -> Iterator[list[Outcome]]:
+    def train(self, task: Task, clients: np.ndarray, recall: Recall) -> Iterator[list[Outcome]]:
         stacks = self._trainer.stacks(task.round, clients, self._workers.count)
-        jobs = ((stack, self._memory.read(stack.tolist())) for stack in stacks)
+        jobs = ((stack, recall(stack.tolist())) for stack in stacks)
         return self._workers.map(lambda job: self._trainer.train(task, *job), jobs)
 
     def poll(self) -> Iterator[Reply]:
@@ -67,17 +70,21 @@ class LocalExecutor(Executor):
         self._memory.commit(accepted)
 
     def evaluate(self, task: Task) -> dict[int, Tensors]:
-        held, problem = self._federation.local_test, self._problem
+        held = self._federation.local_test
         if held is None:
             return {}
+        clients = np.flatnonzero(np.diff(held.offsets)).tolist()
+        return dict(zip(clients, self.measure(task, clients, self._memory.read), strict=True))
 
-        def measure(job: tuple[int, Tensors]) -> Tensors:
+    def measure(self, task: Task, clients: list[int], recall: Recall) -> Iterator[Tensors]:
+        held, problem = self._federation.local_test, self._problem
+        assert held is not None
+
+        def tally(job: tuple[int, Tensors]) -> Tensors:
             own = problem.config.algorithm.personalize(task.weights, job[1], problem.layout)
             return self._evaluator.tally(own, held.examples, held.share(job[0]))
 
-        clients = np.flatnonzero(np.diff(held.offsets)).tolist()
-        jobs = ((client, self._memory.read([client])) for client in clients)
-        return dict(zip(clients, self._workers.map(measure, jobs), strict=True))
+        return self._workers.map(tally, ((client, recall([client])) for client in clients))
 
     def spread(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         return self._workers.map(work, jobs)

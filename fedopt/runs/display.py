@@ -30,7 +30,7 @@ def summary(engine: Engine) -> str:
         "server": f"{_brief(config.server.aggregator)}, then {_brief(config.server.optimizer)}",
         "path": engine.executor.summary,
     }
-    return "\n".join(f"{label:7}{text}" for label, text in lines.items())
+    return "\n".join(f"{label:8}{text}" for label, text in lines.items())
 
 
 def headline(row: Mapping[str, Any]) -> str:

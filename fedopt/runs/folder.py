@@ -13,10 +13,9 @@ from typing import Any, BinaryIO
 
 import filelock
 import torch
-import yaml
 from torch import nn
 
-from fedopt.config.files import read_file
+from fedopt.config.files import dump, read_file
 from fedopt.errors import InputError, SettingsError
 from fedopt.messages import Tensors
 from fedopt.problem import Problem
@@ -25,7 +24,7 @@ from fedopt.runs.files import read_tensors, write_tensors, write_text
 FORMAT = 1
 CONFIG, MANIFEST = "config.yaml", "run.json"
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
-METRICS, CLIENTS = "metrics.jsonl", "clients.jsonl"
+METRICS, CLIENTS, PARTITION = "metrics.jsonl", "clients.jsonl", "partition.json"
 # These say how long and where a run goes on, so they may change when it resumes.
 FREE_ON_RESUME = (
     "rounds",
@@ -34,6 +33,7 @@ FREE_ON_RESUME = (
     "executor",
     "evaluate_every",
     "checkpoint_seconds",
+    "gather_mib",
     "trackers",
     "plugins",
     "deployment",
@@ -96,8 +96,9 @@ class RunFolder:
             "torch": str(torch.__version__),
             "python": platform.python_version(),
         }
-        write_text(self.path / MANIFEST, json.dumps({"format": FORMAT, "versions": versions, **identity}))
-        write_text(self.path / CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        manifest = {"format": FORMAT, "versions": versions, "payload": problem.payload(), **identity}
+        write_text(self.path / MANIFEST, json.dumps(manifest))
+        write_text(self.path / CONFIG, dump(settings))
         for name in (METRICS, CLIENTS):
             log = self._logs[name] = (self.path / name).open("ab")
             if log.tell() < lengths.get(name, 0):

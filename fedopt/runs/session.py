@@ -37,6 +37,7 @@ class Session:
         self.engine, self.folder = engine, folder
         self.history: list[dict[str, Any]] = []
         if folder is not None:
+            engine.conduct.attach(folder.path)
             state, self.history = folder.begin(
                 engine.problem, {"clients": engine.executor.population, **facts}
             )

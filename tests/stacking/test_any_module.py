@@ -37,7 +37,7 @@ def test_equals_a_plain_loop(name, optimizer, capsys):
     model, clients = build(make), random_clients(SIZES, shape)
     before = copy.deepcopy(model.state_dict())
     trained = train(model, clients, OPTIMIZERS[optimizer])
-    assert ("path   stacked" if name in zoo.STACKED else "plain autograd, because") in capsys.readouterr().err
+    assert ("stacked, up to" if name in zoo.STACKED else "plain autograd, because") in capsys.readouterr().err
     assert_same_state(model, before, tolerance=0)
     make_optimizer = partial(torch.optim.SGD, **OPTIMIZERS[optimizer])
     assert_same_state(trained, plain_fedavg(model, clients, make_optimizer, rounds=2, epochs=2))
@@ -61,13 +61,14 @@ def test_both_paths_agree_on_any_sizes(sizes, batch, aggregator, algorithm):
     assert_same_state(train(model, clients, **settings), train(model, clients, stack=False, **settings))
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("name", zoo.RANDOM)
 def test_random_models_draw_the_same_on_either_path_and_leave_the_generator_alone(name, capsys):
     make, shape = zoo.RANDOM[name]
     model, clients = build(make), random_clients(SIZES, shape)
     generator = torch.get_rng_state()
     trained = train(model, clients)
-    assert ("path   stacked" in capsys.readouterr().err) == ("dropout" in name)
+    assert ("stacked, up to" in capsys.readouterr().err) == ("dropout" in name)
     assert_same_state(trained, train(model, clients, stack=False))
     assert torch.equal(generator, torch.get_rng_state())
     other = train(model, clients, seed=1)
@@ -85,7 +86,7 @@ def test_a_python_counter_in_forward_keeps_counting(capsys):
 
 def test_a_loss_that_mixes_its_batch_is_never_padded():
     def loss(outputs, targets):
-        return F.cross_entropy(outputs, targets) + outputs.var(0).sum()
+        return F.cross_entropy(outputs, targets) + outputs.var(0, correction=0).sum()
 
     model, clients = build(zoo.wide_mlp), random_clients(SIZES)
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2, loss=loss)
