@@ -14,7 +14,7 @@ from fedopt import seeds
 from fedopt.data.examples import Examples, Sample
 from fedopt.data.population import Population
 from fedopt.errors import SettingsError
-from fedopt.losses.standard import IGNORED
+from fedopt.losses.outputs import IGNORED
 from fedopt.messages import Tensors
 from fedopt.parts import Settings
 

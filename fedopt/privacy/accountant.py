@@ -13,7 +13,8 @@ from dp_accounting.rdp import RdpAccountant, compute_epsilon
 
 # Whole orders have a short formula. Fractional ones need a long series, so a search begins without them.
 QUICK_ORDERS = (*range(2, 11), 12, 16, 20, 24, 32, 48, 63, 128, 256, 512, 1024)
-BISECTIONS = 16
+REFINEMENTS, BISECTIONS = 6, 16  # each refinement lowers the noise as far as the best of all orders allows
+CLOSE_ENOUGH = 0.998
 
 
 class Accountant:
@@ -37,16 +38,19 @@ def calibrate(sampling_rate: float, rounds: int, epsilon: float, delta: float) -
     enough = dp_accounting.calibrate_dp_mechanism(
         lambda: RdpAccountant(QUICK_ORDERS), lambda noise: _event(sampling_rate, noise, rounds), target, delta
     )
-    # The best of all orders then allows a little less. Its series may fail to converge, which counts as an
-    # infinite cost and would mislead the library's root finder, so this is a plain bisection.
-    _, order = _composed(sampling_rate, enough, rounds).get_epsilon_and_optimal_order(delta)
-    too_little = enough / 2
-    for _ in range(BISECTIONS):
-        middle = (too_little + enough) / 2
-        if _composed(sampling_rate, middle, rounds, [order]).get_epsilon(delta) <= target:
-            enough = middle
-        else:
-            too_little = middle
+    for _ in range(REFINEMENTS):
+        cost, order = _composed(sampling_rate, enough, rounds).get_epsilon_and_optimal_order(delta)
+        if cost > CLOSE_ENOUGH * target:
+            break
+        # A series that fails to converge counts as an infinite cost, which would mislead the library's
+        # root finder, so this is a plain bisection.
+        too_little = enough / 2
+        for _ in range(BISECTIONS):
+            middle = (too_little + enough) / 2
+            if _composed(sampling_rate, middle, rounds, [order]).get_epsilon(delta) <= target:
+                enough = middle
+            else:
+                too_little = middle
     return float(enough)
 
 
