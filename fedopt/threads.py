@@ -13,11 +13,18 @@ Job = TypeVar("Job")
 Done = TypeVar("Done")
 
 
+def _keep_freed_memory() -> None:
+    """glibc returns freed memory to the system, and faults it in again at the next step, unless it has seen a
+    large block freed. That cost a third of a convolutional network's time. 32 MiB is the most that counts."""
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 class Workers:
     """One wide torch pool would idle on small operations, and stalls when another program takes a core."""
 
     def __init__(self, device: torch.device, jobs: int) -> None:
         """`jobs` is how many are expected at a time. Until `close`, torch's own thread count is lowered."""
+        _keep_freed_memory()
         self._cores = torch.get_num_threads()
         self.count = max(1, min(self._cores, jobs)) if device.type == "cpu" else 1
         torch.set_num_threads(self._cores // self.count)

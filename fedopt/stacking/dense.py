@@ -28,6 +28,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if not _for_onednn(left, right):
         return left @ right
     if left.ndim == 2:
+        # With gaps between its rows, oneDNN takes a reference kernel that is a hundred times slower.
+        right = right if right.T.is_contiguous() else right.contiguous()
         result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
         return result
     products = [product(*pair) for pair in zip(left, right, strict=True)]
