@@ -51,6 +51,9 @@ class Layout:
         self.parameters = _slots(trainable)
         self.buffers = _slots(floats)
         self.counters = _slots((name, tensor) for name, tensor in buffers if not _is_float(tensor))
+        self.layers = {  # the kind of layer that owns each tensor
+            name: type(model.get_submodule(name.rpartition(".")[0])) for name, _ in trainable + buffers
+        }
         # Half-precision tensors keep a float32 master copy, so that small steps are not rounded away.
         wide = any(real(tensor).dtype == torch.float64 for _, tensor in trainable + floats)
         self.dtype = torch.float64 if wide else torch.float32

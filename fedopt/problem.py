@@ -17,7 +17,7 @@ from fedopt.layout import Layout, Weights, real
 from fedopt.losses.base import Loss
 from fedopt.losses.standard import default_loss
 from fedopt.messages import Field
-from fedopt.models.base import call, clone
+from fedopt.models.base import clone
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,18 @@ class Problem:
 def prepare(config: Config, description: Description, examples: Examples | None = None) -> Problem:
     """`examples` are needed only to give lazy layers their shapes."""
     device = choose_device(config.device)
+    loss = (config.loss or default_loss(description)).bind(description, device)
     with seeds.seeded(seeds.derive(config.seed, "model")):
-        model = config.model.build(description)
+        model = config.model.build(description.model_copy(update={"outputs": loss.outputs(description)}))
         if examples is not None and any(map(nn.parameter.is_lazy, model.parameters())):
             with torch.no_grad():
                 first = examples.to(torch.device("cpu"), next(model.parameters()).dtype)
-                call(model.eval(), first.take(torch.zeros(1, dtype=torch.int64)).inputs)
+                loss.forward(model.eval(), *first.take(torch.zeros(1, dtype=torch.int64))[:2])
     # A model in training mode may have layers that its owner switched to evaluation on purpose.
     if not model.training:
         model.train()
     model.to(device)
-    return Problem(
-        config, description, model, Layout(model), config.loss or default_loss(description), device
-    )
+    return Problem(config, description, model, Layout(model), loss, device)
 
 
 def choose_device(name: str) -> torch.device:

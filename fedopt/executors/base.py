@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from pydantic import NonNegativeFloat
 
+from fedopt.local.memory import DEFAULT_MIB
 from fedopt.messages import Reply, Task, Tensors
 from fedopt.parts import Part
 
@@ -57,8 +60,11 @@ class Executor(ABC):
         """`map` on this machine's idle cores, for the server's own work between rounds."""
         return map(work, jobs)
 
+    def use_folder(self, path: Path) -> None:  # noqa: B027
+        """Called before `restore`, with the run folder, which may keep what is too large for `state`."""
+
     def state(self) -> Tensors:
-        """What a checkpoint must hold for this executor. The tensors must not change afterwards."""
+        """What a checkpoint must hold. The tensors must not change afterwards. Call it only to write one."""
         return {}
 
     def restore(self, state: Tensors) -> None:  # noqa: B027
@@ -70,6 +76,8 @@ class Executor(ABC):
 
 class Placement(Part, kind="executor", default="local"):
     """Where a simulation's clients train."""
+
+    memory_mib: NonNegativeFloat = DEFAULT_MIB  # RAM for what clients remember; the rest goes to disk
 
     def open(self, problem: Problem, federation: Federation) -> Executor:
         raise NotImplementedError

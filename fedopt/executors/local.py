@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class LocalExecutor(Executor):
             self._workers.close()
             raise
         self._evaluator = Evaluator(problem)
-        self._memory = ClientMemory()
+        self._memory = ClientMemory(problem.config.executor.memory_mib)
         self._outcomes: Iterator[list[Outcome]] = iter(())
         place = (
             f"{self._workers.count} CPU thread(s)" if problem.device.type == "cpu" else str(problem.device)
@@ -89,6 +90,9 @@ class LocalExecutor(Executor):
     def spread(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         return self._workers.map(work, jobs)
 
+    def use_folder(self, path: Path) -> None:
+        self._memory.use_folder(path)
+
     def state(self) -> Tensors:
         return self._memory.state()
 
@@ -98,3 +102,4 @@ class LocalExecutor(Executor):
     def close(self) -> None:
         self._trainer.cancelled.set()
         self._workers.close()
+        self._memory.close()

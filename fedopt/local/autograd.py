@@ -13,7 +13,7 @@ from fedopt.data.examples import Batch
 from fedopt.layout import Weights, named_tensors, real
 from fedopt.local.copies import Copies, Pass
 from fedopt.losses.base import scores
-from fedopt.models.base import call, clone
+from fedopt.models.base import clone
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
@@ -73,7 +73,7 @@ class AutogradCopies(Copies):
         self._lend_weights()
         with torch.enable_grad(), self._seeded(batch, "both"):
             with self._seeded(batch, "forward"):
-                outputs = call(self._model, inputs)
+                outputs = self._problem.loss.forward(self._model, inputs, targets)
                 loss = self._problem.loss.mean(outputs, targets, weights)
             if loss.requires_grad:
                 loss.backward()

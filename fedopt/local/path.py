@@ -15,7 +15,7 @@ from fedopt.errors import InputError, describe
 from fedopt.local.autograd import AutogradCopies, Randomness
 from fedopt.local.batches import Batching
 from fedopt.local.copies import Copies
-from fedopt.models.base import call, clone
+from fedopt.models.base import clone
 from fedopt.problem import Problem
 from fedopt.stacking.check import TRIAL_EXAMPLES, derive
 from fedopt.stacking.copies import StackedCopies
@@ -94,7 +94,7 @@ def _try_step(problem: Problem, sample: Sample) -> Randomness:
     inputs, targets, weights = sample.map(torch.clone)
     with seeds.seeded(0, problem.device), torch.enable_grad():
         before = seeds.global_state(problem.device)
-        loss = problem.loss.mean(call(model, inputs), targets, weights)
+        loss = problem.loss.mean(problem.loss.forward(model, inputs, targets), targets, weights)
         draws = seeds.global_state(problem.device) != before
         # Activation checkpointing runs layers again during the backward pass, and reseeds for them.
         reruns: list[object] = []
@@ -109,7 +109,8 @@ def _smallest_batch(problem: Problem, sample: Sample) -> int:
     try:
         with seeds.seeded(0, problem.device), torch.no_grad():
             single = sample.map(lambda tensor: tensor[:1].clone())
-            problem.loss.mean(call(clone(problem.model, share_frozen=True), single.inputs), *single[1:])
+            model = clone(problem.model, share_frozen=True)
+            problem.loss.mean(problem.loss.forward(model, *single[:2]), *single[1:])
     except (ValueError, RuntimeError, IndexError):
         return 2
     return 1

@@ -17,6 +17,7 @@ from torch import nn
 
 from fedopt.config.files import dump, read_file
 from fedopt.errors import InputError, SettingsError
+from fedopt.local import memory
 from fedopt.messages import Tensors
 from fedopt.problem import Problem
 from fedopt.runs.files import read_tensors, write_tensors, write_text
@@ -144,6 +145,7 @@ class RunFolder:
         self._lock.release()
 
     def _write_checkpoint(self, state: Tensors, lengths: dict[str, int]) -> None:
+        memory.sync(self.path)
         for log in self._logs.values():
             os.fsync(log.fileno())
         write_tensors(self.path / CHECKPOINT, state, {"format": str(FORMAT), "logs": json.dumps(lengths)})
