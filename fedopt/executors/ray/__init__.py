@@ -1,0 +1,47 @@
+"""Simulation on a Ray cluster. Only this module is imported by runs that do not use it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from pydantic import PositiveFloat, PositiveInt
+
+from fedopt.errors import SettingsError
+from fedopt.executors.base import Executor, Placement
+
+if TYPE_CHECKING:
+    from fedopt.config.schema import Config
+    from fedopt.data.federation import Federation
+    from fedopt.problem import Problem
+    from fedopt.sweeps.job import Job
+    from fedopt.sweeps.records import Outcome
+
+
+class Ray(Placement, name="ray"):
+    """Worker processes on a Ray cluster's CPUs or GPUs."""
+
+    address: str | None = None  # None: this process's connection, RAY_ADDRESS, or else a private cluster
+    workers: PositiveInt | None = None  # None: as many as fit the cluster
+    cpus: PositiveInt = 1  # for each worker
+    gpus: PositiveFloat = 1  # for each worker that trains on a GPU; a fraction lets workers share one
+    patience: PositiveFloat = 600  # seconds to wait while no worker is running
+
+    def check(self, config: Config) -> None:
+        if find_spec("ray") is None:
+            raise SettingsError("executor: Ray is not installed. Run: pip install 'fedopt[ray]'")
+        if self.gpus > 1:
+            raise SettingsError("executor.gpus: a worker trains on one GPU, so give 1 or a fraction")
+        if config.device not in ("auto", "cpu", "cuda"):
+            raise SettingsError(f"device: Ray assigns devices, so use auto, cpu or cuda, not {config.device}")
+
+    def open(self, problem: Problem, federation: Federation) -> Executor:
+        from fedopt.executors.ray.executor import RayExecutor
+
+        return RayExecutor(self, problem, federation)
+
+    def play_runs(self, jobs: Sequence[Job], workers: int | None) -> Iterator[tuple[Job, Outcome]]:
+        from fedopt.executors.ray.sweep import play_runs
+
+        return play_runs(self.model_copy(update={"workers": workers or self.workers}), jobs)

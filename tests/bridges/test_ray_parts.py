@@ -1,0 +1,108 @@
+"""The pieces of `executor: ray` that need no cluster."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fedopt
+from fedopt.config.resolve import resolve
+from fedopt.data.federation import federate
+from fedopt.executors.ray import cluster
+from fedopt.executors.ray.executor import Worker, _without_data, deal
+from fedopt.executors.ray.parcel import pack
+from fedopt.messages import Task
+from fedopt.problem import prepare
+from tests.bridges.processes import free_port
+from tests.support import random_clients
+
+
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=60), st.integers(1, 9))
+def test_shares_cover_the_cohort_and_differ_by_at_most_one_client(sizes, count):
+    work = np.array(sizes)
+    shares = deal(np.arange(len(work)), work, count)
+    loads = [work[share].sum() for share in shares]
+    assert sorted(client for share in shares for client in share) == list(range(len(work)))
+    assert len(shares) <= count and max(loads) <= work.sum() / count + work.max()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_parcel_keeps_every_kind_of_tensor(shared):
+    tensors = [
+        torch.tensor(2**24 + 1),
+        torch.tensor([True, False]),
+        torch.empty(0, 3),
+        torch.randn(4, 3).bfloat16().T,
+        torch.randn(4, 3)[:1, 1],
+        torch.randn(3, dtype=torch.complex64).conj(),
+        torch.eye(2).to_sparse(),
+    ]
+    torch.testing.assert_close(pack(tensors).open(shared), tensors, atol=0, rtol=0)
+
+
+def test_a_parcel_keeps_ties_and_frozen_weights():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    model[0].bias.requires_grad_(False)
+    opened = pack(model).open()
+    assert opened[1].weight is opened[0].weight and opened[0].weight.requires_grad
+    assert not opened[0].bias.requires_grad
+
+
+def test_data_travels_once_and_a_worker_returns_one_sum():
+    clients = random_clients([900, 1000, 1100], shape=(50,))
+    config = resolve({"data": {"name": "python", "clients": clients}, "model": "linear", "stack": False})
+    federation = federate(config.data, config.partition, 0)
+    problem = prepare(config, federation.description)
+    parcel = pack((_without_data(problem), federation))
+    assert len(parcel.pickled) + sum(b.nbytes for b in parcel.buffers) < 1.2 * sum(
+        x.nbytes for x, _ in clients
+    )
+
+    cores = torch.get_num_threads()
+    worker, weights = Worker(*parcel.open(shared=True), "cpu", 1), problem.layout.read(problem.model)
+    singles = [outcome.reply for outcome in worker.train(([0, 1, 2], {}), Task(1, weights))]
+    (summed,) = (outcome.reply for outcome in worker.train(([0, 1, 2], {}), Task(1, weights, summed=True)))
+    assert torch.get_num_threads() == cores and sorted(summed.clients) == [0, 1, 2]
+    expected = sum(reply.examples * reply.tensors["delta"] for reply in singles)
+    torch.testing.assert_close(summed.tensors["delta"], expected, atol=1e-3, rtol=1e-4)
+
+
+def test_a_private_cluster_is_started_quietly_and_leaves_this_process_as_it_was(monkeypatch):
+    seen = {}
+
+    def init(**options):
+        seen.update(options, **os.environ, files=os.listdir(Path.home()))  # noqa: PTH208
+        seen["beyond_loopback"] = cluster.ray_constants.ENABLE_RAY_CLUSTER
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(cluster.ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    before = dict(os.environ), signal.getsignal(signal.SIGTERM)
+    with cluster.connected(None):
+        assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
+    assert seen["RAY_USAGE_STATS_ENABLED"] == seen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert seen["files"] == ["ray_bootstrap_config.yaml"] and not seen["beyond_loopback"]
+    assert (seen["address"], seen["include_dashboard"]) == ("local", False)
+
+
+def test_bad_settings_and_a_cluster_that_is_down_are_named():
+    with pytest.raises(fedopt.RunError, match="cannot join the Ray cluster"):
+        fedopt.simulate(executor={"name": "ray", "address": f"127.0.0.1:{free_port()}"})
+    with pytest.raises(fedopt.SettingsError, match=r"executor\.address.*HOST:PORT"):
+        fedopt.simulate(executor={"name": "ray", "address": "127.0.0.1"})
+    with pytest.raises(fedopt.SettingsError, match=r"executor\.gpus"):
+        fedopt.simulate(executor={"name": "ray", "gpus": 2})
+    with pytest.raises(fedopt.SettingsError, match="Ray assigns devices"):
+        fedopt.simulate(executor="ray", device="cuda:1")
