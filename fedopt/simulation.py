@@ -80,11 +80,14 @@ def run(
             update={"clients_per_round": config.server.cohort_size(len(federation.train))}
         )
         config = config.model_copy(update={"partition": federation.partition, "server": server})
+        if config.privacy:
+            config.privacy.check_partition(config)
         problem = prepare(config, federation.description, federation.train.examples)
         placed = federation.to(problem.device, problem.input_dtype)
         executor = stack.enter_context(closing(config.executor.open(problem, placed)))
-        engine = Engine(problem, executor, placed.test, placed.validation)
-        session = Session(engine, folder, {"examples": len(federation.train.order)})
-        if folder is not None:
+        engine = Engine(problem, executor, placed.test, placed.validation, placed.train.examples)
+        # How much clients hold, and of which classes, comes from their data.
+        session = Session(engine, folder, {} if config.privacy else {"examples": len(federation.train.order)})
+        if folder is not None and not config.privacy:
             write_text(folder.path / PARTITION, json.dumps(holdings(federation)))
         return session.run(callbacks, progress)

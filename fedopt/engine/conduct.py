@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,7 @@ from fedopt.aggregators.base import Aggregate
 from fedopt.engine.door import NOT_FINITE, Door
 from fedopt.errors import DivergedError, RunError
 from fedopt.executors.base import Executor
-from fedopt.messages import Field, Task, Tensors, Updates
+from fedopt.messages import Task, Tensors, Updates
 from fedopt.problem import Problem
 
 log = logging.getLogger(__name__)
@@ -40,15 +39,6 @@ class Collected:
 class Record:
     row: dict[str, Any]  # a line of metrics.jsonl
     clients: dict[str, Any]  # a line of clients.jsonl: who counted, who did not, and their own figures
-
-
-def is_simulated(executor: Executor) -> bool:
-    return getattr(executor, "simulated", executor.can_sum)
-
-
-def size_of(fields: dict[str, Field]) -> int:
-    """The bytes of the tensors in one client's upload."""
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())
 
 
 class Conduct:
@@ -96,9 +86,7 @@ class Conduct:
         """Lines for the start-up summary, by label."""
         config, lines = self.problem.config, {}
         if config.compression:
-            plain = size_of(config.algorithm.fields(self.problem.layout))
-            packed = size_of(self.problem.upload_fields())
-            lines["upload"] = f"{config.compression.name}, {packed:,} bytes in place of {plain:,}"
+            lines["upload"] = f"{config.compression.name}, {self.problem.payload()['up']:,} bytes a client"
         if config.faults:
             lines["faults"] = config.faults.summary
         return lines
@@ -140,9 +128,7 @@ class Conduct:
     def _warn(self, round: int, refused: dict[int, str]) -> None:
         for client, reason in refused.items():
             # A simulated client fails the same way whenever it is sampled; clients.jsonl has every time.
-            if reason != DROPPED_OUT and not (
-                is_simulated(self.executor) and (client, reason) in self._warned
-            ):
+            if reason != DROPPED_OUT and not (self.executor.simulated and (client, reason) in self._warned):
                 self._warned.add((client, reason))
                 log.warning("round %d: client %s is left out: %s", round, self.executor.name(client), reason)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fedopt.data.examples import Examples
-from fedopt.engine.conduct import Conduct, Record, is_simulated, size_of
+from fedopt.engine.conduct import Conduct, Record
 from fedopt.engine.server_model import ServerModel
 from fedopt.errors import DivergedError, SettingsError
 from fedopt.executors.base import Executor
@@ -45,7 +45,7 @@ class Engine:
             raise SettingsError(
                 f"server.quorum: {server.quorum} is more than the {self.cohort_size} clients a round"
             )
-        if problem.config.faults and not is_simulated(executor):
+        if problem.config.faults and not executor.simulated:
             raise SettingsError(
                 "faults: they are for simulations. Remove the section to train with real sites."
             )
@@ -64,7 +64,7 @@ class Engine:
         self._held = {"test": test, "validation": validation}
         self._evaluator = Evaluator(problem)
         # What the wire would carry. An executor that has a wire reports its own count instead.
-        self._upload_bytes = size_of(problem.upload_fields()) if problem.config.compression else 0
+        self._upload_bytes = problem.payload()["up"] if problem.config.compression else 0
 
     @property
     def finished(self) -> bool:

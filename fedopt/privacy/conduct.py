@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fedopt.aggregators.base import Aggregate
-from fedopt.engine.conduct import DROPPED_OUT, Collected, Conduct, Record, is_simulated
+from fedopt.engine.conduct import DROPPED_OUT, Collected, Conduct, Record
 from fedopt.engine.door import Door
 from fedopt.errors import InputError, SettingsError
 from fedopt.executors.base import Executor
@@ -30,10 +30,10 @@ class PrivateConduct(Conduct):
     def __init__(self, problem: Problem, executor: Executor, cohort_size: int, privacy: Privacy) -> None:
         super().__init__(problem, executor, cohort_size)
         self._privacy, self._rate = privacy, cohort_size / executor.population
-        self.secret = privacy.secret or not is_simulated(executor)
+        self.secret = privacy.secret or not executor.simulated
         self.tests_locally = privacy.diagnostics
         # A simulation's executor keeps what its clients remember, which comes from their data.
-        self.checkpoints_executor = not (self.secret and is_simulated(executor))
+        self.checkpoints_executor = not (self.secret and executor.simulated)
         self._check()
         self._randomness: Randomness = Secret() if self.secret else Seeded(problem.config.seed)
         self._ledger: Ledger | None = None
@@ -79,10 +79,15 @@ class PrivateConduct(Conduct):
     def summary(self) -> dict[str, str]:
         privacy, rounds = self._privacy, self.problem.config.rounds
         source = "secret" if self.secret else "from the seed (privacy.secret=true for a model to publish)"
-        return super().summary() | {
+        withheld = (
+            {} if privacy.diagnostics else {"hidden": "training loss and figures on clients' test data"}
+        )
+        return {
+            **super().summary(),
             "privacy": f"epsilon {self.accountant.epsilon(rounds):.3g} at delta {privacy.delta:g}; "
             f"clip {privacy.clip:g}{', adaptive' if privacy.clip_quantile else ''}; "
-            f"noise multiplier {self.accountant.noise_multiplier:.3g}, {source}"
+            f"noise multiplier {self.accountant.noise_multiplier:.3g}, {source}",
+            **withheld,
         }
 
     def attach(self, folder: Path) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field, PositiveFloat, model_validator
 
 from fedopt.aggregators.mean import Mean, PlainMean
+from fedopt.data.partition import Natural
 from fedopt.data.sites import SiteSource
 from fedopt.errors import SettingsError
 from fedopt.parts import Settings
@@ -48,4 +49,12 @@ class Privacy(Settings):
                 "categories, means and spreads), which goes to every site and into the run folder. "
                 "Declare it (for a table: each column under data.features, and data.classes), or set "
                 "privacy.public_schema=true if it is no secret."
+            )
+
+    def check_partition(self, config: Config) -> None:
+        """Once a simulation has chosen its partition."""
+        if config.data.validation and isinstance(config.partition, Natural) and not self.diagnostics:
+            raise SettingsError(
+                "data.validation: here it would be taken from the clients' own examples, and privacy does "
+                "not cover figures on them. Remove it, or set privacy.diagnostics=true for an experiment."
             )

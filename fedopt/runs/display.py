@@ -28,6 +28,7 @@ def summary(engine: Engine) -> str:
         "method": f"{config.algorithm.name}, {config.rounds} rounds of {engine.cohort_size:,} clients",
         "client": f"{_brief(client.optimizer)}, {length}, batch {client.batch_size}",
         "server": f"{_brief(config.server.aggregator)}, then {_brief(config.server.optimizer)}",
+        **engine.conduct.summary(),
         "path": engine.executor.summary,
     }
     return "\n".join(f"{label:8}{text}" for label, text in lines.items())
