@@ -16,11 +16,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedopt.report import style
-from fedopt.report.sources import client_rows, holdings_of
+from fedopt.report.sources import client_rows, holdings_of, settings_of
 from fedopt.report.view import View
 from fedopt.sweeps.records import Trial
 
 MOST_CLIENTS, MOST_COLUMNS, MOST_DOTS = 100, 200, 200
+MEANS = ("mean", "plain-mean")
 _AS_CELLS: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
 SHARE_TICKS = {
     1 / 8: "1/8",
@@ -97,9 +98,12 @@ def spread_charts(view: View) -> Iterator[style.Chart]:
 
 
 def weight_charts(view: View) -> Iterator[style.Chart]:
-    # Variant by variant, so that a large study shows the first one under every condition.
     cells = (view.cell(variant, condition) for variant in view.variants for condition in view.conditions)
-    logs = ((trials[0], client_rows(trials[0], "weights")) for trials in cells if trials)
+    firsts = [trials[0] for trials in cells if trials]
+    if len(firsts) > style.MOST_PANELS:
+        # The weights of a mean only repeat the partition.
+        firsts = [trial for trial in firsts if not _takes_a_mean(trial)] or firsts
+    logs = ((trial, client_rows(trial, "weights")) for trial in firsts)
     weighted = ((_title(view, trial), relative_weights(rows)) for trial, rows in logs if rows)
     shown = dict(itertools.islice(weighted, style.MOST_PANELS))
     if not shown:
@@ -141,6 +145,10 @@ def relative_weights(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], int,
                 sums[places[name], column] += weight * len(row["clients"])
                 counts[places[name], column] += 1
     return names, rounds, sums / np.where(counts, counts, np.nan)
+
+
+def _takes_a_mean(trial: Trial) -> bool:
+    return settings_of(trial.folder).get("server", {}).get("aggregator", {}).get("name") in MEANS
 
 
 def _client_scores(view: View, trials: Sequence[Trial]) -> np.ndarray:

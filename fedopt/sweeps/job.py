@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,13 +19,11 @@ from fedopt.runs.files import write_text
 from fedopt.runs.folder import METRICS, read_rows
 from fedopt.simulation import run
 from fedopt.sweeps import scores
+from fedopt.sweeps.identity import Identities
 from fedopt.sweeps.records import FORMAT, OUTCOME, Outcome
 from fedopt.trackers.base import Callback
 
 log = logging.getLogger(__name__)
-
-# Where a run happens and who watches it do not make it another run.
-INCIDENTAL = ("device", "stack", "executor", "checkpoint_seconds", "trackers", "deployment")
 
 
 @dataclass(frozen=True)
@@ -44,64 +40,32 @@ class _TargetReached(Exception):
     pass
 
 
-def folder_name(config: Config, stop: object = None) -> str:
-    """The same for the same resolved settings and the same content of the files that they name."""
-    settings = {key: value for key, value in config.dump().items() if key not in INCIDENTAL}
-    text = json.dumps([sorted(_leaves(settings)), stop])
-    return f"seed{config.seed}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-
-
-def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Unset keys are left out, so that a release that adds an option does not repeat finished runs."""
-    if isinstance(value, Mapping | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, (*path, str(key)))
-    elif isinstance(value, str) and (".py:" in value or path[-1].endswith("path") or path[0] == "plugins"):
-        file, _, name = value.partition(".py:")
-        yield path, name + fingerprint(f"{file}.py" if name else value)
-    elif value is not None:
-        yield path, repr(value)
-
-
-@functools.cache
-def fingerprint(name: str) -> str:
-    """The content of a file or of a folder's own files; of deeper ones, such as images, names and sizes."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    if not path.is_dir():
-        return name
-    files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
-    marks = [fingerprint(str(file)) if file.parent == path else file.stat().st_size for file in files]
-    names = [file.relative_to(path).as_posix() for file in files]
-    return hashlib.sha256(json.dumps([names, marks]).encode()).hexdigest()
-
-
 class Shelf:
     """Keeps the data that neighbouring runs share. Forked workers inherit what is on it."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.identities = Identities()
         self._corpus: tuple[str, Corpus] | None = None
         self._federation: tuple[str, Federation] | None = None
 
     def federation(self, config: Config) -> Federation:
         source, seed = config.data, config.seed
         if self._federation is None or self._federation[0] != data_key(config):
-            self._federation, key = None, repr((source, seed if source.seeded else None))
+            self._federation = None
+            key = self.identities.of(data=source, seed=seed if source.seeded else None)
             if self._corpus is None or self._corpus[0] != key:
-                self.clear()
+                self._corpus = None  # first, so that two are never in memory at once
                 self._corpus = key, source.load(seed)
             self._federation = data_key(config), federate(source, config.partition, seed, self._corpus[1])
         return self._federation[1]
 
-    def clear(self) -> None:
-        self._corpus = self._federation = None
-
 
 def data_key(config: Config) -> str:
     """The same for runs that can share a federation."""
-    return repr((config.data, config.partition, config.seed))
+    return shelf.identities.of(data=config.data, partition=config.partition, seed=config.seed)
 
 
 shelf = Shelf()

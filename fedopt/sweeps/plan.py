@@ -12,7 +12,7 @@ from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.errors import InputError, SettingsError
 from fedopt.sweeps import scores
-from fedopt.sweeps.job import Job, data_key, folder_name, shelf
+from fedopt.sweeps.job import Job, data_key, shelf
 from fedopt.sweeps.records import RUNS, Trial, read_history, read_outcome
 from fedopt.sweeps.study import Cell, Changes, Study
 
@@ -56,7 +56,7 @@ class Plan:
                 if read_outcome(trial.folder).final:
                     continue
                 with _about(cell):
-                    if (key := repr((config.data, config.partition))) not in seen:
+                    if (key := shelf.identities.of(data=config.data, partition=config.partition)) not in seen:
                         seen[key] = bool(shelf.federation(config).validation)
                     if len(cell.candidates) > 1 and not seen[key]:
                         raise SettingsError("data.validation: `tune` needs validation data to choose on")
@@ -89,7 +89,8 @@ class Plan:
         with _about(cell):
             config = resolve(settings)
         stop_at = cell.target if study.stop_at_target else None
-        folder = self._out / RUNS / folder_name(config, None if stop_at is None else [study.metric, stop_at])
+        identity = shelf.identities.of_run(config, None if stop_at is None else [study.metric, stop_at])
+        folder = self._out / RUNS / f"seed{seed}-{identity}"
         self.jobs[folder], self.configs[folder] = Job(settings, folder, study.metric, stop_at), config
         return Trial(
             cell.variant, cell.condition, tuned, seed, cell.target, folder, len(cell.candidates) == 1

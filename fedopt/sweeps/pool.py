@@ -43,16 +43,20 @@ class Pool:
         self._workers: dict[Connection, tuple[int, Any]] = {}
 
     def play_runs(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
-        waiting = deque(jobs)
-        running: dict[Any, Job] = {}
+        # A fork inherits the jobs, so that data and models from Python need not be sent.
+        waiting = deque(range(len(jobs)))
+        running: dict[Any, int] = {}
         while waiting or running:
             while waiting and len(running) < self.size:
-                line = next((line for line in self._workers if line not in running), None) or self._start()
+                line = next((line for line in self._workers if line not in running), None) or self._start(
+                    jobs
+                )
                 running[line] = waiting.popleft()
                 line.send(running[line])
             for ready in wait(list(running)):
-                job = running.pop(ready)
+                job = jobs[running.pop(ready)]
                 yield job, self._receive(ready, job)
+        self.close()
 
     def close(self) -> None:
         """Runs that are under way save a checkpoint first."""
@@ -65,11 +69,11 @@ class Pool:
             for line in list(self._workers):
                 self._bury(line)
 
-    def _start(self) -> Connection:
+    def _start(self, jobs: Sequence[Job]) -> Connection:
         slot = min(set(range(self.size)) - {slot for slot, _ in self._workers.values()})
         ours, theirs = self._context.Pipe()
         gpu = slot % self._gpus if self._gpus else None
-        process = self._context.Process(target=_serve, args=(theirs, self._threads, gpu))
+        process = self._context.Process(target=_serve, args=(theirs, jobs, self._threads, gpu))
         # OpenMP hangs in the fork of a thread that has used it, so a fresh thread forks.
         starter = threading.Thread(target=process.start)
         starter.start()
@@ -94,7 +98,7 @@ class Pool:
         return process.exitcode
 
 
-def _serve(line: Connection, threads: int, gpu: int | None) -> None:
+def _serve(line: Connection, jobs: Sequence[Job], threads: int, gpu: int | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes Ctrl-C on, once
     signal.signal(signal.SIGTERM, _stop)
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -103,7 +107,7 @@ def _serve(line: Connection, threads: int, gpu: int | None) -> None:
         torch.cuda.set_device(gpu)
     try:
         while True:
-            line.send(play(line.recv()))
+            line.send(play(jobs[line.recv()]))
     except (KeyboardInterrupt, EOFError, ConnectionError):
         os._exit(0)  # the exit handlers that a fork inherits are not ours to run
 

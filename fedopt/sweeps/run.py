@@ -16,7 +16,7 @@ from fedopt.config.resolve import validate
 from fedopt.errors import InputError, SettingsError
 from fedopt.problem import choose_device
 from fedopt.runs.display import headline
-from fedopt.sweeps.job import fingerprint, shelf
+from fedopt.sweeps.job import shelf
 from fedopt.sweeps.plan import Plan
 from fedopt.sweeps.pool import PlaysRuns, Pool
 from fedopt.sweeps.records import INDEX, RUNS, read_history, read_stored
@@ -48,10 +48,9 @@ def sweep(
     if study is not None:
         keys, home = {"title": study_name(Path(study)), **read_file(Path(study)), **keys}, Path(study).parent
     checked = validate(Study, keys)
-    fingerprint.cache_clear()
-    plan = Plan(checked, checked.base_settings(home), flatten(overrides or {}), folder)
     with ExitStack() as stack:
         stack.callback(shelf.clear)
+        plan = Plan(checked, checked.base_settings(home), flatten(overrides or {}), folder)
         plan.check_data()
         stack.enter_context(_claimed(folder))
         configs = plan.configs.values()

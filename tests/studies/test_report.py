@@ -1,0 +1,146 @@
+import base64
+import json
+import os
+import re
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+import fedopt
+from fedopt.errors import InputError
+from fedopt.report import clients, curves, sources, tables
+from fedopt.report.page import write_report
+from fedopt.report.view import View
+from fedopt.sweeps.records import Outcome, Trial
+from fedopt.sweeps.results import Results
+from fedopt.sweeps.study import Scoring
+from tests.studies.conftest import QUICK
+from tests.support import fedopt_command
+
+ODD = r"_<script>x</script> $\frac$ & 5% | 医院"
+
+
+def trial(variant, accuracies, status="done", seed=0):
+    made = Trial(variant, {}, {}, seed, 0.5, None)
+    made.history = [
+        {"round": number, "seconds": 2.0 + seed, "test_accuracy": value}
+        for number, value in enumerate(accuracies, 1)
+    ]
+    made.outcome = Outcome(status)
+    return made
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """A whole study through the command line."""
+    folder = tmp_path_factory.mktemp("report")
+    base = QUICK | {"partition": {"name": "dirichlet", "clients": 4, "local_test": 0.2}}
+    variants = {ODD: {"algorithm": "ida"}, "wild": {"model": "mlp", "client.optimizer.lr": 1e30}}
+    text = yaml.safe_dump({"title": ODD, "base": base, "variants": variants, "target": 0.2})
+    (folder / "odd.yaml").write_text(text)
+    done = fedopt_command("sweep", "odd.yaml", "seeds=2", "rounds=4", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    assert "| wild | diverged |" in done.stdout
+    return folder / "runs/odd"
+
+
+def test_the_page_holds_every_figure_and_needs_no_other_file(study):
+    page = (study / "report.html").read_text()
+    names = ["rounds", "seconds", "bytes", "train-loss", "partition", "clients", "weights"]
+    assert re.findall(r'<img [^>]*title="([^"]+)"', page) == names
+    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)"', page))
+    assert "<script" not in page and "&lt;script&gt;" in page
+    files = {f"{name}.{kind}" for name in names for kind in ("pdf", "png", "svg")}
+    assert files | {"scores.md", "scores.tex"} <= {file.name for file in (study / "report").iterdir()}
+    figure = ElementTree.fromstring(base64.b64decode(re.findall(r'base64,([^"]+)', page)[0]))
+    assert ODD in [element.text for element in figure.iter()]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
+def test_a_browser_shows_names_as_text(study, tmp_path):
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    command = ["chromium", f"--user-data-dir={tmp_path}", *(f"--{flag}" for flag in flags.split())]
+    shown = subprocess.run([*command, (study / "report.html").as_uri()], capture_output=True, timeout=90)
+    dom = shown.stdout.decode()
+    assert r"<h1>_&lt;script&gt;x&lt;/script&gt; $\frac$ &amp; 5% | 医院</h1>" in dom
+    assert dom.count("<img ") == 7 and "<script" not in dom
+
+
+def test_tables_say_when_seeds_diverged_or_missed_the_target():
+    trials = [
+        *(trial("steady", [0.1, 0.6, 0.7]), trial("steady", [0.5, 0.6, 0.8], seed=1)),
+        *(trial("lucky", [0.9, 0.9, 0.9]), trial("lucky", [0.1], "diverged", seed=1)),
+        *(trial("slow", [0.1, 0.2, 0.3]), trial("slow", [0.1, 0.2, 0.3], seed=1)),
+    ]
+    scores, rounds = tables.headline_tables(View(Results("", Scoring(), trials, None)))
+    assert [(row[1].text, row[1].best) for row in scores.rows] == [
+        ("75.00 ± 7.07", True),
+        ("90.00 (1 of 2 diverged)", False),
+        ("30.00 ± 0.00", False),
+    ]
+    assert [(row[1].text, row[1].best) for row in rounds.rows] == [
+        ("2 ± 1", True),
+        ("1 (1 of 2 seeds)", False),
+        ("> 3", False),
+    ]
+    assert r"steady & \textbf{75.00 $\pm$ 7.07} \\" in scores.latex()
+
+
+def test_a_band_covers_the_rounds_that_every_seed_measured():
+    trials = [trial("a", [0.2, None, 0.4, 0.9]), trial("a", [0.4, None, 0.8], seed=1)]
+    seconds, mean, deviation = curves.band(trials, curves.SECONDS, "test_accuracy")
+    np.testing.assert_allclose([seconds, mean, deviation], [[2.5, 7.5], [0.3, 0.6], [0.02**0.5, 0.08**0.5]])
+
+
+def test_weights_are_relative_to_an_equal_share_of_their_round():
+    rows = [
+        {"round": 1, "clients": ["10", "9"], "weights": [0.75, 0.25]},
+        {"round": 2, "clients": ["9"], "weights": [1.0]},
+    ]
+    names, rounds, shares = clients.relative_weights(rows)
+    assert (names, rounds) == (["9", "10"], 2)
+    np.testing.assert_equal(shares, [[0.5, 1], [1.5, np.nan]])
+
+
+@given(st.text("a _*`[]()<>|&\\#$%{}~^!:/", min_size=1).map(lambda text: " ".join(text.split())))
+def test_names_stay_text_in_markdown_and_latex(name):
+    table = tables.Table("t", "Caption", ["", "x"], [[tables.Entry(name), tables.Entry("1")]])
+    cell = [t for t in MarkdownIt("js-default").parse(table.markdown()) if t.type == "inline"][-2]
+    assert {child.type for child in cell.children} <= {"text"}
+    assert "".join(child.content for child in cell.children) == name
+    row = table.latex().split("\\midrule\n")[1].split(" & 1")[0]
+    assert not re.search(r"[\\&%$#_{}~^]", re.sub(r"\\[a-z]+\{\}|\\[&%$#_{}]|\{[*\[]\}", "", row))
+
+
+def test_single_runs_that_differ_only_in_their_seed_are_one_variant(tmp_path):
+    for name, settings in {"a": {}, "b": {"seed": 1}, "c": {"algorithm": "ida"}}.items():
+        fedopt.simulate(**QUICK | settings, out=tmp_path / name)
+    (results,) = sources.gather([tmp_path], {}, None)
+    assert [(own.variant, own.outcome.status) for own in results.trials] == [(n, "done") for n in "aac"]
+    # 3 clients, each way, 650 float32 parameters.
+    assert sources.traffic(results.trials[0]).tolist() == [3 * 2 * 650 * 4] * 3
+
+
+def test_a_run_that_is_under_way_or_keeps_figures_back_has_a_report(tmp_path):
+    fedopt.simulate(**QUICK, out=tmp_path)
+    row = {"round": 1, "seconds": None, "clients": None, "train_loss": None, "test_loss": 1.5}
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(row) + '\n{"round": 2, "sec')
+    assert "1.5 (after 1 rounds)" in write_report(tmp_path, formats=[]).read_text()
+
+
+def test_wrong_folders_and_foreign_pages_are_refused(study, tmp_path):
+    with pytest.raises(InputError, match="holds no run"):
+        write_report(tmp_path)
+    (tmp_path / "mine.html").write_text("mine")
+    with pytest.raises(InputError, match="not a report"):
+        write_report(study, out=tmp_path / "mine.html")
+    with pytest.raises(InputError, match="Did you mean 'accuracy'"):
+        write_report(study, metric="acuracy")
