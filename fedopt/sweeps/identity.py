@@ -22,7 +22,7 @@ INCIDENTAL = ("device", "stack", "executor", "checkpoint_seconds", "trackers", "
 
 
 class Identities:
-    """Digests of settings, with the content of the files and Python objects that they name, each read once."""
+    """Digests of settings and of the files and Python objects that they name, each read once."""
 
     def __init__(self) -> None:
         self._files: dict[str, str] = {}

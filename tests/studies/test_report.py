@@ -37,6 +37,9 @@ def trial(variant, accuracies, status="done", seed=0):
     return made
 
 
+pytestmark = pytest.mark.xdist_group("report")
+
+
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     """A whole study through the command line."""

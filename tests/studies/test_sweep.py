@@ -121,7 +121,7 @@ def test_a_worker_that_dies_fails_only_its_own_run_which_is_tried_again(run_stud
 
 
 def test_bad_input_is_refused_before_anything_is_written(run_study, tmp_path):
-    with pytest.raises(SettingsError, match="partition.clients"):
+    with pytest.raises(SettingsError, match=r"partition\.clients"):
         run_study(grid={"partition.clients": [2, 100_000]})
     with pytest.raises(SettingsError, match="needs validation data"):
         run_study({"data": {"validation": 0}}, tune={"client.optimizer.lr": [0.1, 1]})
