@@ -2,12 +2,15 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
+from fedopt.data.inputs import Inputs
+from fedopt.data.picture_source import picture_inputs
 from fedopt.data.source import Corpus, Source
 
 
@@ -27,3 +30,6 @@ class Digits(Source, name="digits"):
         train, test = (TensorExamples(Sample(images[rows], labels[rows])) for rows in (~held, held))
         description = Description(input_shape=(1, 8, 8), classes=tuple("0123456789"), outputs=10)
         return Corpus(train, test, description, labels[~held].numpy())
+
+    def read_inputs(self, given: Any, description: Description) -> Inputs:
+        return picture_inputs(given, description)

@@ -1,29 +1,215 @@
 """Data passed in from Python."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from pydantic import Field
 
-from fedopt.data.description import Description
-from fedopt.data.examples import Sample, TensorExamples
+from fedopt.data.arrays import as_tensors, common_length, unpack
+from fedopt.data.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
+from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
+from fedopt.data.joined import concatenate, form, join
+from fedopt.data.outline import Task, describe_targets
+from fedopt.data.population import Numbered
+from fedopt.data.records import Records, outline_of, read_targets
 from fedopt.data.source import Corpus, Source
+from fedopt.errors import InputError, SettingsError
+
+if TYPE_CHECKING:
+    from fedopt.losses.base import Loss
+
+TASKS: dict[str, Task] = {
+    "squared": "regression",
+    "huber": "regression",
+    "cross-entropy": "classification",
+    "logistic": "classification",
+    "hinge": "classification",
+}
 
 
-class Given(Source, name="python"):
-    """The `clients=` and `test=` of `fedopt.simulate`."""
+class Labelled(Source):
+    """A source whose targets may be classes or numbers."""
 
-    clients: Any = Field(exclude=True)
+    task: Task = "auto"  # auto: as the loss says; without one, integers and text are classes
+
+    def suited_to(self, loss: Loss | None) -> Source:
+        if self.task != "auto" or loss is None:
+            return self
+        return self.model_copy(update={"task": TASKS.get(loss.name, "raw")})
+
+
+class Given(Labelled, name="python"):
+    """The `clients=` or `data=`, and `test=`, of `fedopt.simulate`."""
+
+    clients: Any = Field(default=None, exclude=True)
+    pooled: Any = Field(default=None, exclude=True)
     test: Any = Field(default=None, exclude=True)
 
+    seeded = False
+
     def load(self, seed: int) -> Corpus:
-        x, y = (torch.cat([torch.as_tensor(client[part]) for client in self.clients]) for part in (0, 1))
-        test = self.test and TensorExamples(Sample(*map(torch.as_tensor, self.test)))
-        classes = () if y.is_floating_point() else tuple(map(str, range(int(y.max()) + 1)))
-        description = Description(
-            input_shape=x.shape[1:], classes=classes, outputs=len(classes) or y[0].numel()
+        names, parties = self._parties()
+        columns = _first_columns(parties.values())
+        held = [self._open(given, party, columns) for party, given in parties.items()]
+        train = self._records({party: each for party, each in zip(parties, held, strict=True) if len(each)})
+        if not train:
+            raise InputError("no client has any training examples")
+        test = [] if self.test is None else self._records({"test": self._open_test(columns)})
+        description = describe_targets({records.party: records.outline for records in train + test})
+        _check_inputs(train + test)
+        parts, labels = zip(*(records.encode(description) for records in train), strict=True)
+        return Corpus(
+            join(parts),
+            test[0].encode(description)[0] if test else None,
+            description,
+            None if any(each is None for each in labels) else np.concatenate(labels),
+            None if names is None else np.repeat(np.arange(len(held)), [len(each) for each in held]),
+            names,
         )
-        owners = np.repeat(np.arange(len(self.clients)), [len(client[1]) for client in self.clients])
-        names = [str(client) for client in range(len(self.clients))]
-        return Corpus(TensorExamples(Sample(x, y)), test, description, None, owners, names)
+
+    def _parties(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
+        if self.clients is None and self.pooled is None:
+            raise SettingsError(
+                "data: `python` stands for data that was passed in Python, which a config file cannot hold. "
+                "Pass it again as `clients=` or `data=`, or name files, as in data=npz data.path=FILE."
+            )
+        if self.clients is None:
+            return None, {"data": self.pooled}
+        if isinstance(self.clients, Mapping):
+            names: Sequence[str] = list(map(str, self.clients))
+            clients = list(self.clients.values())
+        elif isinstance(self.clients, Iterable) and not hasattr(self.clients, "ndim"):
+            clients = list(self.clients)
+            names = Numbered(len(clients))
+        else:
+            clients = []
+        if not clients or (self.task != "raw" and hasattr(clients[0], "ndim")):
+            raise SettingsError(
+                "clients: expected a list with an (inputs, targets) pair or a Dataset for each client. "
+                "To have one data set split, pass it as `data=`, with `partition=`."
+            )
+        return names, {f"client {name}": client for name, client in zip(names, clients, strict=True)}
+
+    def _open_test(self, columns: list[Any] | None) -> Arrays | DatasetExamples:
+        if not len(test := self._open(self.test, "test", columns)):
+            raise InputError("test: it has no examples")
+        return test
+
+    def _open(self, given: Any, party: str, columns: list[Any] | None) -> Arrays | DatasetExamples:
+        if isinstance(given, list | tuple) and not given:
+            return DatasetExamples.of(given, party)
+        if not is_dataset(given):
+            inputs, targets, weights = unpack(given, party)
+            return Arrays(Sample(_aligned(inputs, columns, party), targets, weights), self.task, party)
+        lazy = DatasetExamples.of(given, party)
+        if (tensors := lazy.tensors()) is not None:
+            return Arrays(tensors, self.task, party)
+        if len(lazy) and lazy.read(np.zeros(1, np.int64)).targets is None:
+            _require_own_loss(self.task, party)
+        return lazy
+
+    def _records(self, held: Mapping[str, Arrays | DatasetExamples]) -> list[Records]:
+        arrays = [each for each in held.values() if isinstance(each, Arrays)]
+        if len(arrays) == len(held) > 1 and all(each.form == arrays[0].form for each in arrays):
+            # One outline for all, which matters with many thousands of clients.
+            return [arrays[0].pooled_with(arrays[1:]).records(self.task)]
+        return [each.records(self.task) for each in held.values()]
+
+
+class Arrays:
+    """One party's examples in memory."""
+
+    def __init__(self, given: Sample, task: Task, party: str) -> None:
+        inputs, targets, weights = as_tensors(given.inputs, party), given.targets, given.weights
+        if isinstance(inputs, torch.Tensor) and inputs.ndim == 1 and task != "raw":
+            inputs = inputs.unsqueeze(1) if inputs.is_floating_point() else inputs
+        self.party, self.targets, self._size = party, None, common_length(inputs, party)
+        if targets is None:
+            _require_own_loss(task, party)
+            targets = torch.zeros(self._size)
+        if isinstance(targets, Mapping) or (isinstance(targets, tuple) and np.ndim(targets[0])):
+            if task != "raw":
+                raise InputError(f"{party}: several targets need your own loss function, as `loss=`")
+            targets = as_tensors(targets, party)
+        elif self._size or len(targets):
+            self.targets, targets = read_targets(targets, task, party), None
+            common_length(inputs, party, len(self.targets))
+        else:
+            targets = None
+        if weights is not None:
+            weights = as_tensors(weights, party)
+            if not (weights.is_floating_point() and weights.ndim == 1 and (weights >= 0).all()):
+                raise InputError(
+                    f"{party}: a third item is a weight for each example, as floats from 0. "
+                    "Several inputs go in a tuple or dict of their own: ((a, b), targets)."
+                )
+        self.sample = Sample(inputs, targets, weights)
+        common_length(self.sample, party)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def form(self) -> Any:
+        return form(self.sample), None if self.targets is None else (
+            self.targets.dtype.kind,
+            self.targets.shape[1:],
+        )
+
+    def pooled_with(self, others: Sequence[Arrays]) -> Arrays:
+        self.sample = concatenate([self.sample, *(each.sample for each in others)])
+        if self.targets is not None:
+            self.targets = np.concatenate([self.targets, *(each.targets for each in others)])  # type: ignore[arg-type]
+        self.party, self._size = "the clients' data", self._size + sum(map(len, others))
+        return self
+
+    def records(self, task: Task) -> Records:
+        targets = self.targets
+        outline = outline_of(targets, task, self.party, self.sample.inputs)
+        records = Records(self.party, TensorExamples(self.sample), outline, targets)
+        if task != "raw" and outline.labels and outline.target_shape:
+            labels = torch.from_numpy(targets)
+            if repeats_tokens(self.sample.inputs, labels):
+                return replace(records, targets=shifted(labels).numpy())
+        return records
+
+
+def _require_own_loss(task: Task, party: str) -> None:
+    if task != "raw":
+        raise InputError(
+            f"{party} has no targets. Give (inputs, targets), or a dict with `labels`; "
+            "only one-class and your own loss do without."
+        )
+
+
+def _first_columns(parties: Iterable[Any]) -> list[Any] | None:
+    frames = (given[0] for given in parties if isinstance(given, tuple | list) and given)
+    return next((list(frame.columns) for frame in frames if hasattr(frame, "columns")), None)
+
+
+def _aligned(inputs: Any, columns: list[Any] | None, party: str) -> Any:
+    """A DataFrame's columns in the order of the first client's."""
+    if columns is None or not hasattr(inputs, "columns") or list(inputs.columns) == columns:
+        return inputs
+    if odd := set(inputs.columns) ^ set(columns):
+        raise InputError(f"{party}: its columns differ from the first client's in {sorted(map(str, odd))}")
+    return inputs[columns]
+
+
+def _check_inputs(every: Sequence[Records]) -> None:
+    """Parties may differ in an input's length, but not in how many inputs there are or in their axes."""
+
+    def axes(examples: Examples) -> list[int]:
+        return sorted(t.ndim - 1 for t in tensors_in(examples.take(torch.zeros(1, dtype=torch.int64)).inputs))
+
+    expected = axes(every[0].examples)
+    for records in every[1:]:
+        if (found := axes(records.examples)) != expected:
+            raise InputError(
+                f"{records.party}: the inputs of an example have {found} axes, but {expected} in {every[0].party}"
+            )

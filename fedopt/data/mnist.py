@@ -5,13 +5,15 @@ import math
 import struct
 import zlib
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from fedopt.data.description import Description
 from fedopt.data.examples import PixelExamples
+from fedopt.data.inputs import Inputs
+from fedopt.data.picture_source import picture_inputs
 from fedopt.data.source import Corpus, Source
 from fedopt.errors import InputError, describe
 
@@ -45,6 +47,9 @@ class IdxSource(Source):
         shape = (1, *images.shape[1:])
         description = Description(input_shape=shape, classes=self.classes, outputs=len(self.classes))
         return Corpus(train, test, description, labels.astype(np.int64))
+
+    def read_inputs(self, given: Any, description: Description) -> Inputs:
+        return picture_inputs(given, description)
 
     def _files(self) -> list[Path]:
         if self.path is not None:

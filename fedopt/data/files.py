@@ -1,0 +1,206 @@
+"""What sources of images, arrays and Hugging Face data share: sites, held-out examples, one description."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field, ValidationError, field_validator
+
+from fedopt import seeds
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples
+from fedopt.data.given import Labelled
+from fedopt.data.holdout import split_local_test
+from fedopt.data.joined import join
+from fedopt.data.outline import Outline, describe_targets
+from fedopt.data.population import Population
+from fedopt.data.records import Records
+from fedopt.data.sites import Site, SiteSource, Summary
+from fedopt.data.source import Corpus
+from fedopt.errors import InputError, SettingsError
+
+DEFAULT_TEST_FRACTION = 0.2
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one file or folder holds."""
+
+    train: Records
+    test: Records | None = None
+    owners: np.ndarray | None = None  # the id of each training example's client
+
+
+@dataclass(frozen=True)
+class _Share:
+    train: Examples
+    labels: np.ndarray | None
+    test: Examples | None
+
+
+class FileSource(Labelled, SiteSource):
+    path: Path | None = None  # not needed where sites bring their own data
+    test_path: Path | None = None  # test data that the server holds
+    test_fraction: float | None = Field(default=None, ge=0, lt=1)  # None: 0.2 unless there is test data
+    classes: tuple[str, ...] | None = None  # the labels' names, in order; by default all that occur
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _distinct_names(cls, given: Any) -> Any:
+        if not isinstance(given, list | tuple):
+            return given
+        if len(set(map(str, given))) != len(given) or not given:
+            raise ValueError("name each class once")
+        return list(map(str, given))
+
+    def read(self, path: Path) -> Holding:
+        """One site's data, or the test data."""
+        raise NotImplementedError
+
+    def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
+        """The data of a simulation, pooled or by site, and any test data that lies beside the sites."""
+        raise NotImplementedError
+
+    def encode(self, records: Records, description: Description) -> tuple[Examples, np.ndarray | None]:
+        if description.input_shape and records.outline.input_shape != description.input_shape:
+            raise InputError(
+                f"{records.party}: an example has the shape {list(records.outline.input_shape)}, "
+                f"and the run's have {list(description.input_shape)}"
+            )
+        return records.encode(description)
+
+    def deliver(self, train: Examples, tests: list[Examples | None], description: Description) -> list[Any]:
+        """The last step for one process's training and test examples, such as caching them."""
+        return [train, *tests]
+
+    def describe(self, outlines: Mapping[str, Outline]) -> Description:
+        first, expected = next(iter(outlines.items()))
+        for site, outline in outlines.items():
+            if outline.input_shape != expected.input_shape:
+                raise InputError(
+                    f"{site}: an example has the shape {list(outline.input_shape)}, "
+                    f"but {list(expected.input_shape)} at {first}"
+                )
+        return describe_targets(outlines, self.classes)
+
+    def required_path(self) -> Path:
+        if self.path is None:
+            raise SettingsError(f"data.path: is required to simulate on {self.name}")
+        return existing(self.path)
+
+    def load(self, seed: int) -> Corpus:
+        found, test = self.read_all()
+        if self.test_path is not None:
+            test = self._read_test(self.test_path)
+        if isinstance(found, Holding):
+            return self._load_pooled(found, test or found.test, seed)
+        sites = dict(sorted(found.items()))
+        description = self.describe({name: holding.train.outline for name, holding in sites.items()})
+        shares = [self._share(h, description, name, seed, test is not None) for name, h in sites.items()]
+        held = [share.test for share in shares if share.test is not None]
+        train, local, server = self.deliver(
+            join([share.train for share in shares], alike=True),
+            [join(held, alike=True) if held else None, self._encoded(test, description)],
+            description,
+        )
+        names, numbers = list(sites), np.arange(len(sites))
+        owners = np.repeat(numbers, [len(share.train) for share in shares])
+        if local is not None:
+            testers = np.repeat(numbers, [len(share.test or ()) for share in shares])
+            local = Population.by_owner(local, testers, len(names), names)
+        labels = [share.labels for share in shares if share.labels is not None]
+        return Corpus(
+            train, server, description, np.concatenate(labels) if labels else None, owners, names, local
+        )
+
+    def open_site(self, path: Path, name: str, seed: int) -> Site:
+        return _FileSite(self, self.read(existing(path)), name, seed)
+
+    def check_summary(self, site: str, summary: Summary) -> None:
+        self.describe({site: _outline(site, summary)})
+
+    def agree(self, summaries: Mapping[str, Summary]) -> Description:
+        return self.describe({site: _outline(site, summaries[site]) for site in sorted(summaries)})
+
+    def server_test(self, description: Description) -> Examples | None:
+        if self.test_path is None:
+            return None
+        test = self.encode(self._read_test(self.test_path), description)[0]
+        return self.deliver(test.select(np.arange(0)), [test], description)[1]
+
+    def _read_test(self, path: Path) -> Records:
+        holding = self.read(existing(path))
+        return holding.test or holding.train
+
+    def _encoded(self, records: Records | None, description: Description) -> Examples | None:
+        return None if records is None else self.encode(records, description)[0]
+
+    def _load_pooled(self, holding: Holding, test: Records | None, seed: int) -> Corpus:
+        description = self.describe({holding.train.party: holding.train.outline})
+        if holding.owners is None:
+            share = self._share(Holding(holding.train, test), description, "", seed, False)
+            train, server = self.deliver(share.train, [share.test], description)
+            return Corpus(train, server, description, share.labels)
+        ids, owners = np.unique(holding.owners, return_inverse=True)
+        names = [str(each) for each in ids.tolist()]
+        examples, labels = self.encode(holding.train, description)
+        whole = Population.by_owner(examples, owners, len(names), names)
+        kept, held = split_local_test(whole, self._fraction(test is not None), labels, seed)
+        tests = [examples.select(held.order) if len(held.order) else None, self._encoded(test, description)]
+        train, local, server = self.deliver(examples.select(kept.order), tests, description)
+        if local is not None:
+            local = Population.by_owner(local, held.owners(), len(names), names)
+        labels = None if labels is None else labels[kept.order]
+        return Corpus(train, server, description, labels, kept.owners(), names, local)
+
+    def _share(
+        self, holding: Holding, description: Description, name: str, seed: int, tested: bool
+    ) -> _Share:
+        examples, labels = self.encode(holding.train, description)
+        if holding.test is not None:
+            return _Share(examples, labels, self._encoded(holding.test, description))
+        whole = Population.of(examples, [np.arange(len(examples))])
+        own_seed = seeds.derive(seed, f"site {name}")
+        kept, held = (p.order for p in split_local_test(whole, self._fraction(tested), labels, own_seed))
+        if not len(held):
+            return _Share(examples, labels, None)
+        return _Share(examples.select(kept), None if labels is None else labels[kept], examples.select(held))
+
+    def _fraction(self, tested: bool) -> float:
+        if self.test_fraction is None:
+            return 0 if tested else DEFAULT_TEST_FRACTION
+        return self.test_fraction
+
+
+@dataclass(frozen=True)
+class _FileSite:
+    source: FileSource
+    holding: Holding
+    name: str
+    seed: int
+
+    def summary(self) -> Summary:
+        return self.holding.train.outline.dump()
+
+    def examples(self, description: Description) -> tuple[Examples, Examples | None]:
+        source = self.source
+        share = source._share(self.holding, description, self.name, self.seed, source.test_path is not None)
+        train, test = source.deliver(share.train, [share.test], description)
+        return train, test
+
+
+def existing(path: Path) -> Path:
+    if not (path := path.expanduser()).exists():
+        raise InputError(f"{path} does not exist")
+    return path
+
+
+def _outline(site: str, summary: Summary) -> Outline:
+    try:
+        return Outline.model_validate(summary)
+    except ValidationError as error:
+        raise InputError(f"{site} sent a malformed summary: {error.errors()[0]['msg']:.200}") from None

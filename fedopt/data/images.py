@@ -1,0 +1,97 @@
+"""Folders of pictures."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples
+from fedopt.data.files import Holding
+from fedopt.data.inputs import Inputs
+from fedopt.data.outline import Outline, folded
+from fedopt.data.picture_folders import Listing, by_folder, holds_sites, list_pictures, train_and_test
+from fedopt.data.picture_source import PictureSource, picture_inputs
+from fedopt.data.pixels import Pictures, typical_shape
+from fedopt.data.records import Records
+from fedopt.errors import InputError
+
+
+class Images(PictureSource, name="images"):
+    """Pictures in PATH/CLASS/, or in PATH/SITE/CLASS/ with a client for each site."""
+
+    layout: Literal["auto", "classes", "sites"] = "auto"
+
+    def read(self, path: Path) -> Holding:
+        return _holding(path, list_pictures(path))
+
+    def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
+        path = self.required_path()
+        (root, listing), *beside = train_and_test(path, list_pictures(path))
+        if self.test_path is not None:
+            # The test folder may well lie among the sites, and must not become one.
+            test = self.test_path.expanduser().resolve()
+            inner = {name for name in {parts[0] for parts in listing} if (root / name).resolve() == test}
+            listing = [parts for parts in listing if parts[0] not in inner]
+        if self.layout == "classes" or (self.layout == "auto" and not holds_sites(root, listing)):
+            return Holding(_records(root, listing), *(_records(*each) for each in beside)), None
+        sites = {name: _holding(root / name, own) for name, own in by_folder(root, listing).items()}
+        if not beside:
+            return sites, None
+        test_root, tests = beside[0]
+        if not {parts[0] for parts in tests} <= set(sites):
+            return sites, _records(test_root, tests)
+        for name, own in by_folder(test_root, tests).items():
+            sites[name] = replace(sites[name], test=_records(test_root / name, own))
+        return sites, None
+
+    def declared(self) -> Description | None:
+        if not (self.classes and self.size and self.channels):
+            return None
+        return self.describe({"the config": Outline(input_shape=(1, 1, 1), labels=self.classes)})
+
+    def describe(self, outlines: Mapping[str, Outline]) -> Description:
+        """Folders named `Cat` and `cat` are one class, unless some site has both."""
+        names = [[str(label) for label in outline.labels] for outline in outlines.values()]
+        if not all(names):
+            raise InputError(f"{list(outlines)[names.index([])]} names no classes")
+        if all(len(set(map(folded, own))) == len(own) for own in names):
+            every = self.classes or sorted({name for own in names for name in own}, reverse=True)
+            spelling = {folded(name): name.strip() for name in reversed(every)}
+            names = [[spelling.get(folded(name), name) for name in own] for own in names]
+        for site, own in zip(outlines, names, strict=True):
+            if self.classes and (unknown := set(own) - set(self.classes)):
+                raise InputError(f"{site}: the class '{min(unknown)}' is not among data.classes")
+        return self.describe_pictures(
+            {
+                site: outline.model_copy(update={"labels": tuple(sorted(own))})
+                for (site, outline), own in zip(outlines.items(), names, strict=True)
+            }
+        )
+
+    def encode(self, records: Records, description: Description) -> tuple[Examples, np.ndarray | None]:
+        assert records.targets is not None
+        spelling = {folded(name): name for name in description.classes}
+        exact = set(description.classes)
+        own, inverse = np.unique(records.targets, return_inverse=True)
+        names = [name if name in exact else spelling.get(folded(name), name) for name in own.tolist()]
+        return super().encode(replace(records, targets=np.array(names)[inverse]), description)
+
+    def read_inputs(self, given: Any, description: Description) -> Inputs:
+        return picture_inputs(given, description, self.white)
+
+
+def _holding(root: Path, listing: Listing) -> Holding:
+    train, *test = (_records(*each) for each in train_and_test(root, listing))
+    return Holding(train, *test[:1])  # type: ignore[arg-type]
+
+
+def _records(root: Path, listing: Listing) -> Records:
+    classes = by_folder(root, listing)
+    files = [os.sep.join((str(root), name, *parts)) for name, own in classes.items() for parts in own]  # noqa: PTH118
+    labels = np.repeat(list(classes), [len(own) for own in classes.values()])
+    outline = Outline(kind="pictures", input_shape=typical_shape(files), labels=tuple(classes))
+    return Records(str(root), Pictures(files), outline, labels)

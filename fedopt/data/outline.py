@@ -1,0 +1,85 @@
+"""What one party's data looks like, and the description that several such outlines agree on."""
+
+import math
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt, StrictInt, StrictStr
+
+from fedopt.data.description import Description
+from fedopt.errors import InputError
+from fedopt.parts import Settings
+
+MOST_CLASSES = 1 << 20
+# Beyond this many classes, whole numbers that are mostly unused are taken for a mistake.
+MANY_CLASSES = 1000
+
+Task = Literal["auto", "classification", "regression", "raw"]
+Label = (
+    Annotated[StrictInt, Field(gt=-(1 << 63), lt=MOST_CLASSES)] | Annotated[StrictStr, Field(max_length=1000)]
+)
+Shape = Annotated[tuple[Annotated[PositiveInt, Field(lt=1 << 31)], ...], Field(max_length=8)]
+
+
+class Outline(Settings):
+    """All that a site tells the server about images, arrays or a Hugging Face data set."""
+
+    kind: Literal["numbers", "pictures", "text"] = "numbers"
+    input_shape: Shape = ()
+    tokens: int = Field(default=0, ge=0)
+    target_shape: Shape = ()
+    labels: tuple[Label, ...] = Field(default=(), max_length=MOST_CLASSES)  # those that occur, without counts
+    sparse: bool = False  # whether the labels are whole numbers that the task has not declared to be classes
+
+
+def describe_targets(outlines: Mapping[str, Outline], classes: Sequence[str] | None = None) -> Description:
+    """A description of the targets, and of inputs if all parties' have one shape."""
+    (first, model), every = next(iter(outlines.items())), outlines.values()
+    for party, outline in outlines.items():
+        if outline.kind != model.kind:
+            raise InputError(f"{party} holds {outline.kind}, but {first} holds {model.kind}")
+        if _targets(outline) != _targets(model):
+            raise InputError(f"{party} has {_targets(outline)}, but {first} has {_targets(model)}")
+    shapes = {outline.input_shape for outline in every}
+    inputs = Description(
+        input_shape=model.input_shape if len(shapes) == 1 else (), tokens=max(each.tokens for each in every)
+    )
+    if not model.labels:
+        return inputs.model_copy(update={"outputs": math.prod(model.target_shape)})
+    labels = set().union(*(outline.labels for outline in every))
+    numbers = sorted(label for label in labels if isinstance(label, int))
+    indices = bool(numbers) and numbers[0] >= 0 and not (classes and set(map(str, numbers)) <= set(classes))
+    if classes:
+        names = tuple(classes)
+    elif indices:
+        if model.sparse and numbers[-1] >= max(MANY_CLASSES, 10 * len(numbers)):
+            raise InputError(
+                f"the targets are whole numbers up to {numbers[-1]:,}, which would make as many classes. "
+                "For regression give floats or set data.task=regression; else set data.task=classification."
+            )
+        names = tuple(map(str, range(numbers[-1] + 1)))
+    elif all(outline.labels == model.labels for outline in every):
+        names = tuple(map(str, model.labels))
+    else:
+        names = tuple(map(str, numbers or sorted(map(str, labels))))
+    return inputs.model_copy(
+        update={
+            "classes": names,
+            "outputs": len(names),
+            "per_position": bool(model.target_shape),
+            "encoding": {"labels": "indices" if indices else "names"},
+        }
+    )
+
+
+def folded(name: str) -> str:
+    """What is left of a name without letter case, stray spaces and the way accents are stored."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def _targets(outline: Outline) -> str:
+    if not outline.labels:
+        return f"float targets of shape {list(outline.target_shape[-1:])}"
+    kinds = {"text" if isinstance(label, str) else "integer" for label in outline.labels}
+    return f"{' and '.join(sorted(kinds))} labels" + (" at each position" if outline.target_shape else "")

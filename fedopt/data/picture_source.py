@@ -1,0 +1,114 @@
+"""The settings of sources that hold pictures, and new pictures for a trained model."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples
+from fedopt.data.files import FileSource, existing
+from fedopt.data.inputs import Inputs, array_inputs
+from fedopt.data.outline import Outline, describe_targets
+from fedopt.data.picture_folders import list_pictures
+from fedopt.data.pixels import Augmented, Pictures, Scaled, cached
+from fedopt.data.records import Records
+from fedopt.errors import InputError
+
+LARGEST_DEFAULT_SIDE = 64
+
+Side = Annotated[int, Field(gt=0, le=4096)]
+
+
+class PictureSource(FileSource):
+    size: Side | tuple[Side, Side] | None = None  # height and width; None: the typical ones, at most 64
+    channels: Literal[1, 3] | None = None  # None: 1 if every picture is grey
+    white: PositiveInt = 65535  # the value of white in pictures of over 8 bits
+    crop: int = Field(default=0, ge=0, le=1024)  # pad by so many pixels and crop at random, in training
+    flip: bool = False  # mirror half the pictures, in training
+    memory_mb: NonNegativeFloat = 1024  # pictures that need more are read again for each batch
+
+    def describe_pictures(self, outlines: Mapping[str, Outline]) -> Description:
+        for site, outline in outlines.items():
+            if len(outline.input_shape) != 3:
+                raise InputError(f"{site} does not hold pictures")
+        channels, *sides = np.max([outline.input_shape for outline in outlines.values()], axis=0).tolist()
+        shrink = min(1, LARGEST_DEFAULT_SIDE / max(sides))
+        sides = self.sides() or [max(1, round(side * shrink)) for side in sides]
+        description = describe_targets(outlines, self.classes)
+        return description.model_copy(
+            update={
+                "input_shape": (self.channels or (1 if channels == 1 else 3), *sides),
+                "tokens": 0,
+                "encoding": {**description.encoding, "inputs": "pictures"},
+            }
+        )
+
+    def sides(self) -> tuple[int, int] | None:
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    def encode(self, records: Records, description: Description) -> tuple[Examples, np.ndarray | None]:
+        if isinstance(records.examples, Pictures) != holds_pictures(description):
+            raise InputError(f"{records.party} holds another kind of input than the rest of the run")
+        if not isinstance(records.examples, Pictures):
+            return super().encode(records, description)
+        pictures = replace(records.examples, shape=description.input_shape, white=self.white)
+        return replace(records, examples=pictures).encode(description)
+
+    def deliver(self, train: Examples, tests: list[Examples | None], description: Description) -> list[Any]:
+        if not holds_pictures(description):
+            return [train, *tests]
+        shape, room = description.input_shape, self.memory_mb * 2**20
+        delivered: list[Any] = []
+        for pictures in (train, *tests):
+            needed = len(pictures or ()) * math.prod(shape)
+            if pictures and needed <= room:
+                delivered.append(cached(pictures, shape))
+                room -= needed
+            else:
+                delivered.append(None if pictures is None else Scaled(pictures))
+        if self.crop or self.flip:
+            delivered[0] = Augmented(delivered[0], self.crop, self.flip)
+        return delivered
+
+
+def holds_pictures(description: Description) -> bool:
+    return bool(description.encoding.get("inputs") == "pictures")
+
+
+def picture_inputs(given: Any, description: Description, white: int = 65535) -> Inputs:
+    """A picture file, a folder, PIL images, or an array of bytes or of floats in [0, 1]."""
+    shape = description.input_shape
+    if isinstance(given, Pictures):
+        return Inputs(Scaled(replace(given, shape=shape, white=white)))
+    if isinstance(given, str | PathLike) and Path(given).suffix.lower() != ".npy":
+        root = existing(Path(given))
+        given = [str(Path(given, *parts)) for parts in list_pictures(root)] if root.is_dir() else [given]
+    sources = list(given) if isinstance(given, list | tuple) else [given]
+    if sources and all(hasattr(each, "getexif") for each in sources):
+        return Inputs(Scaled(Pictures(sources, shape, white)))
+    if isinstance(given, list | tuple) and given and all(isinstance(each, str | PathLike) for each in given):
+        files = [Path(each).expanduser() for each in given]
+        return Inputs(Scaled(Pictures(files, shape, white)), {"file": list(map(str, given))})
+    raw = array_inputs(given, Description()).examples
+    images = raw.take(torch.arange(len(raw))).inputs
+    if not isinstance(images, torch.Tensor):
+        raise InputError("this run predicts from pictures, or from one array of them")
+    if images.dtype == torch.uint8:
+        images = (channels_first(images) if images.ndim == 4 and images.shape[1:] != shape else images) / 255
+    elif len(images) and not 0 <= images.min() <= images.max() <= 1:
+        raise InputError("pixels must be uint8, or floats in [0, 1] as in training")
+    return array_inputs(images if images.is_floating_point() else images.float(), description)
+
+
+def channels_first(images: torch.Tensor) -> torch.Tensor:
+    """`[examples, channels, height, width]`, also from arrays without channels or with them last."""
+    if images.ndim == 3:
+        return images.unsqueeze(1)
+    return images.permute(0, 3, 1, 2).contiguous() if images.shape[3] <= 4 < images.shape[1] else images

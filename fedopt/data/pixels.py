@@ -1,0 +1,179 @@
+"""Turns picture files of any size and mode into batches of one shape."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedopt.data.examples import Examples, PixelExamples, Sample
+from fedopt.data.joined import concatenate
+from fedopt.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+SUFFIXES = {f".{suffix}" for suffix in "png jpg jpeg jpe jfif bmp tif tiff webp gif pbm pgm ppm".split()}  # noqa: SIM905
+MOST_PIXELS = 80_000_000
+ORIENTATION = 0x0112  # EXIF's tag; from 5 on, width and height swap
+CHUNK_BYTES = 1 << 21
+
+
+@dataclass(frozen=True)
+class Pictures(Examples):
+    """Decodes when asked, to bytes. A source is a path, a file's content or a PIL image."""
+
+    sources: Sequence[Any]
+    shape: tuple[int, ...] = ()  # channels, height, width
+    white: int = 65535  # in pictures of over 8 bits
+
+    uniform = True
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        pixels = np.empty((len(index), *self.shape), np.uint8)
+        for place, row in enumerate(index.tolist()):
+            pixels[place] = self._decode(self.sources[row])
+        return Sample(torch.from_numpy(pixels), None)
+
+    def _decode(self, source: Any) -> np.ndarray:
+        from PIL import Image, ImageOps
+
+        channels, height, width = self.shape
+        with _opened(source) as image:
+            if image is not source:
+                image.draft(None, (max(height, width),) * 2)  # a large JPEG decodes at a fraction of its size
+            if image.getexif().get(ORIENTATION, 1) != 1:
+                image = ImageOps.exif_transpose(image)
+            if image.mode[0] in "IF":
+                image = Image.fromarray(self._to_bytes(np.asarray(image)))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("L" if channels == 1 else "RGB")
+            pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+        return pixels.reshape(height, width, channels).transpose(2, 0, 1)
+
+    def _to_bytes(self, values: np.ndarray) -> np.ndarray:
+        """Pillow's own conversion would clip all above 255 to white."""
+        white = 1 if values.dtype.kind == "f" else self.white
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
+        return np.asarray(np.rint(values * np.float32(255 / white)), np.uint8)
+
+
+def typical_shape(sources: Iterable[Any]) -> tuple[int, int, int]:
+    """Channels and the median height and width, from headers alone."""
+    channels, heights, widths = 1, [], []
+    for source in sources:
+        with _opened(source) as image:
+            # Asking a PNG for its EXIF would decode it.
+            turned = "exif" in image.info and image.getexif().get(ORIENTATION) in (5, 6, 7, 8)
+            heights.append(image.width if turned else image.height)
+            widths.append(image.height if turned else image.width)
+            if image.mode[0] not in "1LIF" or image.mode == "LAB":
+                channels = 3
+    return channels, statistics.median_high(heights), statistics.median_high(widths)
+
+
+@contextmanager
+def _opened(source: Any) -> Iterator[Image]:
+    from PIL import Image
+
+    name = source if isinstance(source, str | os.PathLike) else "a picture in the data"
+    try:
+        if isinstance(source, Image.Image):
+            yield source
+            return
+        with Image.open(
+            io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS
+        ) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise ValueError(f"it is over the limit of {MOST_PIXELS:,} pixels")
+            yield image
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{name} is damaged, or no picture. Remove or replace it.") from None
+    except Exception as error:  # Pillow's decoders raise all sorts
+        raise InputError(f"cannot read {name}: {describe(error)}") from error
+
+
+@dataclass(frozen=True)
+class Scaled(Examples):
+    """Bytes as floats in [0, 1], converted on the device."""
+
+    source: Examples
+    device: torch.device | None = None
+    dtype: torch.dtype = torch.float32
+
+    uniform = True
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        sample = self.source.take(index.cpu()).map(
+            lambda tensor: tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+        )
+        return sample._replace(inputs=sample.inputs.to(self.dtype).div_(255))
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
+        return replace(self, device=device, dtype=dtype)
+
+
+def cached(pictures: Examples, shape: tuple[int, ...]) -> Examples:
+    """Decodes everything once, on all cores."""
+    pixels = torch.empty((len(pictures), *shape), dtype=torch.uint8)
+
+    def decode(index: Tensor) -> Sample:
+        sample = pictures.take(index)
+        pixels[index] = sample.inputs
+        return sample._replace(inputs=None)
+
+    chunks = torch.arange(len(pictures)).split(max(1, min(256, CHUNK_BYTES // math.prod(shape))))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return PixelExamples(pixels, concatenate(list(pool.map(decode, chunks))).targets)
+
+
+@dataclass(frozen=True)
+class Augmented(Examples):
+    source: Examples
+    crop: int  # the most pixels that a picture shifts each way
+    flip: bool
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def take(self, index: Tensor, seed: int | None = None) -> Sample:
+        sample = self.source.take(index)
+        if seed is None:
+            return sample
+        rng, images = np.random.default_rng(seed), sample.inputs
+        count, _, height, width = images.shape
+        if self.crop:
+            top, left = torch.from_numpy(rng.integers(2 * self.crop + 1, size=(2, count))).to(images.device)
+            windows = (
+                torch.nn.functional.pad(images, (self.crop,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+            )
+            images = windows[torch.arange(count, device=images.device), :, top, left]
+        if self.flip:
+            mirrored = torch.from_numpy(rng.random(count) < 0.5).to(images.device).view(-1, 1, 1, 1)
+            images = torch.where(mirrored, images.flip(3), images)
+        return sample._replace(inputs=images.contiguous())
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
+        return replace(self, source=self.source.to(device, dtype))
+
+    def select(self, rows: np.ndarray) -> Examples:
+        return replace(self, source=self.source.select(rows))
