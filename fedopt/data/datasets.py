@@ -96,7 +96,9 @@ class DatasetExamples(Examples):
         """Reads a few items, and every label unless the Dataset lists them."""
         probed = np.unique(np.linspace(0, len(self) - 1, PROBED).astype(np.int64))
         inputs, targets, _ = self.read(probed)
-        lazy = replace(self, task=task, next_token=task != "raw" and repeats_tokens(inputs, targets))
+        lazy = replace(
+            self, task=task, next_token=task == "classification" and repeats_tokens(inputs, targets)
+        )
         if targets is None or (tensors_in(targets) and not isinstance(targets, Tensor)):
             return Records(self.party, lazy, outline_of(None, task, self.party, inputs), None)
         seen = read_targets(targets, task, self.party)
@@ -131,7 +133,10 @@ class DatasetExamples(Examples):
 
 
 def repeats_tokens(inputs: Any, targets: Any) -> bool:
-    """Whether labels are the `input_ids` again: transformers' way of asking for the next token."""
+    """Whether labels are the `input_ids` again: transformers' way of asking for the next token.
+
+    Such a model lines them up itself when it computes the loss, but not when a loss is named.
+    """
     ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
     if not (isinstance(ids, Tensor) and isinstance(targets, Tensor) and ids.shape == targets.shape):
         return False

@@ -64,8 +64,6 @@ def federate(
         train, local_test = split_local_test(train, partition.local_test, corpus.labels, seed)
         if not len(local_test.order):
             raise SettingsError("partition.local_test: the clients are too small to spare an example")
-    if partition.noisy_clients:
-        train = _mislabel(train, corpus, partition, seed)
     return Federation(
         corpus.description, partition, train, local_test, corpus.test, validation, corpus.labels
     )
@@ -91,20 +89,6 @@ def _hold_back(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Exam
         raise SettingsError(f"data.validation: {fraction} of {total:,} examples leaves one side with none")
     held = _draw(total, count, seed, "validation")
     return corpus.select(np.delete(np.arange(total), held)), corpus.train.select(held)
-
-
-def _mislabel(train: Population, corpus: Corpus, partition: Partition, seed: int) -> Population:
-    classes = len(corpus.description.classes)
-    if corpus.labels is None or classes < 2:
-        raise SettingsError("partition.noisy_clients: this data has no class labels to get wrong")
-    noisy = _draw(len(train), max(1, round(len(train) * partition.noisy_clients)), seed, "noisy clients")
-    rng = seeds.generator(seed, "label noise")
-    wrong = train.order[
-        np.isin(train.owners(), noisy) & (rng.random(len(train.order)) < partition.label_noise)
-    ]
-    labels = corpus.labels.astype(np.int64)
-    labels[wrong] = (labels[wrong] + rng.integers(1, classes, len(wrong))) % classes
-    return replace(train, examples=train.examples.with_targets(torch.from_numpy(labels)))
 
 
 def _draw(total: int, count: int | None, seed: int, purpose: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from pydantic import Field
 
 from fedopt.data.arrays import as_tensors, common_length, unpack
 from fedopt.data.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
+from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.joined import concatenate, form, join
 from fedopt.data.outline import Task, describe_targets
@@ -63,11 +65,19 @@ class Given(Labelled, name="python"):
         description = describe_targets({records.party: records.outline for records in train + test})
         _check_inputs(train + test)
         parts, labels = zip(*(records.encode(description) for records in train), strict=True)
+        shapes = {records.outline.input_shape: records.party for records in reversed(train + test)}
+        if len(shapes) > 1:  # which only a built-in model is sure to mind
+            seen = [f"{party} has {list(shape)}" for shape, party in list(shapes.items())[:2]]
+            description = _noting(description, shapes=" and ".join(seen))
+        every = None if any(each is None for each in labels) else np.concatenate(labels)
+        if every is not None:  # for balanced class weights
+            counts = np.bincount(every, minlength=len(description.classes)).tolist()
+            description = _noting(description, label={"counts": counts})
         return Corpus(
             join(parts),
             test[0].encode(description)[0] if test else None,
             description,
-            None if any(each is None for each in labels) else np.concatenate(labels),
+            every,
             None if names is None else np.repeat(np.arange(len(held)), [len(each) for each in held]),
             names,
         )
@@ -83,7 +93,9 @@ class Given(Labelled, name="python"):
         if isinstance(self.clients, Mapping):
             names: Sequence[str] = list(map(str, self.clients))
             clients = list(self.clients.values())
-        elif isinstance(self.clients, Iterable) and not hasattr(self.clients, "ndim"):
+        elif isinstance(self.clients, Iterable) and not isinstance(
+            self.clients, str | np.ndarray | torch.Tensor
+        ):
             clients = list(self.clients)
             names = Numbered(len(clients))
         else:
@@ -117,7 +129,7 @@ class Given(Labelled, name="python"):
         arrays = [each for each in held.values() if isinstance(each, Arrays)]
         if len(arrays) == len(held) > 1 and all(each.form == arrays[0].form for each in arrays):
             # One outline for all, which matters with many thousands of clients.
-            return [arrays[0].pooled_with(arrays[1:]).records(self.task)]
+            return [Arrays.pool(arrays).records(self.task)]
         return [each.records(self.task) for each in held.values()]
 
 
@@ -161,22 +173,28 @@ class Arrays:
             self.targets.shape[1:],
         )
 
-    def pooled_with(self, others: Sequence[Arrays]) -> Arrays:
-        self.sample = concatenate([self.sample, *(each.sample for each in others)])
-        if self.targets is not None:
-            self.targets = np.concatenate([self.targets, *(each.targets for each in others)])  # type: ignore[arg-type]
-        self.party, self._size = "the clients' data", self._size + sum(map(len, others))
-        return self
+    @staticmethod
+    def pool(parts: Sequence[Arrays]) -> Arrays:
+        pooled = copy.copy(parts[0])
+        pooled.party, pooled._size = "the clients' data", sum(map(len, parts))
+        pooled.sample = concatenate([part.sample for part in parts])
+        if pooled.targets is not None:
+            pooled.targets = np.concatenate([part.targets for part in parts if part.targets is not None])
+        return pooled
 
     def records(self, task: Task) -> Records:
         targets = self.targets
         outline = outline_of(targets, task, self.party, self.sample.inputs)
         records = Records(self.party, TensorExamples(self.sample), outline, targets)
-        if task != "raw" and outline.labels and outline.target_shape:
+        if task == "classification" and outline.labels and outline.target_shape:
             labels = torch.from_numpy(targets)
             if repeats_tokens(self.sample.inputs, labels):
                 return replace(records, targets=shifted(labels).numpy())
         return records
+
+
+def _noting(description: Description, **notes: Any) -> Description:
+    return description.model_copy(update={"encoding": {**description.encoding, **notes}})
 
 
 def _require_own_loss(task: Task, party: str) -> None:
@@ -211,5 +229,6 @@ def _check_inputs(every: Sequence[Records]) -> None:
     for records in every[1:]:
         if (found := axes(records.examples)) != expected:
             raise InputError(
-                f"{records.party}: the inputs of an example have {found} axes, but {expected} in {every[0].party}"
+                f"{records.party}: the inputs of an example have {found} axes, "
+                f"but {expected} in {every[0].party}"
             )

@@ -73,9 +73,13 @@ class HuggingFace(PictureSource, name="hf"):
                 "data.tokenizer: text needs one. Give its name on the hub, or data.tokenizer_path."
             )
         recipe = tokenizer_recipe(str(name), self.length)
-        change = {"tokens": recipe["size"], "encoding": {**description.encoding, "tokenizer": recipe}}
+        change: dict[str, Any] = {
+            "tokens": recipe["size"],
+            "encoding": {**description.encoding, "tokenizer": recipe},
+        }
         if self.next_token:
             classes = tuple(map(str, range(recipe["size"])))
+            change["encoding"]["next_token"] = True
             change |= {"classes": classes, "outputs": len(classes), "per_position": True}
         return description.model_copy(update=change)
 

@@ -13,7 +13,14 @@ from fedopt.data.examples import Examples
 from fedopt.data.files import Holding
 from fedopt.data.inputs import Inputs
 from fedopt.data.outline import Outline, folded
-from fedopt.data.picture_folders import Listing, by_folder, holds_sites, list_pictures, train_and_test
+from fedopt.data.picture_folders import (
+    TEST_FOLDERS,
+    Listing,
+    by_folder,
+    holds_sites,
+    list_pictures,
+    train_and_test,
+)
 from fedopt.data.picture_source import PictureSource, picture_inputs
 from fedopt.data.pixels import Pictures, typical_shape
 from fedopt.data.records import Records
@@ -39,6 +46,11 @@ class Images(PictureSource, name="images"):
         if self.layout == "classes" or (self.layout == "auto" and not holds_sites(root, listing)):
             return Holding(_records(root, listing), *(_records(*each) for each in beside)), None
         sites = {name: _holding(root / name, own) for name, own in by_folder(root, listing).items()}
+        for name in sites:
+            if folded(name) in TEST_FOLDERS:
+                raise InputError(
+                    f"{root / name} would train as a site. Name it as data.test_path, or move it."
+                )
         if not beside:
             return sites, None
         test_root, tests = beside[0]

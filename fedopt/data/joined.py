@@ -13,7 +13,7 @@ from fedopt.errors import InputError
 
 
 def join(parts: Sequence[Examples], alike: bool = False) -> Examples:
-    """Tensors of one form are concatenated, for the quick route. `alike` promises that lazy parts share one."""
+    """Tensors of one form are concatenated, for speed. `alike` promises that lazy parts share a form."""
     if len(parts) == 1:
         return parts[0]
     wholes = [part.whole for part in parts if isinstance(part, TensorExamples)]

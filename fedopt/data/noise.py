@@ -66,9 +66,6 @@ class NoisyExamples(Examples):
 
         return sample._replace(inputs=map_tensors(add_noise, sample.inputs))
 
-    def with_targets(self, targets: Tensor) -> Examples:
-        return replace(self, clean=self.clean.with_targets(targets))
-
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
         return NoisyExamples(
             self.clean.to(device, dtype),

@@ -11,8 +11,6 @@ from fedopt.parts import Part
 
 class Partition(Part, kind="partition", default="iid"):
     local_test: float = Field(default=0, ge=0, lt=1)  # the share that each client keeps for testing
-    noisy_clients: float = Field(default=0, ge=0, le=1)  # the share of clients with wrong training labels
-    label_noise: float = Field(default=0.5, gt=0, le=1)  # the share of such a client's labels that are wrong
 
     def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
         raise NotImplementedError

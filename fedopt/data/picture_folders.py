@@ -68,8 +68,8 @@ def holds_sites(root: Path, listing: Listing) -> bool:
     pairs = {(parts[0], folded(parts[1])) for parts in deep}
     if len({site for site, _ in pairs}) > 1 and len({inner for _, inner in pairs}) == len(pairs):
         raise InputError(
-            f"{root}: in {Path(*deep[0])}, is '{deep[0][0]}' a site or a class? No two of the top folders have "
-            "a folder name in common. Set data.layout=sites or data.layout=classes."
+            f"{root}: in {Path(*deep[0])}, is '{deep[0][0]}' a site or a class? No two top folders "
+            "have a folder name in common. Set data.layout=sites or data.layout=classes."
         )
     return True
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +57,7 @@ class Pictures(Examples):
         with _opened(source) as image:
             if image is not source:
                 image.draft(None, (max(height, width),) * 2)  # a large JPEG decodes at a fraction of its size
+            image.load()  # which turns a TIFF upright
             if image.getexif().get(ORIENTATION, 1) != 1:
                 image = ImageOps.exif_transpose(image)
             if image.mode[0] in "IF":
@@ -97,9 +99,9 @@ def _opened(source: Any) -> Iterator[Image]:
         if isinstance(source, Image.Image):
             yield source
             return
-        with Image.open(
-            io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS
-        ) as image:
+        # Given a path, Pillow maps the file, which garbles a TIFF that is stored on its side.
+        file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
+        with file, Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it is over the limit of {MOST_PIXELS:,} pixels")
             yield image

@@ -40,7 +40,7 @@ def read_targets(values: Any, task: Task, party: str) -> np.ndarray:
     """Targets as int64, floats or strings, with no column axis around single labels."""
     if isinstance(values, Tensor):
         values = values.detach().cpu()
-        values = values.float() if values.dtype == torch.bfloat16 else values
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     targets = np.array(values, order="C")
     if targets.dtype == object:
         items = targets.ravel().tolist()
@@ -58,11 +58,10 @@ def read_targets(values: Any, task: Task, party: str) -> np.ndarray:
         return targets.astype(str).reshape(-1)
     single = targets.size == len(targets)
     if task == "classification" and kind == "f" and single:
-        if not (whole := np.isfinite(targets) & (targets == np.floor(targets))).all():
-            raise InputError(
-                f"{party}: {targets[~whole][0]} is not a class label. Labels are whole numbers or text."
-            )
-        kind = "i"
+        if (whole := np.isfinite(targets) & (targets == np.floor(targets))).all():
+            kind = "i"
+        elif not 0 <= targets.min() <= targets.max() <= 1:
+            raise InputError(f"{party}: {targets[~whole][0]} is neither a class label nor a probability")
     if kind in "fc":
         return targets.astype(targets.dtype.newbyteorder("="), copy=False)
     if task == "regression":

@@ -69,4 +69,9 @@ def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:
             value for value in vars(module).values() if isinstance(value, Tensor) and not value.is_leaf
         ]
         memo.update((id(tensor), tensor.detach().clone()) for tensor in computed)
-    return copy.deepcopy(model, memo)
+    twin = copy.deepcopy(model, memo)
+    for own, copied in zip(model.parameters(), twin.parameters(), strict=True):
+        if copied is not own:  # deepcopy drops gradient hooks, such as pruning masks
+            for hook in (own._backward_hooks or {}).values():
+                copied.register_hook(hook)
+    return twin

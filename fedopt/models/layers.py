@@ -36,9 +36,10 @@ def input_layers(description: Description) -> list[nn.Module]:
 
 def require_one_input(description: Description) -> None:
     if not description.input_shape:
+        found = description.encoding.get("shapes", "this data has several inputs")
         raise SettingsError(
-            "model: the built-in models take one tensor of a fixed shape, and this data has several inputs "
-            "or varies in shape. Give your own module, as in model=my_net.py:build."
+            f"model: the built-in models take one input of a fixed shape, but {found}. "
+            "Give your own module, as in model=my_net.py:build."
         )
 
 

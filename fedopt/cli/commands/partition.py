@@ -24,12 +24,11 @@ def partition(
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out: {out} should end in .png, .svg or .pdf")
 
-    from matplotlib.figure import Figure
-
     from fedopt.config.resolve import resolve
     from fedopt.data.federation import federate
     from fedopt.data.holdings import holdings
-    from fedopt.data.picture import draw
+    from fedopt.report import style
+    from fedopt.report.clients import partition_figure
 
     config = resolve(settings)
     federation = federate(config.data, config.partition, config.seed)
@@ -41,12 +40,11 @@ def partition(
     )
     typer.echo(_table(held))
 
-    figure = Figure(figsize=(10, 5), layout="constrained")
-    axes = figure.subplots()
-    draw(axes, held)
-    axes.set_title(title)
+    kind = out.suffix.lower()[1:]
+    with style.styled():
+        picture = style.render(partition_figure({title: held}), [kind])[kind]
     out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(out, dpi=120)
+    out.write_bytes(picture)
     typer.echo(f"\npicture: {out}", err=True)
 
 
