@@ -10,10 +10,10 @@ import torch
 from fedopt.layout import Weights
 from fedopt.messages import Task, Tensors, Updates, prefixed, under
 from fedopt.problem import Problem
-from fedopt.wire.codec import Spec, dtype_name, pack, packed_size
+from fedopt.wire.codec import Spec, dtype_name, pack, packed_size, specs_of
 
 STATISTICS_BYTES = 1 << 12  # room in an upload for its example count, loss and the like
-TALLY_BYTES = 1 << 24
+TALLY_BYTES = 1 << 21
 BROADCAST_COPIES = 8  # how many times the model's size an algorithm may send to clients
 
 
@@ -54,6 +54,10 @@ def largest_update(problem: Problem) -> int:
 
 def frozen_tensors(problem: Problem) -> Tensors:
     return {name: p.detach() for name, p in problem.model.named_parameters() if not p.requires_grad}
+
+
+def frozen_size(problem: Problem) -> int:
+    return packed_size(specs_of(frozen_tensors(problem)))
 
 
 def frozen_digest(problem: Problem) -> bytes:

@@ -11,20 +11,29 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 from fedopt.aggregators.base import Aggregator
 from fedopt.config.files import override
 from fedopt.config.resolve import validate
 from fedopt.config.schema import Config
+from fedopt.data.table.settings import TableSettings
 from fedopt.errors import SettingsError
 from fedopt.parts import KINDS, Part, Settings
+from fedopt.problem import choose_device
+from fedopt.usercode import load_function
 from fedopt.wire.contents import read_object
 
 # Each machine's own business.
 NOT_SHARED = ("device", "executor", "trackers", "plugins", "deployment", "checkpoint_seconds")
 # Settings whose text only names columns and labels, by the part that has them.
-PLAIN_TEXT: dict[tuple[str, str], tuple[str, ...]] = {}
+PLAIN_TEXT: dict[tuple[str, str], tuple[str, ...]] = {
+    ("data", "table"): (
+        *("label", "site_column", "weight", "features", "ignore", "categorical", "missing", "classes"),
+        *("split_column", "names", "delimiter", "encoding", "sheet"),
+    ),
+    ("data", "images"): ("classes",),
+}
 CODE_KINDS = ("model", "loss")
 
 
@@ -39,14 +48,23 @@ class Own:
     device: str = "auto"
     overrides: Mapping[str, Any] = field(default_factory=dict)  # by dotted path
 
+    def check(self) -> None:
+        """Find what can be found wrong before a server answers."""
+        validate(Config, {"device": self.device})
+        choose_device(self.device)
+        for reference in (self.model, self.loss):
+            if reference is not None and ".py:" in reference:
+                load_function(reference)
+
 
 class _OwnText(str):
     pass
 
 
 class _ServersAggregator(Aggregator):
-    """All that a client knows of the server's rule, which may be a plugin that the client lacks."""
+    """All that a client needs to know of a rule that is one of the server's plugins."""
 
+    name: ClassVar[str] = "plugin"
     accuracy: bool
 
     @property
@@ -57,33 +75,44 @@ class _ServersAggregator(Aggregator):
 def shared_settings(config: Config) -> str:
     """JSON without the server's paths."""
     settings = {key: value for key, value in config.dump().items() if key not in NOT_SHARED}
+    if isinstance(config.data, TableSettings):  # its default follows from a path
+        settings["data"]["test_fraction"] = config.data.held_fraction
     for key, value in config.data:
         if isinstance(value, PurePath):
             del settings["data"][key]
     for kind in CODE_KINDS:
-        (settings[kind] or {}).pop("function", None)
-    server = settings["server"]
-    settings["server"] = {key: server[key] for key in ("clients_per_round", "quorum")}
-    return json.dumps({**settings, "needs_accuracy": config.server.aggregator.needs_accuracy})
+        if (part := getattr(config, kind)) is not None:
+            settings[kind] = {**part.dump(), "name": part.name}
+            settings[kind].pop("function", None)
+    settings["server"] = {
+        key: settings["server"][key] for key in ("clients_per_round", "quorum", "aggregator")
+    }
+    if not type(aggregator := config.server.aggregator).__module__.startswith("fedopt."):
+        del settings["server"]["aggregator"]
+        settings["needs_accuracy"] = aggregator.needs_accuracy
+    return json.dumps(settings)
 
 
 def client_config(text: str, own: Own) -> Config:
     """Runs and reads nothing that `text` names."""
     try:
         settings = {key: value for key, value in read_object(text).items() if key not in NOT_SHARED}
-        aggregator = _ServersAggregator(accuracy=bool(settings.pop("needs_accuracy", False)))
+        accuracy = settings.pop("needs_accuracy", None)
         for kind in CODE_KINDS:
             settings[kind] = _with_own_code(kind, settings.get(kind), getattr(own, kind))
         named = {**own.overrides, **({"data.path": str(own.data)} if own.data else {})}
         if own.data and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:
             raise SettingsError("--data: the server's data comes from no file. Give --partition INDEX alone.")
         settings = override(settings, {**_marked(named), "device": _OwnText(own.device)})
-        settings = override(_vet_group(Config, settings, ""), {"server.aggregator": aggregator})
+        settings = _vet_group(Config, settings, "")
+        if accuracy is not None:
+            settings = override(settings, {"server.aggregator": _ServersAggregator(accuracy=accuracy)})
     except SettingsError:
         raise
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"the server's settings are malformed: {error}") from None
-    return validate(Config, settings)
+    config = validate(Config, settings)
+    return config.model_copy(update={"data": config.data.suited_to(config.loss)})
 
 
 def _with_own_code(kind: str, given: Any, reference: str | None) -> Any:

@@ -15,11 +15,10 @@ from fedopt.wire.codec import Spec, pack, packed_size, specs_of, unpack
 PROTOCOL = 1
 SERVICE = "fedopt.v1.Federation"
 CHUNK_BYTES = 1 << 20
-LARGEST_FRAME = 1 << 24
+LARGEST_UP, LARGEST_DOWN = 1 << 24, 1 << 26  # bytes of one message; a description may hold a tokenizer
 MOST_TENSORS = 100_000
 # For both ends. Pings keep a connection open through NAT, and find a peer that has vanished.
 GRPC_OPTIONS = (
-    ("grpc.max_receive_message_length", LARGEST_FRAME),
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),

@@ -1,0 +1,95 @@
+"""One call to the server, from Hello until the run ends or the connection breaks."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from fedopt.wire import contents
+from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.stream import ProtocolError, Stream
+from fedopt_client.worker import Job, Worker
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Call:
+    def __init__(self, stream: Stream[pb.Down], worker: Worker, on_welcome: Callable[[], None]) -> None:
+        self._stream, self._worker, self._on_welcome = stream, worker, on_welcome
+        self._outbox: asyncio.Queue[Job | None] = asyncio.Queue()  # None stands for Idle
+        self._turn = asyncio.Event()
+        self._logged = -float("inf")
+
+    async def run(self, hello: pb.Hello) -> pb.Finish:
+        stream, worker = self._stream, self._worker
+        await stream.send(pb.Up(hello=hello))
+        if (message := await stream.receive("welcome", "finish")).HasField("finish"):
+            return message.finish
+        self._on_welcome()
+        await worker.welcome(message.welcome)
+        if message.welcome.wants_summary:
+            await stream.send(pb.Up(summary=await worker.summary()))
+        if (message := await stream.receive("plan", "finish")).HasField("finish"):
+            return message.finish
+        await stream.send(pb.Up(ready=await worker.prepare(message.plan)))
+        # A failure to send also ends the reading, which then has the server's reason.
+        sending = asyncio.create_task(self._send_all())
+        sending.add_done_callback(lambda task: task.cancelled() or task.exception())
+        try:
+            return await self._receive_all()
+        finally:
+            sending.cancel()
+
+    async def _receive_all(self) -> pb.Finish:
+        stream, worker = self._stream, self._worker
+        problem = worker.participant.problem
+        while True:
+            message = await stream.receive("task", "turn", "withdraw", "frozen", "finish")
+            match message.WhichOneof("kind"):
+                case "finish":
+                    return message.finish
+                case "turn":
+                    self._turn.set()
+                case "withdraw":
+                    log.warning("the round's deadline has passed without this client")
+                    worker.withdraw()
+                    self._outbox.put_nowait(None)
+                case "frozen":
+                    await worker.adopt_frozen(await stream.tensors(message, contents.frozen_size(problem)))
+                case _ if message.task.resumed:
+                    if worker.job is None or worker.job.order.ticket != message.task.ticket:
+                        raise ProtocolError("the server resumes a task that this client does not hold")
+                    self._outbox.put_nowait(worker.job)
+                case _:
+                    worker.withdraw()  # frees the last answer before room is made for the next task
+                    self._log(message.task)
+                    largest = contents.largest_task(problem)
+                    self._outbox.put_nowait(
+                        worker.start(message.task, await stream.tensors(message, largest))
+                    )
+
+    async def _send_all(self) -> None:
+        while True:
+            await self._send(await self._outbox.get())
+
+    async def _send(self, job: Job | None) -> None:
+        if job is None:
+            await self._stream.send(pb.Up(idle=pb.Idle()))
+            return
+        answer = await asyncio.shield(job.answer)
+        if answer is not None and not job.withdrawn and job.order.wait_for_turn:
+            self._turn.clear()
+            await self._stream.send(pb.Up(offer=pb.Offer()))
+            await self._turn.wait()
+        if answer is not None and not job.withdrawn:
+            await self._stream.send(pb.Up(result=answer[0]), answer[1])
+
+    def _log(self, order: pb.Task) -> None:
+        if not order.evaluate and time.monotonic() - self._logged >= SECONDS_BETWEEN_LINES:
+            self._logged, participant = time.monotonic(), self._worker.participant
+            device = participant.problem.device
+            log.info("round %d: training on %d examples (%s)", order.round, participant.examples, device)

@@ -1,0 +1,135 @@
+"""A resident client: it dials out, and dials again until the run ends."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from fedopt.errors import InputError, RunError, SettingsError
+from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.addresses import NAME_RULE, is_name, split_address
+from fedopt.wire.credentials import Credentials
+from fedopt.wire.settings import Own
+from fedopt.wire.stream import (
+    GRPC_OPTIONS,
+    LARGEST_DOWN,
+    PROTOCOL,
+    SERVICE,
+    Closed,
+    ProtocolError,
+    Stream,
+    printable,
+)
+from fedopt_client.call import Call
+from fedopt_client.diagnosis import diagnose
+from fedopt_client.state import claim_folder
+from fedopt_client.worker import Worker
+
+log = logging.getLogger(__name__)
+
+OPTIONS = (
+    *GRPC_OPTIONS,
+    ("grpc.max_receive_message_length", LARGEST_DOWN),
+    ("grpc.use_local_subchannel_pool", 1),  # a connection of its own, without gRPC's long back-off
+    ("grpc.enable_retries", 0),
+    ("grpc.service_config_disable_resolution", 1),
+)
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
+REFUSALS = (
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
+
+
+class Client:
+    """Any number can run on one event loop. Without credentials it speaks plaintext."""
+
+    def __init__(
+        self,
+        server: str,
+        name: str,
+        credentials: Credentials | None,
+        own: Own,
+        state: Path | None = None,
+        patience: float = 600,
+    ) -> None:
+        if not is_name(name):
+            raise SettingsError(f"--name: {name!r} cannot be used: {NAME_RULE}")
+        self._host, self._port = split_address(server, "--server")
+        self._server, self._credentials, self._patience = server, credentials, patience
+        self._hello = pb.Hello(protocol=PROTOCOL, name=name, partition=own.partition)
+        self._worker = Worker(name, own, claim_folder(state))
+        self._welcomed = False  # in the current call
+        self._trouble: str | None = "at first"  # what was last said to be wrong
+
+    async def run(self) -> None:
+        """Returns when the run has ended well."""
+        with closing(self._worker):
+            pause, since = FIRST_PAUSE, time.monotonic()
+            while (finish := await self._attempt()) is None:
+                if self._welcomed:
+                    pause, since = FIRST_PAUSE, time.monotonic()
+                else:
+                    await self._explain(time.monotonic() - since)
+                await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+                pause = min(2 * pause, LONGEST_PAUSE)
+        if finish.failure:
+            raise RunError(f"the run has failed: {printable(finish.failure)}")
+        log.info("the run has ended")
+
+    async def _attempt(self) -> pb.Finish | None:
+        self._welcomed = False
+        async with self._channel() as channel:
+            call: Any = channel.stream_stream(f"/{SERVICE}/Join")()
+
+            async def write(frame: bytes) -> None:
+                with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the next read says why
+                    await call.write(frame)
+
+            try:
+                return await Call(Stream(pb.Down, call.read, write), self._worker, self._greeted).run(
+                    self._hello
+                )
+            except ProtocolError as error:
+                raise RunError(f"the server broke the protocol: {printable(str(error))}") from None
+            except (Closed, grpc.aio.AioRpcError):
+                self._raise_if_final(await call.code(), printable(await call.details() or ""))
+        return None
+
+    def _channel(self) -> grpc.aio.Channel:
+        target, own = f"dns:///{self._server}", self._credentials
+        if own is None:
+            return grpc.aio.insecure_channel(target, OPTIONS)
+        proof = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+        return grpc.aio.secure_channel(target, proof, OPTIONS)
+
+    def _greeted(self) -> None:
+        if self._trouble is not None:
+            log.info("connected to %s", self._server)
+        self._welcomed, self._trouble = True, None
+
+    def _raise_if_final(self, code: grpc.StatusCode, reason: str) -> None:
+        if code in REFUSALS:
+            raise InputError(f"the server refused this client: {reason}")
+        if code == grpc.StatusCode.ALREADY_EXISTS:
+            raise RunError(f"{reason}, so this one stops. Give each client a name of its own.")
+        if code == grpc.StatusCode.INVALID_ARGUMENT:
+            log.warning("the server cut this client off: %s", reason)
+
+    async def _explain(self, waited: float) -> None:
+        cause = await asyncio.to_thread(diagnose, self._server, self._host, self._port, self._credentials)
+        message = f"cannot reach the server at {self._server} ({cause})"
+        if waited >= self._patience:
+            raise RunError(f"{message} after {self._patience:g} s. Check that it runs, and the address.")
+        if self._trouble != cause:
+            self._trouble = cause
+            log.warning("%s. Is it running? Trying again for %.0f s.", message, self._patience - waited)

@@ -1,0 +1,139 @@
+"""Loading, training and testing, on one thread, so that the connection stays alive meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from fedopt.config.resolve import validate
+from fedopt.data.description import Description
+from fedopt.errors import describe
+from fedopt.messages import Failure, Task, Tensors
+from fedopt.wire import contents
+from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.participant import Holdings, Participant, public_reason
+from fedopt.wire.settings import Own, client_config
+from fedopt.wire.stream import ProtocolError
+from fedopt_client.state import StoredMemory
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Answer = tuple[pb.Result, Tensors]
+
+
+@dataclass
+class Job:
+    order: pb.Task
+    withdrawn: bool = False
+    answer: asyncio.Future[Answer | None] = field(init=False)  # None if it was withdrawn in time
+
+
+class Worker:
+    """Outlives any one call: what it has loaded or trained is there when the client reconnects."""
+
+    def __init__(self, name: str, own: Own, state: Path) -> None:
+        self._name, self._own, self._state = name, own, state
+        self._thread = ThreadPoolExecutor(1, "fedopt-client")
+        self._welcome: tuple[str, str] | None = None
+        self._plan: pb.Plan | None = None
+        self.job: Job | None = None
+
+    async def welcome(self, welcome: pb.Welcome) -> None:
+        if self._welcome != (welcome.run, welcome.settings):
+            self.withdraw()
+            config = client_config(welcome.settings, self._own)
+            self._holdings = await self._run(lambda: Holdings(config, self._own, self._name))
+            self._memory = StoredMemory(self._state, self._name, welcome.run)
+            self._welcome, self._plan = (welcome.run, welcome.settings), None
+
+    async def summary(self) -> pb.Summary:
+        return pb.Summary(json=json.dumps(await self._run(self._holdings.summary)))
+
+    async def prepare(self, plan: pb.Plan) -> pb.Ready:
+        if self._plan != plan:
+            self.withdraw()
+            await self._run(lambda: self._prepare(plan))
+            self._plan = plan
+        return pb.Ready(
+            signature=contents.signature(self.participant.problem),
+            frozen_digest=self._frozen_digest,
+            has_test=self.participant.has_test,
+            holding=self.job.order.ticket if self.job else 0,
+        )
+
+    async def adopt_frozen(self, tensors: Tensors) -> None:
+        try:
+            await self._run(lambda: self.participant.adopt_frozen(tensors))
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+        self._frozen_digest = await self._run(lambda: contents.frozen_digest(self.participant.problem))
+
+    def start(self, order: pb.Task, tensors: Tensors) -> Job:
+        self.withdraw()
+        try:
+            task = contents.read_task(order.round, tensors, self.participant.problem)
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+        job = self.job = Job(order)
+        job.answer = self._run(lambda: self._answer(job, task))
+        return job
+
+    def withdraw(self) -> None:
+        if self.job is not None:
+            self.job.withdrawn = True
+            self.participant.cancelled.set()
+            self.job = None
+
+    def close(self) -> None:
+        self.withdraw()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _prepare(self, plan: pb.Plan) -> None:
+        try:
+            description = validate(Description, contents.read_object(plan.description))
+        except ValueError as error:
+            raise ProtocolError(f"the description of the data is malformed: {error}") from None
+        self.participant = Participant(self._holdings, description, plan.number)
+        self._frozen_digest = contents.frozen_digest(self.participant.problem)
+
+    def _answer(self, job: Job, task: Task) -> Answer | None:
+        self.participant.cancelled.clear()
+        if job.withdrawn:
+            return None
+        try:
+            reply = self._work(job.order, task)
+        except CancelledError:
+            return None
+        except Exception as error:
+            log.warning("round %d failed: %s", task.round, describe(error))
+            reply = Failure(self.participant.number, public_reason(f"{type(error).__name__}:"))
+        if isinstance(reply, Failure):
+            return pb.Result(ticket=job.order.ticket, failure=reply.reason), {}
+        return pb.Result(ticket=job.order.ticket), {name: tensor.cpu() for name, tensor in reply.items()}
+
+    def _work(self, order: pb.Task, task: Task) -> Tensors | Failure:
+        memory = self._memory.read(order.memory) if order.memory else {}
+        if order.evaluate:
+            return self.participant.evaluate(task, memory)
+        outcome = self.participant.train(task, memory)
+        if isinstance(outcome.reply, Failure):
+            return outcome.reply
+        if outcome.memory:
+            if order.memory and not memory:
+                log.warning(
+                    "the memory of round %d is not in %s, so it starts afresh",
+                    order.memory,
+                    self._memory.folder,
+                )
+            self._memory.write(task.round, outcome.memory, [order.memory, *order.keep])
+        return contents.update_tensors(outcome.reply)

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedopt.cli.app import Out, Resume, Words, app, run_folder, run_settings
+
+Folder = Annotated[
+    Path | None, typer.Option("--credentials", metavar="DIR", help="This party's folder from `fedopt certs`.")
+]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Plaintext, with no proof of who is who.")]
+
+
+def share_the_machine() -> None:
+    """Must come before torch and gRPC are imported."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its lines repeat ours, less clearly
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin while the network waits
+
+
+@app.command()
+def server(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where clients connect. Port 0 picks one.")
+    ],
+    words: Words = None,
+    credentials: Folder = None,
+    insecure: Insecure = False,
+    out: Out = None,
+    resume: Resume = False,
+) -> None:
+    """Train with clients that connect over gRPC."""
+    from fedopt.wire.credentials import Credentials
+
+    proof = Credentials.chosen(credentials, insecure)
+    folder = run_folder(out, resume)
+    settings = run_settings(words, folder, resume)
+    share_the_machine()
+
+    from fedopt.config.resolve import resolve
+    from fedopt_server.serve import serve
+
+    serve(resolve(settings), listen, proof, folder, resume)

@@ -1,0 +1,149 @@
+"""A federation's certificate authority, and the folders that it issues."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+import secrets
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from fedopt.errors import InputError, SettingsError
+from fedopt.wire.addresses import NAME_RULE, is_name
+from fedopt.wire.credentials import AUTHORITY, CERTIFICATE, KEY, ROSTER, Credentials
+from fedopt_server.roster import fingerprint, read_roster, roster_text
+
+AUTHORITY_FOLDER, SERVER_FOLDER = "authority", "server"
+AUTHORITY_DAYS = 3650
+CLOCK_SKEW = timedelta(days=1)
+
+Signer = tuple[x509.Certificate, ec.EllipticCurvePrivateKey]
+
+
+def issue(out: Path, hosts: Sequence[str], clients: Sequence[str], days: int = 730) -> list[Path]:
+    """Make whatever `out` lacks, and return the folders that were written.
+
+    A client's folder is never replaced. The server's certificate is, when `hosts` are not the ones in it.
+    """
+    server = out / SERVER_FOLDER
+    addresses = list(map(_address, dict.fromkeys(hosts)))
+    if not addresses and not (server / CERTIFICATE).exists():
+        raise SettingsError("--hosts: name every host name and address by which clients reach the server")
+    roster = read_roster(server) if (server / ROSTER).exists() else {}
+    _check_names(clients, list(roster))
+    written = []
+    if not (out / AUTHORITY_FOLDER / CERTIFICATE).exists():
+        if any(out.glob(f"*/{CERTIFICATE}")):
+            raise InputError(f"{out} holds credentials but no {AUTHORITY_FOLDER}/ to sign more. Put it back.")
+        name = f"fedopt authority {secrets.token_hex(4)}"
+        written.append(_certify(out / AUTHORITY_FOLDER, name, None, AUTHORITY_DAYS, []))
+    signer = _read_signer(out / AUTHORITY_FOLDER)
+    if addresses and set(addresses) != _addresses_in(server):
+        purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+        written.append(
+            _certify(server, "server", signer, days, [purpose, x509.SubjectAlternativeName(addresses)])
+        )
+    for name in clients:
+        if not (out / name / CERTIFICATE).exists():
+            purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+            written.append(_certify(out / name, name, signer, days, [purpose]))
+        roster[name] = fingerprint(_certificate(out / name))
+    _write(server / ROSTER, roster_text(roster).encode())
+    return written
+
+
+def _check_names(clients: Sequence[str], known: Sequence[str]) -> None:
+    # Folders whose names differ only in case are one folder on some systems.
+    taken = {name.casefold(): name for name in known}
+    for name in clients:
+        if not is_name(name):
+            raise SettingsError(f"--clients: {name!r} cannot be used: {NAME_RULE}")
+        if name.casefold() in (AUTHORITY_FOLDER, SERVER_FOLDER):
+            raise SettingsError(f"--clients: the name '{name}' is reserved")
+        if (other := taken.setdefault(name.casefold(), name)) != name:
+            raise SettingsError(f"--clients: '{name}' and '{other}' differ only in case")
+
+
+def _address(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        if not re.fullmatch(r"(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*", host, re.ASCII):
+            raise SettingsError(
+                f"--hosts: {host!r} is no host name or address. Leave out the port."
+            ) from None
+        return x509.DNSName(host.lower())
+
+
+def _addresses_in(server: Path) -> set[x509.GeneralName]:
+    if not (server / CERTIFICATE).exists():
+        return set()
+    return set(_certificate(server).extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
+
+
+def _certificate(folder: Path) -> x509.Certificate:
+    try:
+        return x509.load_pem_x509_certificate((folder / CERTIFICATE).read_bytes())
+    except ValueError:
+        raise InputError(f"{folder / CERTIFICATE} is damaged. Delete it to have it issued again.") from None
+
+
+def _read_signer(folder: Path) -> Signer:
+    key = serialization.load_pem_private_key(Credentials.read(folder).key, None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise InputError(f"{folder} was not made by `fedopt certs`")
+    return _certificate(folder), key
+
+
+def _certify(
+    folder: Path, name: str, signer: Signer | None, days: int, extensions: Sequence[x509.ExtensionType]
+) -> Path:
+    """Without a signer, this makes the authority."""
+    key, now, signs = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC), signer is None
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+    issuer, issuer_key = (signer[0].subject, signer[1]) if signer else (subject, key)
+    builder = x509.CertificateBuilder(
+        issuer,
+        subject,
+        key.public_key(),
+        x509.random_serial_number(),
+        now - CLOCK_SKEW,
+        now + timedelta(days),
+    )
+    unused = ("content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
+    uses = dict.fromkeys((*unused, "encipher_only", "decipher_only"), False)
+    for critical in (
+        x509.BasicConstraints(ca=signs, path_length=0 if signs else None),
+        x509.KeyUsage(digital_signature=True, key_cert_sign=signs, crl_sign=signs, **uses),
+    ):
+        builder = builder.add_extension(critical, critical=True)
+    for extension in (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()),
+        *extensions,
+    ):
+        builder = builder.add_extension(extension, critical=False)
+    certificate, pem = builder.sign(issuer_key, hashes.SHA256()), serialization.Encoding.PEM
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _write(
+        folder / KEY, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    _write(folder / AUTHORITY, (signer[0] if signer else certificate).public_bytes(pem))
+    _write(folder / CERTIFICATE, certificate.public_bytes(pem))  # last: it marks the folder as whole
+    return folder
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Readable by its owner alone from the first byte, and whole whenever a running server reads it."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(content)
+    partial.replace(path)

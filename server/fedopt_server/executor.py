@@ -1,0 +1,182 @@
+"""Connected clients as the engine's executor."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedopt.engine.conduct import Record
+from fedopt.engine.rounds import Engine
+from fedopt.executors.base import Executor
+from fedopt.losses import metrics
+from fedopt.messages import Failure, Reply, Task, Tensors
+from fedopt.problem import Problem
+from fedopt.threads import Workers
+from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.contents import TALLY_BYTES, largest_update, read_updates, task_tensors
+from fedopt_server.hub import Hub
+from fedopt_server.jobs import TRANSFERS, Job, Missed, Spilled
+from fedopt_server.network import Network
+
+log = logging.getLogger(__name__)
+
+Awaited = deque[tuple[int, "Future[Tensors | Spilled | Missed]"]]
+
+
+class Shortfall(Exception):
+    """Clients went missing, and too few are left for the round to count."""
+
+
+class PatientEngine(Engine):
+    def play_round(self) -> Record:
+        started = time.perf_counter()
+        while True:
+            try:
+                record = super().play_round()
+            except Shortfall as shortfall:
+                log.warning("round %d lacks a quorum and starts again: %s", self.round + 1, shortfall)
+                continue
+            if record.row.get("seconds") is not None:
+                record.row["seconds"] = time.perf_counter() - started
+            return record
+
+
+class DeployedExecutor(Executor):
+    def __init__(self, problem: Problem, hub: Hub, network: Network, folder: Path, summary: str) -> None:
+        self._problem, self._hub, self._network, self._folder = problem, hub, network, folder
+        self.summary = summary
+        self._private = problem.config.privacy is not None
+        self._largest_update = largest_update(problem)
+        self._workers = Workers(problem.device, torch.get_num_threads())
+        self._names: dict[int, str] = {}
+        self._learn_names()
+        self.connected = 0  # at the start of the last round
+        # The last round in which each client counted, which names the version of its memory to use,
+        # and the same as it stands in the checkpoint being written and in the one before.
+        self._counted: dict[int, int] = {}
+        self._checkpointed: deque[dict[int, int]] = deque(maxlen=2)
+        self._awaited: Awaited = deque()
+        self._round = 0
+        self._short_since: float | None = None
+
+    def name(self, client: int) -> str:
+        return self._names[client]
+
+    def available(self, round: int) -> Sequence[int]:
+        members = self._network.run(self._hub.available(self._patience_left()))
+        if len(self._hub.record.numbers) > len(self._names):
+            self._hub.record.write(self._folder)
+            self._learn_names()
+        self.connected = len(members)
+        return [member.number for member in members]
+
+    def submit(self, task: Task, clients: np.ndarray) -> None:
+        self._round, self._awaited = task.round, self._assign(task, clients.tolist(), evaluate=False)
+
+    def poll(self) -> Iterator[Reply]:
+        delivered, absent = 0, []
+        while self._awaited:
+            client, reply = self._next(self._awaited)
+            if isinstance(reply, Missed):
+                if reply.by_absence:
+                    absent.append(f"client {self.name(client)}: {reply.reason}")
+                yield Failure(client, reply.reason)
+                continue
+            delivered += 1
+            try:
+                yield read_updates(self._round, client, reply)
+            except ValueError as error:
+                yield Failure(client, str(error))
+            del reply
+        if absent and delivered < self._problem.config.server.quorum and not self._private:
+            self._short_since = self._short_since or time.monotonic()
+            if self._patience_left() > 0:
+                raise Shortfall(absent[0])
+
+    def settle(self, round: int, accepted: Collection[int]) -> None:
+        self._short_since = None
+        self._counted.update(dict.fromkeys(accepted, round))
+
+    def evaluate(self, task: Task) -> dict[int, Tensors]:
+        if not any(member.has_test for member in list(self._hub.members.values())):
+            return {}
+        awaited, tallies = self._assign(task, self._network.run(self._hub.testers()), evaluate=True), {}
+        while awaited:
+            client, reply = self._next(awaited)
+            try:
+                if isinstance(reply, Missed):
+                    raise ValueError(reply.reason)
+                metrics.check(reply)
+            except ValueError as error:
+                log.warning(
+                    "round %d: client %s's test is left out: %s", task.round, self.name(client), error
+                )
+            else:
+                tallies[client] = reply
+        return tallies
+
+    def traffic(self) -> dict[str, int]:
+        return {key: self._hub.traffic.pop(key, 0) for key in ("bytes_up", "bytes_down")}
+
+    def spread(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+        return self._workers.map(work, jobs)
+
+    def state(self) -> Tensors:
+        counted = {} if self._private else dict(self._counted)  # it would show who was sampled
+        self._checkpointed.append(counted)
+        pairs = torch.tensor(list(counted.items()), dtype=torch.int64).view(-1, 2)
+        return {"counted": pairs, "connected": torch.tensor(self.connected)}
+
+    def restore(self, state: Tensors) -> None:
+        self._counted, self.connected = dict(state["counted"].tolist()), int(state["connected"])
+        self._checkpointed.append(dict(self._counted))
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _learn_names(self) -> None:
+        record = self._hub.record
+        self._names = {number: name for name, number in record.numbers.items()}
+        self.population = max(record.population, max(self._names, default=0) + 1)
+
+    def _patience_left(self) -> float:
+        return self._hub.patience - (time.monotonic() - self._short_since if self._short_since else 0)
+
+    def _assign(self, task: Task, clients: list[int], evaluate: bool) -> Awaited:
+        config = self._problem.config
+        tensors = {name: tensor.cpu() for name, tensor in task_tensors(task).items()}
+        largest = TALLY_BYTES if evaluate else self._largest_update
+        in_memory = len(clients) if evaluate else max(1, (config.deployment.buffer_mib << 20) // largest)
+        # Not by the cohort's own size, which is a secret under privacy.
+        crowded = (len(clients) if evaluate else config.server.cohort_size(self.population)) > TRANSFERS
+        jobs, awaited = [], Awaited()
+        for place, client in enumerate(clients):
+            order = pb.Task(
+                ticket=secrets.randbits(63) + 1,
+                round=task.round,
+                evaluate=evaluate,
+                wait_for_turn=crowded,
+                memory=self._counted.get(client, 0),
+                keep=[counted.get(client, 0) for counted in self._checkpointed],
+            )
+            awaited.append((client, reply := Future()))
+            jobs.append(
+                Job(client, order, tensors, largest, None if place < in_memory else self._folder, reply)
+            )
+        self._network.post(self._hub.assign, jobs)
+        return awaited
+
+    @staticmethod
+    def _next(awaited: Awaited) -> tuple[int, Tensors | Missed]:
+        client, future = awaited.popleft()
+        reply = future.result()
+        return client, reply.load() if isinstance(reply, Spilled) else reply

@@ -1,0 +1,285 @@
+"""Who is connected, and what each has been asked to do. All of it runs on the network thread."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import grpc
+
+from fedopt.config.schema import Config
+from fedopt.data.sites import Summary
+from fedopt.errors import RunError
+from fedopt.messages import Tensors
+from fedopt.wire import federation_pb2 as pb
+from fedopt_server.jobs import Job, Missed
+from fedopt_server.roster import Roster
+from fedopt_server.seating import Record, Seating
+
+log = logging.getLogger(__name__)
+
+FIRST_PATIENCE = 600  # seconds, at least, for the first quorum: people start sites by hand
+LEAST_PATIENCE = 30  # time enough for a client to restart
+BRIEF_GATHERING = 15
+
+
+class Refusal(Exception):
+    def __init__(self, code: grpc.StatusCode, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a joining client is told and checked against, once the server has its model."""
+
+    description: str
+    signature: str
+    frozen: Tensors
+    frozen_digest: bytes
+    largest_reply: int
+    seating: Seating
+
+
+@dataclass
+class Link:
+    """One call of a client that has joined."""
+
+    fingerprint: str | None
+    outbox: asyncio.Queue[Job | pb.Down] = field(default_factory=asyncio.Queue)
+    dismissed: asyncio.Future[Refusal] = field(default_factory=asyncio.Future)
+
+    def dismiss(self, code: grpc.StatusCode, reason: str) -> None:
+        if not self.dismissed.done():
+            self.dismissed.set_result(Refusal(code, reason))
+
+
+@dataclass
+class Member:
+    """A client that is connected, or was so within the grace period."""
+
+    name: str
+    number: int
+    has_test: bool = False
+    link: Link | None = None
+    job: Job | None = None
+    behind: bool = False  # it missed a deadline and has not been heard from since
+    absence: asyncio.TimerHandle | None = None
+
+
+class Hub:
+    def __init__(self, config: Config, record: Record, roster: Roster | None) -> None:
+        self.config, self.record, self.roster = config, record, roster
+        self.terms: Terms | None = None
+        self.ending: pb.Finish | None = None
+        self.decided = asyncio.Event()  # one of the two above is set
+        self.waiting: dict[str, Summary] = {}  # sites that have come before there are terms
+        self.members: dict[int, Member] = {}
+        self.traffic = Counter(bytes_up=0, bytes_down=0)
+        self._calls: Counter[str] = Counter()
+        self._seen: set[tuple[str, str]] = set()
+        self._told: set[str] = set()
+        self._changed = asyncio.Event()
+        self._last_arrival = 0.0
+        self._deadline: asyncio.TimerHandle | None = None
+
+    @property
+    def patience(self) -> float:
+        return self.config.deployment.patience or max(self.config.server.deadline, LEAST_PATIENCE)
+
+    def call_began(self, name: str) -> None:
+        self._calls[name] += 1
+
+    def call_ended(self, name: str, told_of_end: bool) -> None:
+        self._calls -= {name: 1}  # type: ignore[arg-type]
+        if told_of_end:
+            self._told.add(name)
+        if name not in self._calls:
+            self.waiting.pop(name, None)
+            self._release(name)
+        self._changed.set()
+
+    def arrive(self, name: str, summary: Summary) -> None:
+        self.waiting[name] = summary
+        self._note_arrival(name, "is waiting")
+
+    def join(self, name: str, number: int, ready: pb.Ready, link: Link) -> Member:
+        member = self.members.setdefault(number, Member(name, number))
+        if member.link is not None:
+            member.link.dismiss(grpc.StatusCode.ALREADY_EXISTS, f"another process has joined as {name}")
+        elif member.absence is not None:
+            member.absence.cancel()
+        elif not self._note_arrival(name, "has joined"):
+            log.info("client %s is back", name)
+        member.link, member.has_test, member.behind = link, ready.has_test, False
+        if (job := member.job) is not None and job.reply is not None:
+            held = job.order.ticket == ready.holding
+            resumed = pb.Task(ticket=ready.holding, resumed=True)
+            link.outbox.put_nowait(pb.Down(task=resumed) if held else job)
+        if self.ending is not None:
+            link.outbox.put_nowait(pb.Down(finish=self.ending))
+        self._changed.set()
+        return member
+
+    def leave(self, member: Member, link: Link, missed: Missed | None = None) -> None:
+        """With `missed`, it is out at once. Otherwise its connection may only have been cut."""
+        if member.link is link:
+            member.link = None
+            if missed is not None:
+                self._remove(member, missed)
+            else:
+                gone = Missed("its connection was lost", by_absence=True)
+                grace = self.config.deployment.grace
+                member.absence = asyncio.get_running_loop().call_later(grace, self._remove, member, gone)
+
+    def caught_up(self, member: Member) -> None:
+        member.behind = False
+        self._changed.set()
+
+    async def open(self, terms: Terms) -> None:
+        self.terms = terms
+        self.decided.set()
+
+    async def gather_sites(self, expected: int | None) -> dict[str, Summary]:
+        enough = expected or self.config.server.clients_per_round or 1
+        await self._gather(self.waiting.__len__, expected, enough)
+        return dict(self.waiting)
+
+    async def gather_members(self, expected: int, enough: int) -> None:
+        await self._gather(self.members.__len__, expected, enough)
+
+    async def available(self, seconds: float) -> list[Member]:
+        """Those who can take a task, in order, as soon as they are a quorum."""
+        assert self.terms is not None
+        self.enforce_roster()
+        quorum = self.config.server.quorum
+        if len(self._free()) < quorum:
+            if not any(member.behind for member in self.members.values()):
+                log.info("waiting up to %.0f s for a quorum of %d client(s)", seconds, quorum)
+            if not await self._until(lambda: len(self._free()) >= quorum, seconds):
+                raise self._no_quorum(len(self._free()), self.patience)
+        free = self._free()
+        for member in free:
+            self.terms.seating.confirm(member.name)
+        return free
+
+    async def testers(self) -> list[int]:
+        return [m.number for m in self._free() if m.has_test and m.name in self.record.numbers]
+
+    def assign(self, jobs: Sequence[Job]) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+        for job in jobs:
+            if (member := self.members.get(job.client)) is None:
+                job.close(Missed("its connection was lost", by_absence=True))
+                continue
+            member.job = job
+            if member.link is not None:
+                member.link.outbox.put_nowait(job)
+        self._deadline = asyncio.get_running_loop().call_later(
+            self.config.server.deadline, self._expire, jobs
+        )
+
+    async def finish(self, ending: pb.Finish, absent: Collection[str], seconds: float) -> None:
+        """Tell every client that the run is over, and wait for those that are on their way back."""
+        self.ending = ending
+        self.decided.set()
+        awaited = {*absent, *self._calls, *(member.name for member in self.members.values())}
+        for member in self.members.values():
+            if member.link is not None:
+                member.link.outbox.put_nowait(pb.Down(finish=ending))
+        await self._until(lambda: awaited <= self._told, seconds)
+
+    def _free(self) -> list[Member]:
+        return [member for _, member in sorted(self.members.items()) if not member.behind]
+
+    def _expire(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            if job.reply is not None:
+                member = self.members[job.client]
+                member.behind = True
+                if member.link is not None:
+                    member.link.outbox.put_nowait(pb.Down(withdraw=pb.Withdraw()))
+                job.close(Missed(f"it missed the deadline of {self.config.server.deadline:g} s", True))
+
+    def _remove(self, member: Member, missed: Missed) -> None:
+        del self.members[member.number]
+        if member.job is not None:
+            member.job.close(missed)
+        if self.ending is None and missed.by_absence:
+            log.info("client %s has gone", member.name)
+        if member.name not in self._calls:
+            self._release(member.name)
+        self._changed.set()
+
+    def _release(self, name: str) -> None:
+        if self.terms is not None and all(member.name != name for member in self.members.values()):
+            self.terms.seating.release(name)
+
+    def enforce_roster(self) -> None:
+        if self.roster is not None and self.roster.refresh():
+            for member in list(self.members.values()):
+                if (link := member.link) and not self.roster.admits(member.name, link.fingerprint):
+                    link.dismiss(grpc.StatusCode.PERMISSION_DENIED, f"{member.name} has left the roster")
+                    self.leave(member, link, Missed("it has left the roster"))
+
+    def _note_arrival(self, name: str, stage: str) -> bool:
+        self._changed.set()
+        if (name, stage) in self._seen:
+            return False
+        self._seen.add((name, stage))
+        self._last_arrival = asyncio.get_running_loop().time()
+        log.info("client %s %s", name, stage)
+        return True
+
+    async def _gather(self, present: Callable[[], int], expected: int | None, enough: int) -> None:
+        """Until all have come, or a quorum has and no other for a while: a brief one, once `enough` have."""
+        settings, quorum, now = (
+            self.config.deployment,
+            self.config.server.quorum,
+            asyncio.get_running_loop().time,
+        )
+        patience = settings.patience or max(self.patience, FIRST_PATIENCE)
+        started, announced = now(), None
+        while (count := present()) < max(expected or float("inf"), quorum):
+            pause = settings.gather
+            if pause is None:
+                brief = count >= max(enough, len(self._calls))
+                pause = BRIEF_GATHERING if brief else max(BRIEF_GATHERING, self.config.server.deadline)
+            left = (self._last_arrival + pause if count >= quorum else started + patience) - now()
+            if left <= 0:
+                if count < quorum:
+                    raise self._no_quorum(count, patience)
+                return
+            if not await self._next_change(min(left, BRIEF_GATHERING)) and left > 2 * BRIEF_GATHERING:
+                if announced != count and count >= quorum:
+                    log.info(
+                        "%d client(s) are here; waiting up to %.0f s for the rest (deployment.gather)",
+                        count,
+                        left - BRIEF_GATHERING,
+                    )
+                announced = count
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> bool:
+        now = asyncio.get_running_loop().time
+        limit = now() + seconds
+        while not condition() and now() < limit:
+            await self._next_change(limit - now())
+        return condition()
+
+    async def _next_change(self, seconds: float) -> bool:
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+        return self._changed.is_set()
+
+    def _no_quorum(self, count: int, seconds: float) -> RunError:
+        return RunError(
+            f"after {seconds:g} s (deployment.patience), {count} client(s) are connected and answering, "
+            f"and the quorum is {self.config.server.quorum}"
+        )

@@ -1,0 +1,95 @@
+"""One client's share of a task, and where its reply waits."""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from fedopt.messages import Tensors
+from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.codec import Spec, unpack
+from fedopt.wire.stream import Stream, announced
+
+TRANSFERS = 16  # at a time in each direction, when a cohort is larger than this
+TURN_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Missed:
+    reason: str
+    by_absence: bool = False  # so the same client might succeed in another attempt
+
+
+@dataclass(frozen=True)
+class Spilled:
+    """An upload in a file without a name, which goes when it is closed or the process dies."""
+
+    specs: list[Spec]
+    file: IO[bytes]
+
+    def load(self) -> Tensors:
+        with self.file:
+            return unpack(self.specs, np.memmap(self.file, np.uint8, "r+"))
+
+
+@dataclass
+class Job:
+    client: int
+    order: pb.Task
+    tensors: Tensors
+    largest: int  # bytes of its reply
+    spill: Path | None  # the folder in which its reply waits, if not in memory
+    reply: Future[Tensors | Spilled | Missed] | None  # None once it is closed
+
+    def close(self, reply: Tensors | Spilled | Missed) -> None:
+        """The first reply stands. Only whoever waits for it holds it from here on."""
+        if self.reply is not None:
+            self.reply.set_result(reply)
+        self.reply, self.tensors = None, {}
+
+    async def receive(self, stream: Stream[pb.Up], message: pb.Up) -> Tensors | Spilled:
+        specs, size = announced(message, self.largest)
+        if self.spill is None or not size:
+            return await stream.tensors(message, self.largest)
+        file = tempfile.TemporaryFile(dir=self.spill)  # noqa: SIM115
+        try:
+            async for chunk in stream.chunks(message, size):
+                file.write(chunk)
+            file.flush()
+        except BaseException:
+            file.close()
+            raise
+        return Spilled(specs, file)
+
+
+class Turns:
+    """Limits how many transfers fill gRPC's buffers at once. One that is slow gives up its place."""
+
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(TRANSFERS)
+
+    @asynccontextmanager
+    async def one(self) -> AsyncIterator[None]:
+        await self._places.acquire()
+        held = True
+
+        def release() -> None:
+            nonlocal held
+            if held:
+                held = False
+                self._places.release()
+
+        timer = asyncio.get_running_loop().call_later(TURN_SECONDS, release)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            release()

@@ -1,0 +1,104 @@
+"""A deployed run from start to end."""
+
+from __future__ import annotations
+
+import json
+import logging
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from fedopt.config.schema import Config
+from fedopt.errors import RunError, SettingsError
+from fedopt.runs.folder import RunFolder
+from fedopt.runs.session import Result, Session
+from fedopt.wire import contents
+from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.credentials import Credentials
+from fedopt.wire.host import Hosted, host_partitions, host_sites, site_source
+from fedopt_server.executor import DeployedExecutor, PatientEngine
+from fedopt_server.hub import LEAST_PATIENCE, Hub, Terms
+from fedopt_server.network import Network
+from fedopt_server.roster import Roster
+from fedopt_server.seating import Record, Seating
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Config, listen: str, credentials: Credentials | None, out: Path, resume: bool) -> Result:
+    """Without credentials it speaks plaintext, and admits anyone."""
+    roster = None if credentials is None else Roster(credentials.folder)
+    if roster is not None and config.server.quorum > len(roster.entries):
+        raise SettingsError(
+            f"server.quorum: {config.server.quorum} is more than the {len(roster.entries)} on the roster"
+        )
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(RunFolder(out, resume)))
+        record = Record.read(folder.path) if resume else Record()
+        hub = Hub(config, record, roster)
+        network = stack.enter_context(closing(Network(hub, listen, credentials)))
+        security = "mutual TLS" if credentials else "plaintext, open to anyone who can reach it"
+        log.info("listening on %s (%s)", network.address, security)
+
+        at_sites = site_source(config) is not None
+        hosted = _host_sites(hub, network) if at_sites else host_partitions(config)
+        problem, record.population = hosted.problem, hosted.population
+        summary = f"gRPC on {network.address}"
+        executor = stack.enter_context(closing(DeployedExecutor(problem, hub, network, folder.path, summary)))
+        engine = PatientEngine(problem, executor, hosted.test, hosted.validation)
+        session = Session(engine, folder, {"clients": hosted.population, "examples": "at the clients"})
+        record.write(folder.path)
+
+        if engine.finished:  # its clients may not have heard so
+            result = session.run(progress=True)
+            network.run(hub.finish(pb.Finish(), record.numbers, LEAST_PATIENCE))
+            return result
+        counts_clients = bool(config.algorithm.server_init(problem) or config.privacy)
+        seating = Seating(record, may_grow=not counts_clients)
+        arrived = len(hub.waiting)
+        network.run(hub.open(_terms(hosted, seating)))
+        expected = (
+            executor.connected or arrived or min(_expected(hub) or hosted.population, hosted.population)
+        )
+        log.info("waiting for %d client(s)", expected)
+        try:
+            network.run(
+                hub.gather_members(expected, 1 if engine.round else min(expected, engine.cohort_size))
+            )
+            result = session.run(progress=True)
+        except RunError:
+            network.run(hub.finish(pb.Finish(failure="see the server's log"), (), config.deployment.grace))
+            raise
+        network.run(hub.finish(pb.Finish(), (), config.deployment.grace))
+        return result
+
+
+def _expected(hub: Hub) -> int | None:
+    return hub.config.deployment.clients or (len(hub.roster.entries) if hub.roster else None)
+
+
+def _host_sites(hub: Hub, network: Network) -> Hosted:
+    """Agree on a description with the sites that come, unless an earlier start has done so."""
+    config, record, source = hub.config, hub.record, site_source(hub.config)
+    assert source is not None
+    if record.description is None:
+        log.info("waiting for %s site(s)", _expected(hub) or "the")
+        summaries = dict(sorted(network.run(hub.gather_sites(_expected(hub))).items()))
+        names = sorted(hub.roster.entries if hub.roster else summaries)
+        record.description = source.declared() or source.agree(summaries)
+        record.numbers = {name: number for number, name in enumerate(names)}
+        record.population = max(len(names), config.deployment.clients or 0)
+        if hub.roster is None:
+            record.population = max(record.population, config.server.clients_per_round or 0)
+    return host_sites(config, record.description, record.population)
+
+
+def _terms(hosted: Hosted, seating: Seating) -> Terms:
+    problem = hosted.problem
+    return Terms(
+        json.dumps(problem.description.dump()),
+        contents.signature(problem),
+        contents.frozen_tensors(problem),
+        contents.frozen_digest(problem),
+        max(contents.largest_update(problem), contents.TALLY_BYTES),
+        seating,
+    )

@@ -1,0 +1,214 @@
+"""One client's call, from its Hello to the end of the run. No message can do more than end its own call."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from fedopt.data.sites import Summary
+from fedopt.errors import describe
+from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.addresses import NAME_RULE, is_name
+from fedopt.wire.contents import read_object, signature_difference
+from fedopt.wire.credentials import common_name
+from fedopt.wire.host import site_source, wants_summaries
+from fedopt.wire.participant import wrong_kind_of_client
+from fedopt.wire.settings import shared_settings
+from fedopt.wire.stream import PROTOCOL, Closed, ProtocolError, Stream, announced, printable
+from fedopt_server.hub import Hub, Link, Member, Refusal, Terms
+from fedopt_server.jobs import Job, Missed, Turns
+from fedopt_server.roster import fingerprint
+from fedopt_server.seating import NoSeat
+
+log = logging.getLogger(__name__)
+
+HELLO_SECONDS = 60
+UNFIT = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class Service:
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self.source, self.settings = site_source(hub.config), shared_settings(hub.config)
+        self.downloads, self.uploads = Turns(), Turns()
+
+    async def join(self, _: object, context: Any) -> None:
+        call = Call(self, context)
+        try:
+            await call.run()
+        except (Closed, grpc.aio.BaseError, asyncio.InvalidStateError):
+            pass
+        except (Refusal, ProtocolError) as error:
+            reason = printable(str(error))
+            code = error.code if isinstance(error, Refusal) else grpc.StatusCode.INVALID_ARGUMENT
+            # Under privacy, a refused upload would show who was sampled.
+            if not (call.joined and self.hub.config.privacy):
+                log.warning("refused %s: %s", call.name or context.peer(), reason)
+            await context.abort(code, reason)
+
+
+class Call:
+    def __init__(self, service: Service, context: Any) -> None:
+        self._service, self._hub, self._context = service, service.hub, context
+        self._stream = Stream(pb.Up, context.read, self._write)
+        self.name, self.joined = "", False
+        self._told_of_end = False
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.timeout(HELLO_SECONDS):
+                hello = (await self._stream.receive("hello")).hello
+        except TimeoutError:
+            raise ProtocolError("no Hello came") from None
+        link = Link(self._identify(hello))
+        self._hub.call_began(self.name)
+        try:
+            if (member := await self._admit(hello, link)) is not None:
+                await self._work(member, link)
+        finally:
+            self._hub.call_ended(self.name, self._told_of_end)
+
+    def _identify(self, hello: pb.Hello) -> str | None:
+        """Set the client's name, and return its certificate's fingerprint."""
+        if hello.protocol != PROTOCOL:
+            reason = f"the client speaks protocol {hello.protocol} and the server {PROTOCOL}"
+            raise Refusal(UNFIT, f"{reason}: install the same fedopt on both")
+        if not is_name(hello.name):
+            raise Refusal(UNFIT, f"--name: {NAME_RULE}")
+        proof = None
+        if (roster := self._hub.roster) is not None:
+            certificate = x509.load_pem_x509_certificate(self._context.auth_context()["x509_pem_cert"][0])
+            name, proof = common_name(certificate), fingerprint(certificate)
+            if name != hello.name:
+                reason = f"the certificate is that of {name}, and the client calls itself {hello.name}"
+                raise Refusal(grpc.StatusCode.PERMISSION_DENIED, reason)
+            self._hub.enforce_roster()
+            if not roster.admits(name, proof):
+                reason = f"this certificate of {name} is not on the server's roster"
+                raise Refusal(grpc.StatusCode.PERMISSION_DENIED, reason)
+        self.name = hello.name
+        return proof
+
+    async def _admit(self, hello: pb.Hello, link: Link) -> Member | None:
+        hub, stream, source = self._hub, self._stream, self._service.source
+        partition = hello.partition if hello.HasField("partition") else None
+        if mismatch := wrong_kind_of_client(source is not None, partition):
+            raise Refusal(UNFIT, mismatch)
+        if hub.ending is None:
+            asked = hub.record.description is None and wants_summaries(hub.config)
+            welcome = pb.Welcome(run=hub.record.run, settings=self._service.settings, wants_summary=asked)
+            await stream.send(pb.Down(welcome=welcome))
+            summary = self._summary(await stream.receive("summary")) if asked else {}
+            if source is not None and hub.record.description is None:
+                hub.arrive(self.name, summary)
+            await hub.decided.wait()
+        if hub.ending is not None:
+            await self._send(pb.Down(finish=hub.ending))
+            return None
+        terms = self._terms
+        try:
+            number = terms.seating.claim(self.name, partition)
+        except NoSeat as error:
+            raise Refusal(UNFIT, str(error)) from None
+        await stream.send(pb.Down(plan=pb.Plan(description=terms.description, number=number)))
+        ready = (await stream.receive("ready")).ready
+        try:
+            difference = signature_difference(terms.signature, ready.signature)
+        except ValueError as error:
+            raise ProtocolError(f"the model's signature is malformed: {error}") from None
+        if difference:
+            raise Refusal(UNFIT, f"the models differ: {difference}")
+        if ready.frozen_digest != terms.frozen_digest:
+            await stream.send(pb.Down(frozen=pb.Frozen()), terms.frozen)
+        self.joined = True
+        return hub.join(self.name, number, ready, link)
+
+    @property
+    def _terms(self) -> Terms:
+        assert self._hub.terms is not None
+        return self._hub.terms
+
+    def _summary(self, message: pb.Up) -> Summary:
+        assert self._service.source is not None
+        try:
+            summary = read_object(message.summary.json)
+            self._service.source.check_summary(self.name, summary)
+        except Exception as error:
+            raise Refusal(UNFIT, f"the summary of its data is unusable: {describe(error)}") from None
+        return summary
+
+    async def _work(self, member: Member, link: Link) -> None:
+        halves = [
+            asyncio.create_task(self._send_all(link)),
+            asyncio.create_task(self._receive_all(member, link)),
+        ]
+        missed = None
+        try:
+            await asyncio.wait([*halves, link.dismissed], return_when=asyncio.FIRST_COMPLETED)
+            errors = [half.exception() for half in halves if half.done()]
+            if link.dismissed.done():
+                raise link.dismissed.result()
+            for error in filter(None, errors):
+                if isinstance(error, ProtocolError):
+                    missed = Missed(printable(str(error)))
+                raise error
+        finally:
+            for half in halves:
+                half.cancel()
+                half.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._hub.leave(member, link, missed)
+
+    async def _send_all(self, link: Link) -> None:
+        while not self._told_of_end:
+            await self._send(await link.outbox.get())
+
+    async def _send(self, item: Job | pb.Down) -> None:
+        if isinstance(item, Job):
+            async with self._service.downloads.one() if item.order.wait_for_turn else nullcontext():
+                if item.reply is not None:
+                    self._hub.traffic["bytes_down"] += sum(tensor.nbytes for tensor in item.tensors.values())
+                    await self._stream.send(pb.Down(task=item.order), item.tensors)
+        else:
+            await self._stream.send(item)
+            self._told_of_end = item.HasField("finish")
+
+    async def _write(self, frame: bytes) -> None:
+        try:
+            await self._context.write(frame)
+        except grpc.aio.InternalError:
+            raise Closed from None
+
+    async def _receive_all(self, member: Member, link: Link) -> None:
+        while True:
+            message = await self._stream.receive("offer", "result", "idle")
+            if not message.HasField("offer"):
+                await self._take(member, message)
+                continue
+            async with self._service.uploads.one():
+                link.outbox.put_nowait(pb.Down(turn=pb.Turn()))
+                await self._take(member, await self._stream.receive("result", "idle"))
+
+    async def _take(self, member: Member, message: pb.Up) -> None:
+        job = member.job
+        if message.HasField("idle"):
+            self._hub.caught_up(member)
+        elif job is None or job.reply is None or job.order.ticket != message.result.ticket:
+            _, size = announced(message, self._terms.largest_reply)
+            async for _ in self._stream.chunks(message, size):  # late or repeated
+                pass
+        elif message.result.failure:
+            job.close(Missed(printable(message.result.failure)))
+        else:
+            try:
+                reply = await job.receive(self._stream, message)
+            except Closed:
+                raise
+            except OSError as error:
+                raise ProtocolError(f"the server cannot store its upload: {error.strerror}") from None
+            self._hub.traffic["bytes_up"] += announced(message, job.largest)[1]
+            job.close(reply)
