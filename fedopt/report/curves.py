@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -143,7 +144,10 @@ def score_charts(view: View) -> Iterator[style.Chart]:
     figure, (axes,) = style.panels([""])
     numbers, count = view.numeric_axis(), len(view.conditions)
     for place, (mean, deviation) in enumerate(scores.transpose(0, 2, 1) * view.scale):
-        look = style.look(place) | {"marker": style.MARKERS[place % len(style.MARKERS)], "elinewidth": 0.8}
+        look: dict[str, Any] = style.look(place) | {
+            "marker": style.MARKERS[place % len(style.MARKERS)],
+            "elinewidth": 0.8,
+        }
         if numbers:
             order = np.argsort(numbers)
             axes.errorbar(np.array(numbers)[order], mean[order], deviation[order], capsize=2, **look)

@@ -13,12 +13,11 @@ import numpy as np
 
 from fedopt.config.files import read_file
 from fedopt.errors import InputError
-from fedopt.runs.folder import CLIENTS, CONFIG, MANIFEST, read_manifest
+from fedopt.runs.folder import CLIENTS, CONFIG, MANIFEST, PARTITION, read_manifest
 from fedopt.sweeps.records import INDEX, Outcome, Trial
 from fedopt.sweeps.results import Results, load_study
+from fedopt.sweeps.scores import check_target
 from fedopt.sweeps.study import Scoring
-
-PARTITION = "partition.json"
 
 
 def gather(folders: Sequence[Path], scoring: Mapping[str, Any], target: float | None) -> list[Results]:
@@ -31,6 +30,7 @@ def gather(folders: Sequence[Path], scoring: Mapping[str, Any], target: float | 
         results.scoring = results.scoring.model_copy(update=scoring)
         for trial in results.trials:
             trial.target = trial.target if target is None else target
+        check_target(results.metric, target)
     return sections
 
 

@@ -49,7 +49,7 @@ class Plan:
 
     def check_data(self) -> None:
         """Load and split each kind of data once, so that bad input stops the study before it starts."""
-        seen: dict[str, bool] = {}
+        seen: dict[str, tuple[bool, str | None]] = {}
         for cell, trials in zip(self._cells, self._trials, strict=True):
             for trial in trials:
                 config = self.configs[trial.folder]
@@ -57,8 +57,11 @@ class Plan:
                     continue
                 with _about(cell):
                     if (key := shelf.identities.of(data=config.data, partition=config.partition)) not in seen:
-                        seen[key] = bool(shelf.federation(config).validation)
-                    if len(cell.candidates) > 1 and not seen[key]:
+                        data = shelf.federation(config)
+                        seen[key] = bool(data.validation), "accuracy" if data.description.classes else None
+                    validates, usual_metric = seen[key]
+                    scores.check_target(self._study.metric or usual_metric, cell.target)
+                    if len(cell.candidates) > 1 and not validates:
                         raise SettingsError("data.validation: `tune` needs validation data to choose on")
 
     def choose(self) -> None:

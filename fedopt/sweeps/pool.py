@@ -9,6 +9,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol, runtime_checkable
 
@@ -52,7 +53,8 @@ class Pool:
                     jobs
                 )
                 running[line] = waiting.popleft()
-                line.send(running[line])
+                with suppress(ConnectionError):  # `_receive` reports a worker that has died
+                    line.send(running[line])
             for ready in wait(list(running)):
                 job = jobs[running.pop(ready)]
                 yield job, self._receive(ready, job)

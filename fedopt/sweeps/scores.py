@@ -23,6 +23,11 @@ def metric_of(rows: Sequence[Row], wanted: str | None) -> str | None:
     return wanted or next((name for name in ("accuracy", "loss") if name in known), None)
 
 
+def check_target(metric: str | None, target: float | None) -> None:
+    if target is not None and (metric or "").endswith("accuracy") and not 0 <= target <= 1:
+        raise SettingsError(f"target: an accuracy is a fraction from 0 to 1, such as 0.8 (got {target:g})")
+
+
 def direction(metric: str) -> int:
     """Multiplied by this, more is better."""
     return -1 if metric.endswith(LOWER_IS_BETTER) else 1

@@ -125,6 +125,8 @@ def test_bad_input_is_refused_before_anything_is_written(run_study, tmp_path):
         run_study(grid={"partition.clients": [2, 100_000]})
     with pytest.raises(SettingsError, match="needs validation data"):
         run_study({"data": {"validation": 0}}, tune={"client.optimizer.lr": [0.1, 1]})
+    with pytest.raises(SettingsError, match="fraction from 0 to 1"):
+        run_study(target=80)
     assert not (tmp_path / "study").exists()
     (tmp_path / "study").mkdir()
     (tmp_path / "study/results.csv").write_text("mine")
