@@ -71,7 +71,7 @@ def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Desc
     weights = [summary.weight for summary in sites.values() if summary.weight]
     mean_weight = pooled_scale(weights).mean if weights else 1
     if not mean_weight > 0:
-        raise InputError(f"the weights in the column {settings.weight!r} are all 0, or negative")
+        raise InputError(f"the weights in the column {settings.weight!r} are all 0")
     return Schema(features=tuple(features), label=label, mean_weight=mean_weight).describe(classes)
 
 
@@ -96,8 +96,8 @@ def _aligned(
     for key, holders in sorted(by_key.items(), key=lambda item: -len(item[1])):
         if lacking := [site for site in sites if site not in holders]:
             raise InputError(
-                f"site {listed(lacking)} has no column {names[key]!r}, which site {listed(list(holders))} has. "
-                "Add or rename it, or list it under data.ignore"
+                f"site {listed(lacking)} has no column {names[key]!r}, "
+                f"which site {listed(list(holders))} has. Add or rename it, or list it under data.ignore"
             )
     return {names[key]: by_key[key] for key in sorted(by_key)}
 

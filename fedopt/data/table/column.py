@@ -77,6 +77,11 @@ class Column:
             raise self.refusal(int(beyond.argmax()), "is too large", "Correct it, or empty the cell")
         return values
 
+    def weights(self) -> np.ndarray:
+        if (wrong := ~(self.numbers >= 0)).any():
+            raise self.refusal(int(wrong.argmax()), "is not a weight", "A weight is a number, 0 or more")
+        return self.numbers
+
     @cached_property
     def distinct(self) -> int:
         """How many spellings it holds. Quick, also where `coded` would not be."""

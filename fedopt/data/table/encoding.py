@@ -20,9 +20,7 @@ def encode(sheet: Sheet, description: Description, weighted: bool) -> Sample:
     weights = None
     if weighted and settings.weight is not None:
         column = sheet.column(settings.weight)
-        if (wrong := ~(column.numbers >= 0)).any():
-            raise column.refusal(int(wrong.argmax()), "is not a weight", "A weight is a number, 0 or more")
-        weights = torch.from_numpy(_scaled(column, column.numbers, Scale(std=schema.mean_weight)))
+        weights = torch.from_numpy(_scaled(column, column.weights(), Scale(std=schema.mean_weight)))
     return Sample(encode_features(sheet, schema), _targets(sheet, schema, description.classes), weights)
 
 

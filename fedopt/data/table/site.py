@@ -52,7 +52,7 @@ class TableSite:
         settings, sheet = self._settings, self.sheet
         if sheet.unnamed and settings.features is None:
             log.warning("%s: leaving out %d column(s) without a name", self._origin, sheet.unnamed)
-        weights = None if settings.weight is None else sheet.column(settings.weight).numbers[self._training]
+        weights = None if settings.weight is None else sheet.column(settings.weight).weights()[self._training]
         summary = SiteSummary(
             label=self._label_summary(),
             columns={column.name: self._column_summary(column) for column in self._features()},

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from fedopt.data.table.settings import TableSettings
 from fedopt.data.table.words import name_key
 from fedopt.errors import InputError
 
+if TYPE_CHECKING:
+    from fedopt.losses.base import Loss
+
 
 class Table(TableSettings, name="table"):
     """Your own CSV, TSV, Parquet or Excel file, or a folder of one file a site."""
@@ -28,6 +31,16 @@ class Table(TableSettings, name="table"):
         from fedopt.data.table.corpus import load_corpus
 
         return load_corpus(self, seed)
+
+    def suited_to(self, loss: Loss | None) -> Table:
+        from fedopt.losses.classification import Classification
+        from fedopt.losses.regression import Regression
+
+        if self.wanted_task != "auto" or not isinstance(loss, Classification | Regression):
+            return self
+        return self.model_copy(
+            update={"task": "regression" if isinstance(loss, Regression) else "classification"}
+        )
 
     def open_site(self, path: Path, name: str, seed: int) -> Site:
         from fedopt.data.table.corpus import own_file

@@ -1,0 +1,25 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedopt.cli.app import app
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The folder of a run.")],
+    inputs: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A table, images or arrays, as in training.")
+    ],
+    model: Annotated[
+        str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Builds the model, if its file has moved.")
+    ] = None,
+    device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+) -> None:
+    """Apply a run's model to new input. Writes CSV to standard output."""
+    from fedopt import prediction
+    from fedopt.spreadsheet import to_csv
+
+    sys.stdout.buffer.write(to_csv(prediction.predict(run, inputs, model=model, device=device)).encode())
