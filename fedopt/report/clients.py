@@ -105,7 +105,8 @@ def weight_charts(view: View) -> Iterator[style.Chart]:
         firsts = [trial for trial in firsts if not _takes_a_mean(trial)] or firsts
     logs = ((trial, client_rows(trial, "weights")) for trial in firsts)
     weighted = ((_title(view, trial), relative_weights(rows)) for trial, rows in logs if rows)
-    shown = dict(itertools.islice(weighted, style.MOST_PANELS))
+    room = style.MOST_PANELS - style.MOST_PANELS % len(view.conditions)  # whole variants
+    shown = dict(itertools.islice(weighted, room or style.MOST_PANELS))
     if not shown:
         return
     with np.errstate(divide="ignore"):

@@ -76,6 +76,7 @@ def _curves(
     ]
     if not lines:
         return None
+    conditions = list(dict.fromkeys(line[0] for line in lines))
     figure, grid = style.panels(conditions)
     for condition, axes in zip(conditions, grid, strict=True):
         sound = []

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from fedopt.errors import InputError
 from fedopt.runs.files import write_text
+from fedopt.spreadsheet import to_csv
 from fedopt.sweeps import scores
 from fedopt.sweeps.records import FORMAT, INDEX, RUNS, Trial, read_stored
 from fedopt.sweeps.study import Scoring, label
 
 if TYPE_CHECKING:
     import pandas as pd
-
-FORMULA = r"^(?=[=+@\t\r]|-(?![\d.]+(?:e[-+]?\d+)?$))"
 
 
 @dataclass
@@ -126,13 +125,6 @@ def load_study(folder: str | os.PathLike[str]) -> Results:
     index = read_stored(path / INDEX)
     trials = [Trial(**{**run, "folder": path / RUNS / Path(run["folder"]).name}) for run in index["runs"]]
     return Results(index["title"], Scoring(**index["scoring"]), trials, path)
-
-
-def to_csv(frame: pd.DataFrame) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-    safe = frame.replace(FORMULA, "'", regex=True)
-    safe.columns = safe.columns.astype(str).str.replace(FORMULA, "'", regex=True)
-    return safe.to_csv(index=False, lineterminator="\n")
 
 
 def _place(trial: Trial, tuned: dict[str, None] | None = None) -> dict[str, Any]:

@@ -46,7 +46,9 @@ def sweep(
         raise SettingsError(f"workers: should be 1 or more (got {workers})")
     folder, home = Path(out).expanduser(), Path()
     if study is not None:
-        keys, home = {"title": study_name(Path(study)), **read_file(Path(study)), **keys}, Path(study).parent
+        if not (written := read_file(file := Path(study).expanduser())):
+            raise SettingsError(f"{file} is empty: a study has a `base`, and `variants` or a `grid`")
+        keys, home = {"title": study_name(file), **written, **keys}, file.parent
     checked = validate(Study, keys)
     with ExitStack() as stack:
         stack.callback(shelf.clear)

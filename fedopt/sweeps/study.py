@@ -45,7 +45,7 @@ class Cell:
 
 
 class Study(Scoring):
-    title: str = "Study"
+    title: str = Field(default="Study", coerce_numbers_to_str=True)
     base: Path | Changes = {}
     variants: dict[str, Changes] = {}
     grid: dict[str, Values | Annotated[dict[str, Changes], Field(min_length=1)]] = {}
@@ -57,6 +57,7 @@ class Study(Scoring):
     @field_validator("seeds", mode="before")
     @classmethod
     def _count_or_list(cls, seeds: Any) -> Any:
+        seeds = int(seeds) if isinstance(seeds, str) and seeds.isdecimal() else seeds
         if isinstance(seeds, list) and len(set(map(str, seeds))) < len(seeds):
             raise ValueError("a seed is repeated")
         return list(range(min(seeds, MOST_RUNS + 1))) if isinstance(seeds, int) else seeds
