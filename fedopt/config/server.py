@@ -62,8 +62,12 @@ class ServerSettings(Training):
                 f"server.optimizer: {optimizer.name} needs the gradient of the loss, and "
                 f"{config.algorithm.name}'s clients send changes of their weights. Use algorithm=fedsgd."
             )
+        if optimizer.needs_loss and getattr(config, "privacy", None):
+            raise SettingsError(
+                f"server.optimizer: {optimizer.name} reads the clients' loss, which `privacy` keeps from the server"
+            )
         if isinstance(optimizer, LBFGS) and (config.transforms or not isinstance(self.aggregator, Mean)):
             raise SettingsError(
                 "server.optimizer: lbfgs needs the exact gradient of the pooled loss, "
-                "so it takes server.aggregator=mean, and neither privacy nor compression"
+                "so it takes server.aggregator=mean, and no compression"
             )

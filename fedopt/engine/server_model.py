@@ -135,13 +135,16 @@ class ServerModel:
                 raise SettingsError(f"{settings.side}.optimizer: {error}") from None
         for key, rule in self._watchers.items():
             if rule.monitor == "train_loss":
-                continue
-            if not validated:
+                if getattr(config, "privacy", None):
+                    raise SettingsError(
+                        f"{key}.monitor: `privacy` keeps train_loss from the server. Watch validation_loss."
+                    )
+            elif not validated:
                 raise SettingsError(
                     f"{key}: it watches {rule.monitor}, and there is no validation data. "
                     f"Hold some back with data.validation=0.1, or set {key}.monitor=train_loss."
                 )
-            if not config.evaluate_every:
+            elif not config.evaluate_every:
                 raise SettingsError(
                     f"{key}: it watches {rule.monitor}, which evaluate_every=0 never measures"
                 )

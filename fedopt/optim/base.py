@@ -40,6 +40,7 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
     self_tuning: ClassVar[bool] = False  # it finds its own rates, so `lr` is not the rate it uses
     schedulable: ClassVar[bool] = True  # False where `lr` is only a first guess
     only_on: ClassVar[Side | None] = None
+    needs_loss: ClassVar[bool] = False  # it reads `Step.loss`
     needs_everyone: ClassVar[bool] = False  # on the server, it compares one round's gradient with the last
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
@@ -65,7 +66,7 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
     @property
     def needs_gradients(self) -> bool:
         """Whether the server must get the gradient of the loss itself, and not a change of weights."""
-        return False
+        return self.needs_loss
 
     def on_server(self) -> Self:
         if self.server_lr is None or "lr" in self.model_fields_set:

@@ -32,10 +32,7 @@ class LBFGS(Penalised, name="lbfgs"):
     self_tuning: ClassVar[bool] = True
     schedulable: ClassVar[bool] = False
     needs_everyone: ClassVar[bool] = True
-
-    @property
-    def needs_gradients(self) -> bool:
-        return True
+    needs_loss: ClassVar[bool] = True
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
         rows, size = x.shape

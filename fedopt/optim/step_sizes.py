@@ -115,9 +115,7 @@ class Polyak(_SelfTuning, name="polyak"):
     best: float = 0  # the lowest possible loss
     eps: PositiveFloat = 1e-8
 
-    @property
-    def needs_gradients(self) -> bool:
-        return True
+    needs_loss: ClassVar[bool] = True
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
         gap, slope = step.loss.unsqueeze(1) - self.best, self.c * dots(gradient, gradient) + self.eps
@@ -135,9 +133,7 @@ class L4(_Directed, name="l4"):
     direction: Literal["gradient", "momentum", "adam"] = "momentum"
     max_rate: PositiveFloat | None = None
 
-    @property
-    def needs_gradients(self) -> bool:
-        return True
+    needs_loss: ClassVar[bool] = True
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
         return {**super().init(x, layout), "lowest": x.new_zeros(len(x), 1)}
