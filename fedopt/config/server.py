@@ -62,9 +62,9 @@ class ServerSettings(Training):
                 f"server.optimizer: {optimizer.name} needs the gradient of the loss, and "
                 f"{config.algorithm.name}'s clients send changes of their weights. Use algorithm=fedsgd."
             )
-        if optimizer.needs_loss and getattr(config, "privacy", None):
+        if optimizer.needs_loss and config.privacy:
             raise SettingsError(
-                f"server.optimizer: {optimizer.name} reads the clients' loss, which `privacy` keeps from the server"
+                f"server.optimizer: {optimizer.name} reads the clients' loss, which `privacy` hides"
             )
         if isinstance(optimizer, LBFGS) and (config.transforms or not isinstance(self.aggregator, Mean)):
             raise SettingsError(

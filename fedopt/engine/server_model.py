@@ -44,9 +44,7 @@ class ServerModel:
         """The model that is evaluated and saved."""
         if self._published is None:
             algorithm = self._problem.config.algorithm
-            self._published = getattr(algorithm, "publish", lambda w, *_: w)(
-                self._result, self._problem, self._examples
-            )
+            self._published = algorithm.publish(self._result, self._problem, self._examples)
         return self._published
 
     @property
@@ -59,7 +57,7 @@ class ServerModel:
         config, old = self._problem.config, self.weights
         optimizer, averaging = config.server.optimizer, config.server.averaging
         change = config.algorithm.server_update(aggregate, self._algorithm_state, population)
-        change = getattr(config.algorithm, "widen", lambda c, _: c)(change, self._problem.layout)
+        change = config.algorithm.widen(change, self._problem.layout)
         x = old.parameters.clone()[None]
         self._steps += 1
         lr = config.server.schedule.at(optimizer.lr, round, config.rounds, self._plateaus(SERVER_RATE))
@@ -135,7 +133,7 @@ class ServerModel:
                 raise SettingsError(f"{settings.side}.optimizer: {error}") from None
         for key, rule in self._watchers.items():
             if rule.monitor == "train_loss":
-                if getattr(config, "privacy", None):
+                if config.privacy:
                     raise SettingsError(
                         f"{key}.monitor: `privacy` keeps train_loss from the server. Watch validation_loss."
                     )

@@ -62,8 +62,8 @@ class LocalWork:
         settings, layout, rates = self.problem.config.client, self.problem.layout, self._rates()
         optimizer, copies, svrg = settings.optimizer, self.copies, settings.svrg
         batches = self._batches(self.steps, settings.shuffle)
-        if optimizer.plain and not (adjust or settings.clip or svrg) and drift is None:
-            self._loop(batches, lambda number, parts: [copies.descend(b, rates[number - 1]) for b in parts])
+        if optimizer.plain and not (adjust or settings.clip or svrg):
+            self._loop(batches, partial(self._descend, rates, drift))
             return
         x, gradient = copies.weights.parameters, copies.gradients
         state = optimizer.init(x, layout)
@@ -128,6 +128,16 @@ class LocalWork:
             ],
         )
         return total
+
+    def _descend(
+        self, rates: list[float], drift: Tensor | None, number: int, parts: list[Batch]
+    ) -> list[Pass]:
+        """A plain SGD step, which the backward pass takes without storing a gradient."""
+        passes = [self.copies.descend(batch, rates[number - 1]) for batch in parts]
+        if drift is not None:
+            active = parts[-1].rows.stop
+            self.copies.weights.parameters[:active].sub_(drift[:active], alpha=rates[number - 1])
+        return passes
 
     def _rates(self) -> list[float]:
         config, count = self.problem.config, int(self.steps[0])

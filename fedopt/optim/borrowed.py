@@ -54,8 +54,7 @@ class Borrowed(Optimizer, name="torch"):
         options, classes = dict(given), _classes()
         name = options.pop("type", None)
         if (chosen := classes.get(str(name).lower())) is None:
-            hint = suggest(name, (known.__name__ for known in classes.values()))
-            raise ValueError(f"torch.optim has no optimizer '{name}'. {hint}")
+            raise ValueError(f"torch.optim has no optimizer '{name}'. {suggest(name, classes)}")
         if chosen is torch.optim.LBFGS:
             raise ValueError("torch's LBFGS takes many gradients in one step. Use server.optimizer=lbfgs.")
         keywords = inspect.signature(chosen).parameters

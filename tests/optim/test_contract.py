@@ -17,6 +17,7 @@ SUITED = {
     "adadelta": {"eps": 1e-3},
     "adam": {"lr": 0.1},
     "adamw": {"lr": 0.1, "weight_decay": 1e-4},
+    "l4": {"lr": 0.5},
     "rmsprop": {"lr": 0.02},
     "yogi": {"lr": 0.1},
     "torch": {"type": "NAdam", "lr": 0.1},

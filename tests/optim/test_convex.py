@@ -12,7 +12,7 @@ from tests.optim.helpers import assert_close, flat, randn
 
 X = randn(120, 6) @ (torch.eye(6) + 0.3 * randn(6, 6, seed=1)) + 0.5
 TARGETS = X @ torch.tensor([2, -1, 0, 0, 0.5, 0]).double() + 1 + randn(120, seed=2)
-LABELS = (TARGETS > TARGETS.median()).long()
+LABELS = TARGETS.gt(TARGETS.median()).long()
 
 
 def linear(outputs=1, dtype=torch.float64):

@@ -33,7 +33,7 @@ PRIVATE = "privacy.epsilon=8 privacy.delta=1.0e-5 privacy.clip=1"
         ("server.averaging.last=2 server.averaging.decay=0.9", "takes no `power` or `decay`"),
         ("server.early_stopping=true", "no validation data"),
         ("server.early_stopping.monitor=test_accuracy", "must not steer training"),
-        ("client.optimizer=torch.optim.NAdan", "Did you mean 'NAdam'"),
+        ("client.optimizer=torch.optim.NAdan", "Did you mean 'nadam'"),
         ("client.optimizer=torch.optim.lr_scheduler", "torch.optim has no optimizer"),
         ("client.optimizer=torch.optim.Optimizer", "torch.optim has no optimizer"),
         ("client.optimizer=os.getcwd", "unknown optimizer"),
