@@ -1,5 +1,6 @@
 """Limited-memory BFGS, with one evaluation of the loss and its gradient a round."""
 
+import math
 from typing import ClassVar
 
 import torch
@@ -11,8 +12,10 @@ from fedopt.messages import Tensors
 from fedopt.optim.base import Side, Step
 from fedopt.optim.proximal import Penalised
 
-SUFFICIENT_DECREASE = 1e-4
-MOST_TRIALS = 10
+# The weak Wolfe conditions, which also carry BFGS across a hinge loss's kinks (Lewis and Overton 2013).
+SUFFICIENT_DECREASE, FLATTENING = 1e-4, 0.9
+EXPANSION = 4
+MOST_TRIALS = 20
 ROUNDING_ULPS = 100  # how far apart two losses may be by rounding alone
 LEAST_COSINE = 1e-8  # between a step and its change of gradient, for the pair to be remembered
 
@@ -20,7 +23,7 @@ LEAST_COSINE = 1e-8  # between a step and its change of gradient, for the pair t
 class LBFGS(Penalised, name="lbfgs"):
     """L-BFGS over FedSGD's gradients, for the server. Its line search takes a round for each trial.
 
-    Clients get the trial point. The model is the last point that lowered the loss plus l2 sum(w^2) / 2.
+    Clients get the trial point. The model is the last one accepted for the loss plus l2 sum(w^2) / 2.
     Without `line_search` every trial is accepted, which is torch's LBFGS with `max_iter=1`.
     """
 
@@ -40,7 +43,9 @@ class LBFGS(Penalised, name="lbfgs"):
             "anchor": x.clone(),  # the last accepted point
             "gradient": torch.zeros_like(x),  # and there,
             "loss": x.new_zeros(rows),
-            "trials": x.new_zeros(rows, dtype=torch.int64),  # since then; 0 while x is the anchor itself
+            "direction": torch.zeros_like(x),  # x is the anchor less a length times this
+            "lengths": x.new_zeros(rows, 3),  # one that was too short, the present one, one that was too long
+            "trials": x.new_zeros(rows, dtype=torch.int64),  # of this search; 0 when x needs no search
             "moves": x.new_zeros(rows, self.history, size),  # rings of steps and their changes of gradient
             "changes": x.new_zeros(rows, self.history, size),
             "curvatures": x.new_zeros(rows, self.history),
@@ -65,32 +70,40 @@ class LBFGS(Penalised, name="lbfgs"):
         length = self.lr
         if state["trials"] == 0:
             length /= max(1, float(gradient.abs().sum()))
+        elif self.line_search and (retry := self._search(gradient, loss, state)) is not None:
+            torch.sub(state["anchor"], state["direction"], alpha=retry, out=x)
+            return
         else:
-            move = x - state["anchor"]
-            if self.line_search and (share := self._shortening(move, gradient, loss, state)) is not None:
-                if state["trials"].add_(1) > MOST_TRIALS:
-                    # The anchor's own figures are in doubt, as when a client has left. Measure it again.
-                    share = 0
-                    for name, value in {"trials": 0, "pairs": 0, "scale": 1}.items():
-                        state[name].fill_(value)
-                torch.add(state["anchor"], move, alpha=share, out=x)
-                return
-            self._remember(move, gradient - state["gradient"], state)
+            self._remember(x - state["anchor"], gradient - state["gradient"], state)
         for name, accepted in {"anchor": x, "gradient": gradient, "loss": loss}.items():
             state[name].copy_(accepted)
         state["trials"].fill_(1)
-        x.sub_(self._newton_step(gradient, state), alpha=length)
+        state["lengths"].copy_(x.new_tensor([0, length, math.inf]))
+        x.sub_(state["direction"].copy_(self._newton_step(gradient, state)), alpha=length)
 
-    def _shortening(self, move: Tensor, gradient: Tensor, loss: Tensor, state: Tensors) -> float | None:
-        """The share of the move to try next, or None if the move is good."""
-        rise, slope = float(loss - state["loss"]), float(state["gradient"] @ move)
+    def _search(self, gradient: Tensor, loss: Tensor, state: Tensors) -> float | None:
+        """The length to try next, or None if the present one is good."""
+        short, length, long = state["lengths"].tolist()
+        first, last = (-length * float(g @ state["direction"]) for g in (state["gradient"], gradient))
+        rise = float(loss - state["loss"])
         if abs(rise) <= ROUNDING_ULPS * torch.finfo(loss.dtype).eps * abs(float(loss)):
             # The losses are too close to compare. The slopes at both ends still tell (Hager and Zhang 2005).
-            rise = (slope + float(gradient @ move)) / 2
-        if rise <= SUFFICIENT_DECREASE * slope:
+            rise = (first + last) / 2
+        if rise > SUFFICIENT_DECREASE * first:
+            lowest_of_parabola = first / (2 * (first - rise)) if rise > first else 0
+            long = length
+            length = (short + long) / 2 if short else long * min(0.5, max(0.1, lowest_of_parabola))
+        elif last < FLATTENING * first:
+            short, length = length, min(EXPANSION * length, (length + long) / 2)
+        else:
             return None
-        lowest_of_parabola = slope / (2 * (slope - rise)) if rise > slope else 0
-        return min(0.5, max(0.1, lowest_of_parabola))
+        state["lengths"].copy_(loss.new_tensor([short, length, long]))
+        if state["trials"].add_(1) <= MOST_TRIALS:
+            return float(length)
+        # The anchor's own figures are in doubt, as when a client has left. Start afresh from the best point.
+        for name, value in {"trials": 0, "pairs": 0, "scale": 1}.items():
+            state[name].fill_(value)
+        return float(short)
 
     def _remember(self, move: Tensor, change: Tensor, state: Tensors) -> None:
         curvature = move @ change
@@ -100,8 +113,6 @@ class LBFGS(Penalised, name="lbfgs"):
             state["curvatures"][place] = curvature
             state["scale"].copy_(curvature / (change @ change))
             state["pairs"].add_(1)
-        elif self.line_search and move.any():
-            state["scale"].mul_(2)  # the loss is flat or bends down, so a longer step is due
 
     def _newton_step(self, gradient: Tensor, state: Tensors) -> Tensor:
         """The two-loop recursion, in place."""

@@ -1,14 +1,24 @@
 """Step sizes that tune themselves. Each row has its own, kept in the state as `rate`."""
 
-from typing import ClassVar, Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from fedopt.errors import SettingsError
 from fedopt.layout import Layout
 from fedopt.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Side, Step, dots
+
+if TYPE_CHECKING:
+    from fedopt.config.schema import Config
+
+
+def _goes_below_zero(config: Config) -> bool:
+    return config.loss is not None and config.loss.name == "one-class-svm"
 
 
 class _SelfTuning(Optimizer):
@@ -117,6 +127,12 @@ class Polyak(_SelfTuning, name="polyak"):
 
     needs_loss: ClassVar[bool] = True
 
+    def check(self, config: Config) -> None:
+        if self.best >= 0 and _goes_below_zero(config):
+            raise SettingsError(
+                "loss: it goes below zero, where polyak would stop. Set the optimizer's `best`."
+            )
+
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
         gap, slope = step.loss.unsqueeze(1) - self.best, self.c * dots(gradient, gradient) + self.eps
         x.addcmul_(gradient, torch.clamp(gap / slope, 0, step.lr, out=state["rate"]), value=-1)
@@ -134,6 +150,10 @@ class L4(_Directed, name="l4"):
     max_rate: PositiveFloat | None = None
 
     needs_loss: ClassVar[bool] = True
+
+    def check(self, config: Config) -> None:
+        if _goes_below_zero(config):
+            raise SettingsError("loss: it goes below zero, and l4 needs a positive one")
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
         return {**super().init(x, layout), "lowest": x.new_zeros(len(x), 1)}

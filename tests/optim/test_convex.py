@@ -77,7 +77,7 @@ def test_linear_svm(rounds, server):
     best = torch.tensor(coefficients(SVC(kernel="linear", C=1 / (0.05 * 120), tol=1e-9).fit(X, LABELS)))
     reached = flat(fit(LABELS, "hinge", rounds, **server))
     assert objective(reached) == pytest.approx(objective(best), rel=1e-4)
-    assert_close(reached, best, 0.01)
+    assert_close(reached, best, 0.02)  # the objective is nearly flat along its kinks
 
 
 def half_squared(outputs, targets):

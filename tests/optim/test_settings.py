@@ -24,6 +24,8 @@ PRIVATE = "privacy.epsilon=8 privacy.delta=1.0e-5 privacy.clip=1"
         ("server.optimizer=adgd server.clients_per_round=2", "needs all 4 clients"),
         ("algorithm=fedsgd client.optimizer=adam", "client.optimizer: it would do nothing"),
         ("algorithm=fedsgd client.svrg=true", "client.svrg: it would do nothing"),
+        ("client.optimizer=l4 loss=one-class-svm", "l4 needs a positive one"),
+        ("client.optimizer=polyak loss=one-class-svm", "polyak would stop"),
         ("client.optimizer=adgd client.schedule=cosine", "takes no schedule"),
         ("client.schedule=invscaling client.schedule.clock=step", "needs client.steps"),
         ("client.schedule=cosine client.schedule.clock=local-step", "client.schedule.length"),
