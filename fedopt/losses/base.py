@@ -54,9 +54,13 @@ class Loss(Part, kind="loss"):
         """The model's outputs for one batch."""
         # A language model that takes `labels` knows how they line up with its outputs.
         per_position = isinstance(targets, Tensor) and targets.ndim > 1
-        if per_position and not self._named and "labels" in argument_names(type(model)):
+        if per_position and not self._named and self._passes_labels(model):
             return call_with_labels(model, inputs, targets)
         return call(model, inputs)
+
+    def _passes_labels(self, model: Any) -> bool:
+        shifted_already = self._description.encoding.get("next_token")
+        return "labels" in argument_names(type(model)) and not shifted_already
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
         """The loss of one client's batch, from whatever the model returned."""
