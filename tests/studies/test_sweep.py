@@ -4,6 +4,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -118,6 +119,12 @@ def test_a_worker_that_dies_fails_only_its_own_run_which_is_tried_again(run_stud
     assert (results.folder / "results.csv").read_text().splitlines()[1].startswith("'=dies,")
     (tmp_path / "mended").touch()
     assert run_study(variants=variants, workers=1).runs["status"].tolist() == ["done", "done"]
+
+
+def test_workers_that_start_afresh_give_the_same_result(run_study, monkeypatch):
+    monkeypatch.setattr("fedopt.sweeps.pool.sys", SimpleNamespace(platform="darwin"))
+    (trial,) = run_study(workers=1).trials
+    assert_same_state(fedopt.simulate(**QUICK).model, load_file(trial.folder / "model.safetensors"), 1e-6)
 
 
 def test_bad_input_is_refused_before_anything_is_written(run_study, tmp_path):
