@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,13 @@ class FileSource(Labelled, SiteSource):
         if len(set(map(str, given))) != len(given) or not given:
             raise ValueError("name each class once")
         return list(map(str, given))
+
+    @classmethod
+    def _build(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        # Sites never learn the server's paths, so what follows from one is settled here.
+        if isinstance(given, Mapping) and given.get("test_path") and given.get("test_fraction") is None:
+            given = {**given, "test_fraction": 0}
+        return super()._build(given, validate)
 
     def read(self, path: Path) -> Holding:
         """One site's data, or the test data."""
@@ -188,7 +195,7 @@ class _FileSite:
 
     def examples(self, description: Description) -> tuple[Examples, Examples | None]:
         source = self.source
-        share = source._share(self.holding, description, self.name, self.seed, source.test_path is not None)
+        share = source._share(self.holding, description, self.name, self.seed, False)
         train, test = source.deliver(share.train, [share.test], description)
         return train, test
 
