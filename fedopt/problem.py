@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,8 @@ from fedopt.losses.base import Loss
 from fedopt.losses.standard import default_loss
 from fedopt.messages import Field
 from fedopt.models.base import clone
+
+DEVICES = r"cpu|mps|cuda(:\d+)?"
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def prepare(config: Config, description: Description, examples: Examples | None 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(DEVICES, name):
+        raise SettingsError(f"device: '{name}' is none of auto, cpu, cuda, cuda:N and mps")
     device = torch.device(name)
     if device.type != "cpu" and (device.index or 0) >= torch.get_device_module(device).device_count():
         raise SettingsError(f"device: torch sees no {name} on this machine. Use device=auto or device=cpu.")

@@ -22,12 +22,15 @@ def _keep_freed_memory() -> None:
 class Workers:
     """One wide torch pool would idle on small operations, and stalls when another program takes a core."""
 
-    def __init__(self, device: torch.device, jobs: int) -> None:
-        """`jobs` is how many are expected at a time. Until `close`, torch's own thread count is lowered."""
+    def __init__(self, device: torch.device, jobs: int, wide: bool = True) -> None:
+        """`jobs` is how many are expected at a time; if `wide`, they share out any cores left over.
+
+        Until `close`, torch's own thread count is lowered.
+        """
         _keep_freed_memory()
         self._cores = torch.get_num_threads()
         self.count = max(1, min(self._cores, jobs)) if device.type == "cpu" else 1
-        torch.set_num_threads(self._cores // self.count)
+        torch.set_num_threads(self._cores // self.count if wide or self.count == 1 else 1)
         self._pool = ThreadPoolExecutor(self.count, "fedopt-worker") if self.count > 1 else None
 
     def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> Iterator[Done]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,16 @@ import numpy as np
 
 from fedopt.data.federation import Federation
 from fedopt.executors.base import Executor, Placement
+from fedopt.forks import Forks, can_fork
 from fedopt.local.evaluator import Evaluator
 from fedopt.local.memory import ClientMemory
 from fedopt.local.trainer import Outcome, Trainer
 from fedopt.messages import Reply, Task, Tensors, Updates
 from fedopt.problem import Problem
 from fedopt.threads import Workers
+
+WORTH_FORKING_SECONDS = 0.2  # of training still to come
+WIDE_PARAMETERS = 1_000_000  # smaller models gain nothing from several cores for one client
 
 Recall = Callable[[list[int]], Tensors]  # these clients' memory, a row each
 
@@ -34,18 +39,24 @@ class LocalExecutor(Executor):
         """`cohort` is how many clients train at a time, where that is less than a round's."""
         self._problem, self._federation = problem, federation
         self.population = len(federation.train)
-        cohort = cohort or problem.config.server.cohort_size(self.population)
-        self._workers = Workers(problem.device, cohort)
+        whole_rounds, cohort = cohort is None, cohort or problem.config.server.cohort_size(self.population)
+        self._workers = Workers(problem.device, cohort, wide=problem.layout.size >= WIDE_PARAMETERS)
         try:
             self._trainer = Trainer(problem, federation.train, -(-cohort // self._workers.count))
         except BaseException:
             self._workers.close()
             raise
         self._evaluator = Evaluator(problem)
+        # Threads and processes give the same bits. Lazy data may hold open files, so it stays with threads.
+        self._may_fork = (
+            whole_rounds and self._workers.count > 1 and federation.train.examples.uniform and can_fork()
+        )
+        self._forks: Forks | None = None
+        self._submitted_at = self._last_seconds = 0.0
         self._memory = ClientMemory(problem.config.executor.memory_mib)
         self._outcomes: Iterator[list[Outcome]] = iter(())
         place = (
-            f"{self._workers.count} CPU thread(s)" if problem.device.type == "cpu" else str(problem.device)
+            f"{self._workers.count} CPU worker(s)" if problem.device.type == "cpu" else str(problem.device)
         )
         self.summary = f"{self._trainer.path.summary}; on {place}"
 
@@ -53,11 +64,18 @@ class LocalExecutor(Executor):
         return self._federation.train.name(client)
 
     def submit(self, task: Task, clients: np.ndarray) -> None:
+        rounds_left = self._problem.config.rounds - task.round + 1
+        if self._may_fork and self._last_seconds * rounds_left > WORTH_FORKING_SECONDS:
+            trainer, self._may_fork = self._trainer, False
+            self._forks = Forks(self._workers.count, lambda task, job: trainer.train(task, *job))
+        self._submitted_at = time.perf_counter()
         self._outcomes = self.train(task, clients, self._memory.read)
 
     def train(self, task: Task, clients: np.ndarray, recall: Recall) -> Iterator[list[Outcome]]:
         stacks = self._trainer.stacks(task.round, clients, self._workers.count)
         jobs = ((stack, recall(stack.tolist())) for stack in stacks)
+        if self._forks is not None:
+            return self._forks.map(task, jobs)
         return self._workers.map(lambda job: self._trainer.train(task, *job), jobs)
 
     def poll(self) -> Iterator[Reply]:
@@ -66,6 +84,7 @@ class LocalExecutor(Executor):
                 if isinstance(outcome.reply, Updates):
                     self._memory.stage(outcome.reply.clients, outcome.memory)
                 yield outcome.reply
+        self._last_seconds = time.perf_counter() - self._submitted_at
 
     def settle(self, round: int, accepted: Collection[int]) -> None:
         self._memory.commit(accepted)
@@ -101,5 +120,7 @@ class LocalExecutor(Executor):
 
     def close(self) -> None:
         self._trainer.cancelled.set()
+        if self._forks is not None:
+            self._forks.close()
         self._workers.close()
         self._memory.close()

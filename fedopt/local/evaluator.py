@@ -11,7 +11,7 @@ from fedopt.data.examples import Examples, tensors_in
 from fedopt.layout import Weights
 from fedopt.losses import metrics
 from fedopt.messages import Tensors
-from fedopt.models.base import call, clone
+from fedopt.models.base import clone
 from fedopt.problem import Problem
 
 BATCH_BYTES = 1 << 20
@@ -37,5 +37,7 @@ class Evaluator:
         tallies = []
         for batch in rows.split(max(8, min(size, LARGEST_BATCH))):
             sample = examples.take(batch)
-            tallies.append(metrics.tally(call(model, sample.inputs), sample, len(batch), loss))
+            tallies.append(
+                metrics.tally(loss.forward(model, sample.inputs, sample.targets), sample, len(batch), loss)
+            )
         return {name: value.cpu() for name, value in metrics.merge(tallies).items()}

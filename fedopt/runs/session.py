@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from fedopt.config.schema import Config
+from fedopt.data.description import Description
 from fedopt.engine.rounds import Engine
 from fedopt.errors import DivergedError, RunError
 from fedopt.runs import display
@@ -27,6 +28,7 @@ class Result:
     model: nn.Module  # in evaluation mode
     history: list[dict[str, Any]]  # the rows of metrics.jsonl
     config: Config
+    description: Description
     folder: Path | None
 
 
@@ -78,7 +80,7 @@ class Session:
         if progress:
             kept = f"\nThe model is in {path / MODEL}" if path else ""
             _say(f"Done after {engine.round} rounds: {display.headline(self.history[-1])}{kept}")
-        return Result(model, self.history, config, path)
+        return Result(model, self.history, config, engine.problem.description, path)
 
     def _play_round(self) -> None:
         engine, folder = self.engine, self.folder
