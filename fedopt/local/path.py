@@ -24,7 +24,7 @@ from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.program import Program
 
 PREFETCH_BYTES = 1 << 19
-CACHE_BYTES = 12 << 20
+CACHE_BYTES = 24 << 20
 GPU_SHARE = 0.4
 
 
