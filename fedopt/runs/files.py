@@ -7,6 +7,7 @@ from pathlib import Path
 
 import safetensors
 import safetensors.torch
+from torch import Tensor, nn
 
 from fedopt.errors import InputError
 from fedopt.messages import Tensors
@@ -33,6 +34,13 @@ def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None 
         mode = partial.stat().st_mode  # safetensors ignores the umask
         safetensors.torch.save_file({k: v.cpu().contiguous() for k, v in tensors.items()}, partial, metadata)
         partial.chmod(mode)
+
+
+def write_model(path: Path, model: nn.Module) -> None:
+    state = model.state_dict().items()
+    # Cloned, so that tied weights stand under each of their names.
+    tensors = {name: value.to("cpu", copy=True) for name, value in state if isinstance(value, Tensor)}
+    write_tensors(path, tensors, {"format": "pt"})
 
 
 def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:

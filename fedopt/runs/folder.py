@@ -20,7 +20,7 @@ from fedopt.errors import InputError, SettingsError
 from fedopt.local import memory
 from fedopt.messages import Tensors
 from fedopt.problem import Problem
-from fedopt.runs.files import read_tensors, write_tensors, write_text
+from fedopt.runs.files import read_tensors, write_model, write_tensors, write_text
 
 FORMAT = 1
 CONFIG, MANIFEST = "config.yaml", "run.json"
@@ -131,12 +131,7 @@ class RunFolder:
             writing.result()
 
     def save_model(self, model: nn.Module) -> None:
-        state = model.state_dict().items()
-        # Cloned, so that tied weights stand under each of their names.
-        tensors = {
-            name: value.to("cpu", copy=True) for name, value in state if isinstance(value, torch.Tensor)
-        }
-        write_tensors(self.path / MODEL, tensors, {"format": "pt"})
+        write_model(self.path / MODEL, model)
 
     def close(self) -> None:
         self._writer.shutdown()
