@@ -51,6 +51,9 @@ class Call:
             message = await stream.receive("task", "turn", "withdraw", "frozen", "finish")
             match message.WhichOneof("kind"):
                 case "finish":
+                    if message.tensors:
+                        tensors = await stream.tensors(message, contents.largest_task(problem))
+                        await worker.save_model(tensors, message.finish.memory)
                     return message.finish
                 case "turn":
                     self._turn.set()

@@ -29,7 +29,7 @@ from fedopt.wire.stream import (
 )
 from fedopt_client.call import Call
 from fedopt_client.diagnosis import diagnose
-from fedopt_client.state import claim_folder
+from fedopt_client.state import claim_folder, default_folder
 from fedopt_client.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -61,13 +61,18 @@ class Client:
         own: Own,
         state: Path | None = None,
         patience: float = 600,
+        save: Path | None = None,
     ) -> None:
         if not is_name(name):
             raise SettingsError(f"--name: {name!r} cannot be used: {NAME_RULE}")
         self._host, self._port = split_address(server, "--server")
         self._server, self._credentials, self._patience = server, credentials, patience
-        self._hello = pb.Hello(protocol=PROTOCOL, name=name, partition=own.partition)
-        self._worker = Worker(name, own, claim_folder(state))
+        self._hello = pb.Hello(protocol=PROTOCOL, name=name, partition=own.partition, wants_model=bool(save))
+        if save is not None:
+            if save.exists():
+                raise InputError(f"{save} exists already. Choose another --save.")
+            claim_folder(save.parent, "--save")
+        self._worker = Worker(name, own, claim_folder(state or default_folder(), "--state"), save)
         self._welcomed = False  # in the current call
         self._trouble: str | None = "at first"  # what was last said to be wrong
 

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+from torch import Tensor, nn
+
 from fedopt.errors import InputError
 from fedopt.messages import Tensors
 from fedopt.runs.files import read_tensors, write_tensors
@@ -15,15 +17,25 @@ from fedopt.runs.files import read_tensors, write_tensors
 FORMAT = "1"
 
 
-def claim_folder(given: Path | None) -> Path:
-    folder = given or Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedopt")
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedopt")
+
+
+def claim_folder(folder: Path, option: str) -> Path:
     folder = folder.expanduser()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --state.") from None
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another {option}.") from None
     return folder
+
+
+def write_model(path: Path, model: nn.Module) -> None:
+    state = model.state_dict().items()
+    write_tensors(
+        path, {k: v.to("cpu", copy=True) for k, v in state if isinstance(v, Tensor)}, {"format": "pt"}
+    )
 
 
 class StoredMemory:

@@ -20,7 +20,7 @@ from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.participant import Holdings, Participant, public_reason
 from fedopt.wire.settings import Own, client_config
 from fedopt.wire.stream import ProtocolError
-from fedopt_client.state import StoredMemory
+from fedopt_client.state import StoredMemory, write_model
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ class Job:
 class Worker:
     """Outlives any one call: what it has loaded or trained is there when the client reconnects."""
 
-    def __init__(self, name: str, own: Own, state: Path) -> None:
-        self._name, self._own, self._state = name, own, state
+    def __init__(self, name: str, own: Own, state: Path, save: Path | None) -> None:
+        self._name, self._own, self._state, self._save = name, own, state, save
         self._thread = ThreadPoolExecutor(1, "fedopt-client")
         self._welcome: tuple[str, str] | None = None
         self._plan: pb.Plan | None = None
@@ -77,13 +77,20 @@ class Worker:
 
     def start(self, order: pb.Task, tensors: Tensors) -> Job:
         self.withdraw()
-        try:
-            task = contents.read_task(order.round, tensors, self.participant.problem)
-        except ValueError as error:
-            raise ProtocolError(str(error)) from None
+        task = self._read_task(order.round, tensors)
         job = self.job = Job(order)
         job.answer = self._run(lambda: self._answer(job, task))
         return job
+
+    async def save_model(self, tensors: Tensors, memory: int) -> None:
+        """The final model, with whatever this client keeps to itself, such as FedBN's layers."""
+        self.withdraw()
+        if (path := self._save) is not None:
+            weights = self._read_task(0, tensors).weights
+            await self._run(
+                lambda: write_model(path, self.participant.model(weights, self._memory.read(memory)))
+            )
+            log.info("the model is in %s", path)
 
     def withdraw(self) -> None:
         if self.job is not None:
@@ -97,6 +104,12 @@ class Worker:
 
     def _run(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _read_task(self, round: int, tensors: Tensors) -> Task:
+        try:
+            return contents.read_task(round, tensors, self.participant.problem)
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
 
     def _prepare(self, plan: pb.Plan) -> None:
         try:

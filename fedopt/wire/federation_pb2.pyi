@@ -58,14 +58,16 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "name", "partition")
+    __slots__ = ("protocol", "name", "partition", "wants_model")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
+    WANTS_MODEL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     name: str
     partition: int
-    def __init__(self, protocol: _Optional[int] = ..., name: _Optional[str] = ..., partition: _Optional[int] = ...) -> None: ...
+    wants_model: bool
+    def __init__(self, protocol: _Optional[int] = ..., name: _Optional[str] = ..., partition: _Optional[int] = ..., wants_model: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("run", "settings", "wants_summary")
@@ -150,7 +152,9 @@ class Idle(_message.Message):
     def __init__(self) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("failure",)
+    __slots__ = ("failure", "memory")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
     failure: str
-    def __init__(self, failure: _Optional[str] = ...) -> None: ...
+    memory: int
+    def __init__(self, failure: _Optional[str] = ..., memory: _Optional[int] = ...) -> None: ...

@@ -13,6 +13,7 @@ from fedopt.data.federation import federate, split_local_test
 from fedopt.data.population import Population
 from fedopt.data.sites import Summary
 from fedopt.errors import InputError, SettingsError
+from fedopt.layout import Weights
 from fedopt.local.evaluator import Evaluator
 from fedopt.local.trainer import Outcome, Trainer
 from fedopt.messages import Failure, Task, Tensors
@@ -99,9 +100,13 @@ class Participant:
     def evaluate(self, task: Task, memory: Tensors) -> Tensors:
         if self._test is None or not self.has_test:
             return {}
-        problem = self.problem
-        weights = problem.config.algorithm.personalize(task.weights, memory, problem.layout)
-        return self._evaluator.tally(weights, self._test.examples, self._test.order)
+        return self._evaluator.tally(self._own(task.weights, memory), self._test.examples, self._test.order)
+
+    def model(self, weights: Weights, memory: Tensors) -> torch.nn.Module:
+        return self.problem.module_with(self._own(weights, memory)).eval()
+
+    def _own(self, weights: Weights, memory: Tensors) -> Weights:
+        return self.problem.config.algorithm.personalize(weights, memory, self.problem.layout)
 
 
 def wrong_kind_of_client(at_sites: bool, partition: int | None) -> str | None:

@@ -17,23 +17,25 @@ from fedopt.aggregators.base import Aggregator
 from fedopt.config.files import override
 from fedopt.config.resolve import validate
 from fedopt.config.schema import Config
-from fedopt.data.table.settings import TableSettings
 from fedopt.errors import SettingsError
 from fedopt.parts import KINDS, Part, Settings
 from fedopt.problem import choose_device
 from fedopt.usercode import load_function
 from fedopt.wire.contents import read_object
+from fedopt.wire.host import site_source
 
 # Each machine's own business.
 NOT_SHARED = ("device", "executor", "trackers", "plugins", "deployment", "checkpoint_seconds")
-# Settings whose text only names columns and labels, by the part that has them.
-PLAIN_TEXT: dict[tuple[str, str], tuple[str, ...]] = {
-    ("data", "table"): (
-        *("label", "site_column", "weight", "features", "ignore", "categorical", "missing", "classes"),
-        *("split_column", "names", "delimiter", "encoding", "sheet"),
+# Settings of built-in parts whose text only picks columns and labels within the data that a site has named.
+PLAIN_TEXT = {
+    "data": (
+        *("label", "classes", "inputs", "features", "ignore", "categorical", "missing", "weight", "names"),
+        *("client", "site_column", "split_column", "split", "test_split", "subset", "sheet"),
+        *("delimiter", "encoding"),
     ),
-    ("data", "images"): ("classes",),
+    "loss": ("class_weights",),
 }
+HUB_NAMES = ("dataset", "tokenizer")  # sites need neither: the description holds the tokenizer
 CODE_KINDS = ("model", "loss")
 
 
@@ -75,11 +77,12 @@ class _ServersAggregator(Aggregator):
 def shared_settings(config: Config) -> str:
     """JSON without the server's paths."""
     settings = {key: value for key, value in config.dump().items() if key not in NOT_SHARED}
-    if isinstance(config.data, TableSettings):  # its default follows from a path
-        settings["data"]["test_fraction"] = config.data.held_fraction
+    data = settings["data"]
+    if data.get("test_path") and data.get("test_fraction", 0) is None:
+        data["test_fraction"] = 0  # as its default is, where the server has test data
     for key, value in config.data:
-        if isinstance(value, PurePath):
-            del settings["data"][key]
+        if isinstance(value, PurePath) or (key in HUB_NAMES and site_source(config)):
+            data.pop(key, None)
     for kind in CODE_KINDS:
         if (part := getattr(config, kind)) is not None:
             settings[kind] = {**part.dump(), "name": part.name}
@@ -87,7 +90,7 @@ def shared_settings(config: Config) -> str:
     settings["server"] = {
         key: settings["server"][key] for key in ("clients_per_round", "quorum", "aggregator")
     }
-    if not type(aggregator := config.server.aggregator).__module__.startswith("fedopt."):
+    if not _built_in(type(aggregator := config.server.aggregator)):
         del settings["server"]["aggregator"]
         settings["needs_accuracy"] = aggregator.needs_accuracy
     return json.dumps(settings)
@@ -142,10 +145,11 @@ def _vet_group(group: type[Settings], given: Any, path: str) -> Any:
         given = {"name": given}
     if not isinstance(given, dict):
         return _vet(Any, given, path)
-    vetted, plain = {}, ()
+    vetted: dict[str, Any] = {}
+    plain: tuple[str, ...] = ()
     if issubclass(group, Part):
         group = _part(group, given, path)
-        vetted["name"], plain = group.name, PLAIN_TEXT.get((group.kind, group.name), ())
+        vetted["name"], plain = group.name, PLAIN_TEXT.get(group.kind, ()) if _built_in(group) else ()
     for key, value in given.items():
         if key not in vetted:
             known = group.model_fields.get(key)
@@ -184,6 +188,10 @@ def _part(kind: type[Part], given: Any, path: str) -> type[Part]:
             "the server names. Load this site's copy with --plugin FILE.py."
         )
     return kind.registered()[name]
+
+
+def _built_in(part: type[Part]) -> bool:
+    return part.__module__.startswith("fedopt.")
 
 
 def _choices(annotation: Any) -> Iterator[Any]:

@@ -62,7 +62,7 @@ class DeployedExecutor(Executor):
         self.connected = 0  # at the start of the last round
         # The last round in which each client counted, which names the version of its memory to use,
         # and the same as it stands in the checkpoint being written and in the one before.
-        self._counted: dict[int, int] = {}
+        self.counted: dict[int, int] = {}
         self._checkpointed: deque[dict[int, int]] = deque(maxlen=2)
         self._awaited: Awaited = deque()
         self._round = 0
@@ -104,7 +104,7 @@ class DeployedExecutor(Executor):
 
     def settle(self, round: int, accepted: Collection[int]) -> None:
         self._short_since = None
-        self._counted.update(dict.fromkeys(accepted, round))
+        self.counted.update(dict.fromkeys(accepted, round))
 
     def evaluate(self, task: Task) -> dict[int, Tensors]:
         if not any(member.has_test for member in list(self._hub.members.values())):
@@ -131,14 +131,14 @@ class DeployedExecutor(Executor):
         return self._workers.map(work, jobs)
 
     def state(self) -> Tensors:
-        counted = {} if self._private else dict(self._counted)  # it would show who was sampled
+        counted = {} if self._private else dict(self.counted)  # it would show who was sampled
         self._checkpointed.append(counted)
         pairs = torch.tensor(list(counted.items()), dtype=torch.int64).view(-1, 2)
         return {"counted": pairs, "connected": torch.tensor(self.connected)}
 
     def restore(self, state: Tensors) -> None:
-        self._counted, self.connected = dict(state["counted"].tolist()), int(state["connected"])
-        self._checkpointed.append(dict(self._counted))
+        self.counted, self.connected = dict(state["counted"].tolist()), int(state["connected"])
+        self._checkpointed.append(dict(self.counted))
 
     def close(self) -> None:
         self._workers.close()
@@ -165,7 +165,7 @@ class DeployedExecutor(Executor):
                 round=task.round,
                 evaluate=evaluate,
                 wait_for_turn=crowded,
-                memory=self._counted.get(client, 0),
+                memory=self.counted.get(client, 0),
                 keep=[counted.get(client, 0) for counted in self._checkpointed],
             )
             awaited.append((client, reply := Future()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -45,12 +45,20 @@ class Terms:
     seating: Seating
 
 
+@dataclass(frozen=True)
+class Ending:
+    failure: str = ""
+    model: Tensors = field(default_factory=dict)
+    counted: Mapping[int, int] = field(default_factory=dict)  # the last round of each client
+
+
 @dataclass
 class Link:
     """One call of a client that has joined."""
 
     fingerprint: str | None
-    outbox: asyncio.Queue[Job | pb.Down] = field(default_factory=asyncio.Queue)
+    wants_model: bool
+    outbox: asyncio.Queue[Job | Ending | pb.Down] = field(default_factory=asyncio.Queue)
     dismissed: asyncio.Future[Refusal] = field(default_factory=asyncio.Future)
 
     def dismiss(self, code: grpc.StatusCode, reason: str) -> None:
@@ -75,7 +83,7 @@ class Hub:
     def __init__(self, config: Config, record: Record, roster: Roster | None) -> None:
         self.config, self.record, self.roster = config, record, roster
         self.terms: Terms | None = None
-        self.ending: pb.Finish | None = None
+        self.ending: Ending | None = None
         self.decided = asyncio.Event()  # one of the two above is set
         self.waiting: dict[str, Summary] = {}  # sites that have come before there are terms
         self.members: dict[int, Member] = {}
@@ -121,7 +129,7 @@ class Hub:
             resumed = pb.Task(ticket=ready.holding, resumed=True)
             link.outbox.put_nowait(pb.Down(task=resumed) if held else job)
         if self.ending is not None:
-            link.outbox.put_nowait(pb.Down(finish=self.ending))
+            link.outbox.put_nowait(self.ending)
         self._changed.set()
         return member
 
@@ -184,15 +192,18 @@ class Hub:
             self.config.server.deadline, self._expire, jobs
         )
 
-    async def finish(self, ending: pb.Finish, absent: Collection[str], seconds: float) -> None:
+    async def finish(self, ending: Ending, absent: Collection[str], seconds: float) -> None:
         """Tell every client that the run is over, and wait for those that are on their way back."""
         self.ending = ending
         self.decided.set()
         awaited = {*absent, *self._calls, *(member.name for member in self.members.values())}
         for member in self.members.values():
             if member.link is not None:
-                member.link.outbox.put_nowait(pb.Down(finish=ending))
+                member.link.outbox.put_nowait(ending)
         await self._until(lambda: awaited <= self._told, seconds)
+        await self._until(
+            lambda: not any(m.link and m.link.wants_model for m in self._free()), self.config.server.deadline
+        )
 
     def _free(self) -> list[Member]:
         return [member for _, member in sorted(self.members.items()) if not member.behind]

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from fedopt.config.schema import Config
 from fedopt.errors import RunError, SettingsError
+from fedopt.messages import Task
 from fedopt.runs.folder import RunFolder
 from fedopt.runs.session import Result, Session
 from fedopt.wire import contents
-from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.credentials import Credentials
 from fedopt.wire.host import Hosted, host_partitions, host_sites, site_source
 from fedopt_server.executor import DeployedExecutor, PatientEngine
-from fedopt_server.hub import LEAST_PATIENCE, Hub, Terms
+from fedopt_server.hub import LEAST_PATIENCE, Ending, Hub, Terms
 from fedopt_server.network import Network
 from fedopt_server.roster import Roster
 from fedopt_server.seating import Record, Seating
@@ -48,28 +48,29 @@ def serve(config: Config, listen: str, credentials: Credentials | None, out: Pat
         session = Session(engine, folder, {"clients": hosted.population, "examples": "at the clients"})
         record.write(folder.path)
 
-        if engine.finished:  # its clients may not have heard so
-            result = session.run(progress=True)
-            network.run(hub.finish(pb.Finish(), record.numbers, LEAST_PATIENCE))
-            return result
         counts_clients = bool(config.algorithm.server_init(problem) or config.privacy)
-        seating = Seating(record, may_grow=not counts_clients)
-        arrived = len(hub.waiting)
-        network.run(hub.open(_terms(hosted, seating)))
-        expected = (
-            executor.connected or arrived or min(_expected(hub) or hosted.population, hosted.population)
-        )
-        log.info("waiting for %d client(s)", expected)
-        try:
+        expected = executor.connected or len(hub.waiting) or _expected(hub) or hosted.population
+        network.run(hub.open(_terms(hosted, Seating(record, may_grow=not counts_clients))))
+        return _play(session, executor, hub, network, min(expected, executor.population))
+
+
+def _play(session: Session, executor: DeployedExecutor, hub: Hub, network: Network, expected: int) -> Result:
+    engine, grace = session.engine, hub.config.deployment.grace
+    # If the run was over before this start, its clients may not have heard so.
+    absent, linger = (list(hub.record.numbers), LEAST_PATIENCE) if engine.finished else ([], grace)
+    try:
+        if not engine.finished:
+            log.info("waiting for %d client(s)", expected)
             network.run(
                 hub.gather_members(expected, 1 if engine.round else min(expected, engine.cohort_size))
             )
-            result = session.run(progress=True)
-        except RunError:
-            network.run(hub.finish(pb.Finish(failure="see the server's log"), (), config.deployment.grace))
-            raise
-        network.run(hub.finish(pb.Finish(), (), config.deployment.grace))
-        return result
+        result = session.run(progress=True)
+    except RunError:
+        network.run(hub.finish(Ending(failure="see the server's log"), (), grace))
+        raise
+    model = contents.task_tensors(Task(engine.round, engine.model.published))
+    network.run(hub.finish(Ending(model=model, counted=executor.counted), absent, linger))
+    return result
 
 
 def _expected(hub: Hub) -> int | None:

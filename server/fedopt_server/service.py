@@ -20,7 +20,7 @@ from fedopt.wire.host import site_source, wants_summaries
 from fedopt.wire.participant import wrong_kind_of_client
 from fedopt.wire.settings import shared_settings
 from fedopt.wire.stream import PROTOCOL, Closed, ProtocolError, Stream, announced, printable
-from fedopt_server.hub import Hub, Link, Member, Refusal, Terms
+from fedopt_server.hub import Ending, Hub, Link, Member, Refusal, Terms
 from fedopt_server.jobs import Job, Missed, Turns
 from fedopt_server.roster import fingerprint
 from fedopt_server.seating import NoSeat
@@ -65,7 +65,7 @@ class Call:
                 hello = (await self._stream.receive("hello")).hello
         except TimeoutError:
             raise ProtocolError("no Hello came") from None
-        link = Link(self._identify(hello))
+        link = Link(self._identify(hello), hello.wants_model)
         self._hub.call_began(self.name)
         try:
             if (member := await self._admit(hello, link)) is not None:
@@ -99,7 +99,7 @@ class Call:
         partition = hello.partition if hello.HasField("partition") else None
         if mismatch := wrong_kind_of_client(source is not None, partition):
             raise Refusal(UNFIT, mismatch)
-        if hub.ending is None:
+        if not self._over_for(link):
             asked = hub.record.description is None and wants_summaries(hub.config)
             welcome = pb.Welcome(run=hub.record.run, settings=self._service.settings, wants_summary=asked)
             await stream.send(pb.Down(welcome=welcome))
@@ -107,8 +107,8 @@ class Call:
             if source is not None and hub.record.description is None:
                 hub.arrive(self.name, summary)
             await hub.decided.wait()
-        if hub.ending is not None:
-            await self._send(pb.Down(finish=hub.ending))
+        if ending := self._over_for(link):
+            await self._send_ending(ending, None)
             return None
         terms = self._terms
         try:
@@ -128,6 +128,11 @@ class Call:
         self.joined = True
         return hub.join(self.name, number, ready, link)
 
+    def _over_for(self, link: Link) -> Ending | None:
+        """A client that wants the final model has to join first."""
+        ending = self._hub.ending
+        return None if ending and ending.model and link.wants_model else ending
+
     @property
     def _terms(self) -> Terms:
         assert self._hub.terms is not None
@@ -144,7 +149,7 @@ class Call:
 
     async def _work(self, member: Member, link: Link) -> None:
         halves = [
-            asyncio.create_task(self._send_all(link)),
+            asyncio.create_task(self._send_all(member, link)),
             asyncio.create_task(self._receive_all(member, link)),
         ]
         missed = None
@@ -163,19 +168,26 @@ class Call:
                 half.add_done_callback(lambda task: task.cancelled() or task.exception())
             self._hub.leave(member, link, missed)
 
-    async def _send_all(self, link: Link) -> None:
-        while not self._told_of_end:
-            await self._send(await link.outbox.get())
+    async def _send_all(self, member: Member, link: Link) -> None:
+        while not isinstance(item := await link.outbox.get(), Ending):
+            await (self._send_job(item) if isinstance(item, Job) else self._stream.send(item))
+        await self._send_ending(item, member.number if link.wants_model else None)
 
-    async def _send(self, item: Job | pb.Down) -> None:
-        if isinstance(item, Job):
-            async with self._service.downloads.one() if item.order.wait_for_turn else nullcontext():
-                if item.reply is not None:
-                    self._hub.traffic["bytes_down"] += sum(tensor.nbytes for tensor in item.tensors.values())
-                    await self._stream.send(pb.Down(task=item.order), item.tensors)
+    async def _send_job(self, job: Job) -> None:
+        async with self._service.downloads.one() if job.order.wait_for_turn else nullcontext():
+            if job.reply is not None:
+                self._hub.traffic["bytes_down"] += sum(tensor.nbytes for tensor in job.tensors.values())
+                await self._stream.send(pb.Down(task=job.order), job.tensors)
+
+    async def _send_ending(self, ending: Ending, recipient: int | None) -> None:
+        """With the model, if there is a recipient."""
+        if recipient is None:
+            await self._stream.send(pb.Down(finish=pb.Finish(failure=ending.failure)))
         else:
-            await self._stream.send(item)
-            self._told_of_end = item.HasField("finish")
+            finish = pb.Finish(failure=ending.failure, memory=ending.counted.get(recipient, 0))
+            async with self._service.downloads.one():
+                await self._stream.send(pb.Down(finish=finish), ending.model)
+        self._told_of_end = True
 
     async def _write(self, frame: bytes) -> None:
         try:

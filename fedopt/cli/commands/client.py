@@ -39,6 +39,9 @@ def client(
             metavar="DIR", help="Where memory between rounds is kept. Default: ~/.local/state/fedopt."
         ),
     ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the final model here, as safetensors.")
+    ] = None,
     patience: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="How long to try while the server is away.")
     ] = 600,
@@ -70,4 +73,4 @@ def client(
         load_file(file)
     own = Own(data, partition, model, loss, device, overrides)
     own.check()
-    asyncio.run(Client(server, name, proof, own, state, patience).run())
+    asyncio.run(Client(server, name, proof, own, state, patience, save and save.expanduser()).run())
