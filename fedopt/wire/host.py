@@ -32,8 +32,6 @@ def site_source(config: Config) -> SiteSource | None:
     for key in ("validation", "train_examples"):
         if getattr(source, key):
             raise SettingsError(f"data.{key}: it draws from pooled data, and deployed sites keep their own")
-    if config.partition and config.partition.noisy_clients:
-        raise SettingsError("partition.noisy_clients: it is for simulations; sites keep their own labels")
     return source
 
 

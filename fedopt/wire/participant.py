@@ -62,7 +62,11 @@ class Holdings:
         if test is None and config.partition and (fraction := config.partition.local_test):
             labels = None
             if description.classes:
-                labels = train.examples.take(torch.arange(len(train.examples))).targets.numpy()
+                pieces = torch.arange(len(train.examples)).split(
+                    256
+                )  # pictures may be decoded as they are taken
+                targets = torch.cat([train.examples.take(piece).targets for piece in pieces])
+                labels = targets.long().numpy() if targets.ndim == 1 else None
             return split_local_test(train, fraction, labels, config.seed)
         return train, test
 

@@ -26,7 +26,7 @@ from fedopt.wire.host import site_source
 
 # Each machine's own business.
 NOT_SHARED = ("device", "executor", "trackers", "plugins", "deployment", "checkpoint_seconds")
-# Settings of built-in parts whose text only picks columns and labels within the data that a site has named.
+# Settings of built-in parts whose text only picks a figure, or columns and labels of the data that a site names.
 PLAIN_TEXT = {
     "data": (
         *("label", "classes", "inputs", "features", "ignore", "categorical", "missing", "weight", "names"),
@@ -34,6 +34,7 @@ PLAIN_TEXT = {
         *("delimiter", "encoding"),
     ),
     "loss": ("class_weights",),
+    "schedule": ("monitor",),
 }
 HUB_NAMES = ("dataset", "tokenizer")  # sites need neither: the description holds the tokenizer
 CODE_KINDS = ("model", "loss")

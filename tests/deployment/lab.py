@@ -62,7 +62,8 @@ class Party:
 
     def says(self, pattern):
         until(lambda: re.search(pattern, self.log) or not self.process.is_alive(), repr(pattern))
-        assert (match := re.search(pattern, self.log)), self.log
+        match = re.search(pattern, self.log)
+        assert match, self.log
         return match
 
     def exits(self, status=0, saying="", seconds=SECONDS):
