@@ -62,6 +62,7 @@ def partition_figure(partitions: Mapping[str, Mapping[str, Any]]) -> Figure:
                 False
             )
             _name_ticks(axes.yaxis, held["classes"], 12)
+            axes.set_ylabel("Class")
             axes.tick_params(axis="y", labelsize=7, length=0)
         else:
             axes.bar(range(len(held["sizes"])), held["sizes"], color=style.COLOURS[0])
@@ -74,6 +75,7 @@ def partition_figure(partitions: Mapping[str, Mapping[str, Any]]) -> Figure:
         for axes in grid:
             if axes.images and not axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
                 axes.tick_params(labelleft=False)
+                axes.set_ylabel("")
     return figure
 
 

@@ -92,6 +92,7 @@ def _curves(
                     x, mean - deviation, mean + deviation, color=look["color"], alpha=0.15, lw=0
                 )
             if tested and group[0].target is not None:
+                sound.append(np.array([group[0].target * scale]))
                 axes.axhline(group[0].target * scale, color="#777777", linewidth=0.7, linestyle=(0, (4, 3)))
         if sound and key != "epsilon":
             _frame(axes, sound, direction(key))
