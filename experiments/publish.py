@@ -6,24 +6,13 @@ NAME is a folder of experiments/, DIR the `--out` of its sweep, and FIGURE one o
 """
 
 import argparse
-import csv
 import shutil
 from pathlib import Path
 
 from fedopt.report.page import write_report
-from fedopt.report.tables import Entry, Table, detail_tables, headline_tables
+from fedopt.report.tables import detail_tables, headline_tables
 from fedopt.report.view import View
 from fedopt.sweeps.results import load_study
-
-
-def beside_published(view: View, file: Path) -> Table:
-    rows = []
-    for variant, condition, mean, deviation in list(csv.reader(file.read_text().splitlines()))[1:]:
-        ours = view.spread(view.cell(variant, condition))[0] * view.scale
-        texts = [condition, variant, f"{ours:.2f}", f"{mean} ± {deviation}", f"{ours - float(mean):+.2f}"]
-        rows.append([Entry(text.replace("+nan", "-").replace("nan", "unfinished")) for text in texts])
-    caption = f"{view.quantity}, {view.rule}, beside the published values. {view.seeds_note}"
-    return Table("published", caption, ["Partition", "Method", "fedopt", "Published", "Difference"], rows, 2)
 
 
 def main() -> None:
@@ -33,9 +22,7 @@ def main() -> None:
     parser.add_argument("figure", nargs="?", default="rounds")
     arguments = parser.parse_args()
     home, view = Path(__file__).parent / arguments.name, View(load_study(arguments.folder))
-    published = home / "published.csv"
-    tables = [beside_published(view, published)] if published.exists() else list(headline_tables(view))
-    tables += [table for table in detail_tables(view) if table.name == "tuning"]
+    tables = [*headline_tables(view), *(table for table in detail_tables(view) if table.name == "tuning")]
     figures = write_report(arguments.folder, formats=["png"]).with_suffix("")
     shutil.copy(figures / f"{arguments.figure}.png", home / "figure.png")
     parts = [f"# {view.results.title}\n", *(table.markdown() for table in tables), "![](figure.png)\n"]
