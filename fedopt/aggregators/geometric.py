@@ -12,6 +12,7 @@ from torch import Tensor
 from fedopt.aggregators.base import Aggregate, Aggregator
 from fedopt.aggregators.rows import Cohort, Rows
 from fedopt.errors import SettingsError
+from fedopt.stacking.dense import product
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
@@ -58,7 +59,7 @@ class Krum(_Weighing, name="krum"):
     def weigh(self, rows: Rows, name: str) -> Tensor:
         most = max(0, (rows.count - 3) // 2)
         faulty = most if self.faulty is None else min(self.faulty, most)
-        distances = rows.gram()
+        distances = rows.total(_inner_products)
         squares = distances.diagonal().clone()
         distances.mul_(-2).add_(squares + squares[:, None]).nan_to_num_(torch.inf, torch.inf, torch.inf)
         distances.clamp_(min=0).fill_diagonal_(torch.inf)
@@ -98,7 +99,8 @@ class GeometricMedian(_Weighing, name="geometric-median"):
 
     def weigh(self, rows: Rows, name: str) -> Tensor:
         # Every iterate is a weighted mean of the rows, so their inner products are all that is needed.
-        gram = rows.gram().numpy()
+        # float64 holds those of huge updates, and resolves the small distances that get the most weight.
+        gram = rows.total(lambda block: _inner_products(block.double())).numpy()
         usable = gram.diagonal() < LONGEST**2
         weights = np.zeros(rows.count)
         if usable.any():
@@ -133,6 +135,10 @@ class NormClip(_Weighing, name="norm-clip"):
         lengths = rows.total(lambda block: block.double().square().sum(1)).sqrt()
         bound = self.norm if self.norm and name == "delta" else min(float(lengths.median()), LONGEST)
         return torch.where(lengths > bound, bound / lengths, 1) / rows.count
+
+
+def _inner_products(block: Tensor) -> Tensor:
+    return product(block, block.T)
 
 
 def _inverse_shares(distances: np.ndarray) -> np.ndarray:

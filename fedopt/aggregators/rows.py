@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,57 +18,59 @@ import torch
 from torch import Tensor
 
 from fedopt.errors import RunError
-from fedopt.messages import Tensors, Updates, weighted_sum
+from fedopt.messages import Tensors, Updates
 
 if TYPE_CHECKING:
     from fedopt.aggregators.base import Aggregate, Spread
     from fedopt.problem import Problem
 
 # Numbers in one block of columns. On a CPU a block stays in the cache.
-CPU_BLOCK, GPU_BLOCK = 1 << 18, 1 << 24
-NARROWEST_BLOCK = 64
-BLOCKS_IN_BUDGET = 16  # a stretch read from the file is at most this part of the budget
-LONGEST_READ = 1 << 18  # bytes of one row: longer reads are no faster
+CPU_BLOCK, GPU_BLOCK = 1 << 20, 1 << 24
+ALIGNMENT = 64  # columns
+BLOCKS_AT_ONCE = 16  # whose views are made in one call
+READS_IN_BUDGET = 16  # a stretch read from the file is at most this part of the budget
+LONGEST_READ = 1 << 17  # bytes of one row: longer reads are no faster
 
 
-class Rows:
-    """One uploaded tensor of each client, as `[clients, columns]` of floats, read in blocks of columns.
+class Rows(ABC):
+    """One uploaded tensor of each client, as `[clients, columns]` of floats in client order.
 
-    The blocks are the same wherever the rows lie, so the budget cannot change a bit of the result.
+    The arithmetic is the same wherever the rows lie, so the budget cannot change a bit of the result.
     """
 
-    def __init__(self, like: Tensor, count: int, spread: Spread) -> None:
+    def __init__(self, like: Tensor, spread: Spread) -> None:
         """`like` is one client's tensor."""
         self.shape, self.columns, self.device = like.shape, like.numel(), like.device
         self.dtype = _held_as(like)
-        self.count, self._spread = count, spread
+        self._spread = spread
 
-    def put(self, places: list[int], rows: Tensor) -> None:
-        raise NotImplementedError
+    @property
+    @abstractmethod
+    def count(self) -> int: ...
 
+    @abstractmethod
+    def put(self, clients: list[int], rows: Tensor) -> None: ...
+
+    @abstractmethod
     def whole(self) -> Tensor:
-        """All rows as one tensor. Past the budget it is on the CPU, and the system pages it in and out."""
-        raise NotImplementedError
+        """A copy of all rows. Past the budget it is a file, which the system pages in and out of the CPU."""
 
-    def _blocks(self, width: int) -> Iterator[Tensor]:
-        raise NotImplementedError
+    @abstractmethod
+    def _each(self) -> Iterator[Tensor]: ...
 
-    def _move(self, old: int, new: int) -> None:
-        raise NotImplementedError
-
-    def keep(self, places: list[int]) -> None:
-        """Close the gaps left by clients that sent nothing. `places` must rise."""
-        for new, old in enumerate(places):
-            if new != old:
-                self._move(old, new)
-        self.count = len(places)
+    @abstractmethod
+    def _pieces(self, width: int) -> Iterator[Sequence[Tensor] | Tensor]:
+        """For each block of columns, its rows."""
 
     def map(self, work: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
-        """`work` on each block of columns, in order."""
+        """`work` on each block of columns, in order. It may overwrite its block."""
         size = CPU_BLOCK if self.device.type == "cpu" else GPU_BLOCK
-        return self._spread(
-            work, self._blocks(max(1, size // self.count // NARROWEST_BLOCK) * NARROWEST_BLOCK)
-        )
+        width = max(1, size // self.count // ALIGNMENT) * ALIGNMENT
+
+        def on_block(rows: Sequence[Tensor] | Tensor) -> Tensor:
+            return work(rows.contiguous() if isinstance(rows, Tensor) else torch.stack(tuple(rows)))
+
+        return (self._spread if self.columns > width else map)(on_block, self._pieces(width))
 
     def by_columns(self, work: Callable[[Tensor], Tensor]) -> Tensor:
         """One client's shape, from a value for each column of each block."""
@@ -77,76 +81,84 @@ class Rows:
         return functools.reduce(Tensor.add_, (part.double() for part in self.map(work))).cpu()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        weights = weights.to(self.device, self.dtype)
-        return self.by_columns(lambda block: weighted_sum(block, weights))
-
-    def gram(self) -> Tensor:
-        """All inner products of rows. float64 keeps both huge updates and small distances between them."""
-
-        def products(block: Tensor) -> Tensor:
-            block = block.double()
-            return block @ block.T
-
-        return self.total(products)
+        total = torch.zeros(self.columns, dtype=self.dtype, device=self.device)
+        if self.columns:
+            for row, weight in zip(self._each(), weights.tolist(), strict=True):
+                if weight:
+                    total.add_(row.to(self.device), alpha=weight)
+        return total.view(self.shape)
 
 
 class _RowsInMemory(Rows):
-    def __init__(self, like: Tensor, count: int, spread: Spread) -> None:
-        super().__init__(like, count, spread)
-        self._rows = torch.empty(count, self.columns, dtype=self.dtype, device=self.device)
+    """Holds on to the replies themselves: copying them together would take longer than most rules."""
 
-    def put(self, places: list[int], rows: Tensor) -> None:
-        self._rows.index_copy_(0, torch.tensor(places, device=self.device), rows)
+    def __init__(self, like: Tensor, spread: Spread) -> None:
+        super().__init__(like, spread)
+        self._rows: dict[int, Tensor] = {}
+
+    @property
+    def count(self) -> int:
+        return len(self._rows)
+
+    def put(self, clients: list[int], rows: Tensor) -> None:
+        self._rows.update(zip(clients, rows, strict=True))
 
     def whole(self) -> Tensor:
-        return self._rows[: self.count]
+        return torch.stack(list(self._each()))
 
-    def _blocks(self, width: int) -> Iterator[Tensor]:
-        return iter(self.whole().split(width, 1))
+    def _each(self) -> Iterator[Tensor]:
+        return (self._rows[client] for client in sorted(self._rows))
 
-    def _move(self, old: int, new: int) -> None:
-        self._rows[new] = self._rows[old]
+    def _pieces(self, width: int) -> Iterator[Sequence[Tensor]]:
+        rows = list(self._each())
+        for start in range(0, self.columns, width * BLOCKS_AT_ONCE):
+            yield from zip(
+                *(row[start : start + width * BLOCKS_AT_ONCE].split(width) for row in rows), strict=True
+            )
 
 
 class _RowsInFile(Rows):
-    def __init__(self, like: Tensor, count: int, spread: Spread, budget: int) -> None:
-        super().__init__(like, count, spread)
+    def __init__(self, like: Tensor, spread: Spread, budget: int) -> None:
+        super().__init__(like, spread)
         self._budget = budget
+        self._offsets: dict[int, int] = {}
         with _explained():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            self._file.truncate(count * self.columns * self.dtype.itemsize)
+        weakref.finalize(self, self._file.close)
 
-    def put(self, places: list[int], rows: Tensor) -> None:
+    @property
+    def count(self) -> int:
+        return len(self._offsets)
+
+    def put(self, clients: list[int], rows: Tensor) -> None:
         with _explained():
-            for place, row in zip(places, rows.cpu().contiguous().numpy(), strict=True):
-                self._seek(place, 0)
+            for client, row in zip(clients, rows.cpu().contiguous().numpy(), strict=True):
+                self._offsets[client] = self._file.seek(0, os.SEEK_END)
                 self._file.write(row.data)
             self._file.flush()
 
     def whole(self) -> Tensor:
-        mapped = np.memmap(self._file, np.uint8, "r+", shape=(self.count, self.columns * self.dtype.itemsize))
-        return torch.from_numpy(mapped).view(self.dtype)
+        with _explained(), tempfile.TemporaryFile() as ordered:
+            ordered.writelines(row.numpy().data for row in self._each())
+            mapped = np.memmap(ordered, np.uint8, "r+")
+        return torch.from_numpy(mapped).view(self.dtype).view(self.count, self.columns)
 
-    def _move(self, old: int, new: int) -> None:
-        self.put([new], self._read(range(old, old + 1), 0, self.columns))
+    def _each(self) -> Iterator[Tensor]:
+        return (self._read([client], 0, self.columns)[0] for client in sorted(self._offsets))
 
-    def _blocks(self, width: int) -> Iterator[Tensor]:
-        longest = min(LONGEST_READ, self._budget // BLOCKS_IN_BUDGET // self.count) // self.dtype.itemsize
+    def _pieces(self, width: int) -> Iterator[Tensor]:
+        longest = min(LONGEST_READ, self._budget // READS_IN_BUDGET // self.count) // self.dtype.itemsize
         stretch = max(1, longest // width) * width
         for start in range(0, self.columns, stretch):
-            read = self._read(range(self.count), start, min(stretch, self.columns - start))
+            read = self._read(sorted(self._offsets), start, min(stretch, self.columns - start))
             yield from read.to(self.device).split(width, 1)
 
-    def _read(self, places: range, start: int, columns: int) -> Tensor:
-        rows = torch.empty(len(places), columns, dtype=self.dtype)
-        for place, row in zip(places, rows.numpy(), strict=True):
-            self._seek(place, start)
+    def _read(self, clients: list[int], start: int, columns: int) -> Tensor:
+        rows = torch.empty(len(clients), columns, dtype=self.dtype)
+        for client, row in zip(clients, rows.numpy(), strict=True):
+            self._file.seek(self._offsets[client] + start * self.dtype.itemsize)
             self._file.readinto(row.data)
         return rows
-
-    def _seek(self, place: int, column: int) -> None:
-        self._file.seek((place * self.columns + column) * self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -167,7 +179,7 @@ class Gathering:
         self, rule: Callable[[Cohort], Aggregate], problem: Problem, clients: Sequence[int], spread: Spread
     ) -> None:
         self._rule, self._problem, self._spread = rule, problem, spread
-        self._places = {client: place for place, client in enumerate(sorted(clients))}
+        self._expected = len(clients)
         self._tensors: dict[str, Rows] = {}
         self._clients: list[int] = []
         self._examples: list[Tensor] = []
@@ -176,10 +188,8 @@ class Gathering:
     def add(self, updates: Updates) -> None:
         if not self._tensors:
             self._make_room({name: rows[0] for name, rows in updates.tensors.items()})
-        places = [self._places[client] for client in updates.clients]
         for name, rows in self._tensors.items():
-            if rows.columns:
-                rows.put(places, updates.tensors[name].reshape(len(places), -1).to(rows.dtype))
+            rows.put(updates.clients, updates.tensors[name].unsqueeze(-1).flatten(1).to(rows.dtype))
         self._clients += updates.clients
         self._examples.append(updates.examples)
         self._stats.append(updates.stats)
@@ -187,20 +197,17 @@ class Gathering:
     def finish(self) -> Aggregate:
         clients, order = sorted(self._clients), torch.tensor(self._clients).argsort()
         tensors, self._tensors = self._tensors, {}
-        for rows in tensors.values():
-            rows.keep([self._places[client] for client in clients])
         stats = {name: torch.cat([own[name] for own in self._stats])[order] for name in self._stats[0]}
         return self._rule(Cohort(clients, torch.cat(self._examples)[order], tensors, stats, self._problem))
 
     def _make_room(self, upload: Tensors) -> None:
-        count = len(self._places)
         left = budget = math.ceil(self._problem.config.gather_mib * 2**20)
         for name, like in upload.items():
-            size = count * like.numel() * _held_as(like).itemsize
+            size = self._expected * like.numel() * _held_as(like).itemsize
             if size <= left:
-                self._tensors[name], left = _RowsInMemory(like, count, self._spread), left - size
+                self._tensors[name], left = _RowsInMemory(like, self._spread), left - size
             else:
-                self._tensors[name] = _RowsInFile(like, count, self._spread, budget)
+                self._tensors[name] = _RowsInFile(like, self._spread, budget)
 
 
 def _held_as(tensor: Tensor) -> torch.dtype:

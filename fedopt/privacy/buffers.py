@@ -10,7 +10,7 @@ import torch
 from fedopt import seeds
 from fedopt.errors import SettingsError
 from fedopt.layout import named_tensors
-from fedopt.models.base import call, clone
+from fedopt.models.base import clone
 
 if TYPE_CHECKING:
     from fedopt.data.population import Population
@@ -33,7 +33,7 @@ def refuse_changing_buffers(problem: Problem, population: Population) -> None:
     model = clone(problem.model, share_frozen=True)
     sample = population.examples.take(torch.from_numpy(np.resize(population.order[:3], 3)), 0)
     with seeds.seeded(0, problem.device), torch.no_grad():
-        call(model, sample.inputs)
+        problem.loss.forward(model, sample.inputs, sample.targets)
     before, after = named_tensors(problem.model), named_tensors(model)
     for slot in slots:
         if not torch.equal(before[slot.name], after[slot.name]):
