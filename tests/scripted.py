@@ -1,5 +1,6 @@
 """An engine whose clients send whatever a test tells them to."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -76,3 +77,12 @@ def one_round(aggregator, uploads, model=None, server=(), **settings):
 def aggregated(aggregator, uploads, **settings):
     """What the aggregator makes of the uploads' deltas."""
     return -one_round(aggregator, uploads, **settings)[0].model.weights.parameters
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On operations this small, torch's thread pool only waits for cores that other tests hold."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

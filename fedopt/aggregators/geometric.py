@@ -94,7 +94,7 @@ class GeometricMedian(_Weighing, name="geometric-median"):
     They stop when no weight changes by more than `tolerance` of itself.
     """
 
-    iterations: PositiveInt = 200
+    iterations: PositiveInt = 2000
     tolerance: PositiveFloat = 1e-6
 
     def weigh(self, rows: Rows, name: str) -> Tensor:

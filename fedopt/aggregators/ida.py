@@ -40,7 +40,7 @@ class IDA(Aggregator, name="ida"):
         distances = cohort.tensors["delta"].total(_distances_from_mean)
         weights = 1 / (distances.nan_to_num(torch.finfo(distances.dtype).max) + self.eps)
         if self.intrac:
-            weights /= cohort.stats["accuracy"].cpu().clamp(1 / len(cohort.problem.description.classes), 1)
+            weights /= cohort.stats["accuracy"].clamp(1 / len(cohort.problem.description.classes), 1)
         if self.by_size:
             weights *= cohort.examples
         shares = weights / weights.sum()

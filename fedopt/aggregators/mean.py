@@ -36,7 +36,7 @@ class RunningMean:
         self._weighted = weighted
         self._sums: Tensors = {}
         self._clients: list[int] = []
-        self._examples: list[Tensor] = []
+        self._examples: list[int] = []
 
     def _weights(self, examples: Tensor) -> Tensor:
         return examples if self._weighted else torch.ones_like(examples)
@@ -51,10 +51,10 @@ class RunningMean:
             else:
                 self._sums[name].add_(weighted_sum(rows, weights))
         self._clients += updates.clients
-        self._examples.append(updates.examples)
+        self._examples += updates.examples.tolist()
 
     def finish(self) -> Aggregate:
-        examples = torch.cat(self._examples)
+        examples = torch.tensor(self._examples)
         weights = self._weights(examples).double()
         total = float(weights.sum())
         means = {name: summed.div_(total) for name, summed in self._sums.items()}

@@ -74,7 +74,11 @@ class Rows(ABC):
 
     def by_columns(self, work: Callable[[Tensor], Tensor]) -> Tensor:
         """One client's shape, from a value for each column of each block."""
-        return torch.cat(list(self.map(work))).view(self.shape)
+        whole, start = torch.empty(self.columns, dtype=self.dtype, device=self.device), 0
+        for part in self.map(work):
+            whole[start : start + len(part)] = part
+            start += len(part)
+        return whole.view(self.shape)
 
     def total(self, work: Callable[[Tensor], Tensor]) -> Tensor:
         """The sum of `work` over the blocks, in float64 on the CPU."""
@@ -182,8 +186,8 @@ class Gathering:
         self._expected = len(clients)
         self._tensors: dict[str, Rows] = {}
         self._clients: list[int] = []
-        self._examples: list[Tensor] = []
-        self._stats: list[Tensors] = []
+        self._examples: list[int] = []
+        self._stats: dict[str, list[float]] = {}
 
     def add(self, updates: Updates) -> None:
         if not self._tensors:
@@ -191,23 +195,26 @@ class Gathering:
         for name, rows in self._tensors.items():
             rows.put(updates.clients, updates.tensors[name].unsqueeze(-1).flatten(1).to(rows.dtype))
         self._clients += updates.clients
-        self._examples.append(updates.examples)
-        self._stats.append(updates.stats)
+        self._examples += updates.examples.tolist()
+        for name, values in updates.stats.items():
+            self._stats.setdefault(name, []).extend(values.tolist())
 
     def finish(self) -> Aggregate:
         clients, order = sorted(self._clients), torch.tensor(self._clients).argsort()
         tensors, self._tensors = self._tensors, {}
-        stats = {name: torch.cat([own[name] for own in self._stats])[order] for name in self._stats[0]}
-        return self._rule(Cohort(clients, torch.cat(self._examples)[order], tensors, stats, self._problem))
+        stats = {name: torch.tensor(own, dtype=torch.float64)[order] for name, own in self._stats.items()}
+        return self._rule(Cohort(clients, torch.tensor(self._examples)[order], tensors, stats, self._problem))
 
     def _make_room(self, upload: Tensors) -> None:
-        left = budget = math.ceil(self._problem.config.gather_mib * 2**20)
-        for name, like in upload.items():
-            size = self._expected * like.numel() * _held_as(like).itemsize
-            if size <= left:
-                self._tensors[name], left = _RowsInMemory(like, self._spread), left - size
-            else:
-                self._tensors[name] = _RowsInFile(like, self._spread, budget)
+        budget = math.ceil(self._problem.config.gather_mib * 2**20)
+        fits = (
+            self._expected * sum(like.numel() * _held_as(like).itemsize for like in upload.values()) <= budget
+        )
+        # All or none: small tensors kept between large ones that are freed would fragment the heap.
+        self._tensors = {
+            name: _RowsInMemory(like, self._spread) if fits else _RowsInFile(like, self._spread, budget)
+            for name, like in upload.items()
+        }
 
 
 def _held_as(tensor: Tensor) -> torch.dtype:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
+import operator
+import statistics
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedopt import seeds
 from fedopt.aggregators.base import Aggregate
@@ -29,7 +29,7 @@ NAMED_IN_MESSAGES = 5
 @dataclass(frozen=True)
 class Collected:
     aggregate: Aggregate | None  # None: the model stays as it is
-    loss: Tensor | None  # the clients' training loss, if it may be known
+    loss: float | None  # the clients' training loss, if it may be known
     accepted: list[int]
     refused: dict[int, str]
     shown: dict[str, float] = field(default_factory=dict)  # for the round's row; nothing acts on them
@@ -118,12 +118,10 @@ class Conduct:
         door.close()
         return door
 
-    def _loss(self, door: Door) -> Tensor:
-        losses = torch.cat(door.losses).cpu().double()
+    def _loss(self, door: Door) -> float:
         if self.problem.config.server.aggregator.robust:
-            return losses.quantile(0.5)
-        weights = torch.cat(door.examples).double()
-        return losses @ weights / weights.sum()
+            return statistics.median(door.losses)
+        return sum(map(operator.mul, door.losses, door.examples)) / sum(door.examples)
 
     def _warn(self, round: int, refused: dict[int, str]) -> None:
         for client, reason in refused.items():

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from fedopt.messages import Failure, Field, Reply, Task, Tensors, Updates, finite_rows
 from fedopt.problem import Problem
@@ -21,15 +20,16 @@ class Door:
         self._awaited = set(cohort)
         self.refused: dict[int, str] = {}
         self.accepted: list[int] = []
-        self.examples: list[Tensor] = []  # of the accepted clients, in pieces
-        self.losses: list[Tensor] = []
+        # Plain numbers: a small tensor kept from each reply would stop the heap from reusing its memory.
+        self.examples: list[int] = []
+        self.losses: list[float] = []
 
     def admit(self, reply: Reply) -> Updates | None:
         """The usable part of a reply, decoded and on the problem's device."""
         if (updates := self._usable(reply)) is not None:
             self.accepted += updates.clients
-            self.examples.append(updates.examples)
-            self.losses.append(updates.stats["loss"])
+            self.examples += updates.examples.tolist()
+            self.losses += updates.stats["loss"].tolist()
         return updates
 
     def _usable(self, reply: Reply) -> Updates | None:

@@ -77,7 +77,7 @@ class Engine:
         aggregate, loss = collected.aggregate, collected.loss
         self.consistent = False
         if aggregate is not None:
-            known = torch.tensor(math.nan) if loss is None else loss
+            known = torch.tensor(math.nan if loss is None else loss, dtype=torch.float64)
             self.model.step(number, aggregate, known, self.executor.population)
         self.conduct.settle(number, collected.accepted)
 
@@ -90,7 +90,7 @@ class Engine:
             clients["weights"] = aggregate.shares.tolist()
         if collected.refused:
             clients["refused"] = {name(client): reason for client, reason in collected.refused.items()}
-        figures = {} if loss is None else {"train_loss": float(loss)}
+        figures = {} if loss is None else {"train_loss": loss}
         due = number == config.rounds or (config.evaluate_every > 0 and number % config.evaluate_every == 0)
         if due:
             figures |= self._evaluate(number, clients)

@@ -56,7 +56,7 @@ class PrivateConduct(Conduct):
         release = clipped.release(self._privacy, noise, self.cohort_size, self._randomness, task.round)
         if ledger is not None and self.secret:  # a seeded round repeats itself
             ledger.record(task.round, release)
-        shown = {"train_loss": float(self._loss(door))} if self._privacy.diagnostics and door.accepted else {}
+        shown = {"train_loss": self._loss(door)} if self._privacy.diagnostics and door.accepted else {}
         return Collected(self._published(release), None, sorted(door.accepted), door.refused, shown)
 
     def settle(self, round: int, accepted: Collection[int]) -> None:

@@ -31,13 +31,13 @@ class ClippedSum:
     def __init__(self, like: Tensor, clip: float) -> None:
         self._clip = clip
         self._sum = torch.zeros_like(like)
-        self._within: list[Tensor] = []
+        self._votes = 0.0  # +1/2 from each update within the bound, -1/2 from each other
 
     def add(self, updates: Updates) -> None:
         rows = updates.tensors["delta"]
         lengths = _lengths(rows).mul_(1 + MARGIN * torch.finfo(rows.dtype).eps)
         self._sum.addmv_(rows.T, (self._clip / lengths).clamp_(max=1))
-        self._within.append(lengths <= self._clip)
+        self._votes += int((lengths <= self._clip).sum()) - len(rows) / 2
 
     def release(
         self, privacy: Privacy, noise_multiplier: float, cohort: int, randomness: Randomness, round: int
@@ -45,9 +45,8 @@ class ClippedSum:
         """Divides by the expected `cohort`, since the number who answered is a secret."""
         next_clip = self._clip
         if privacy.clip_quantile is not None:
-            # A vote of +-1/2 each. The two noises are sized to cost what `noise_multiplier` alone would.
-            votes = sum(int(within.sum()) - len(within) / 2 for within in self._within)
-            count = torch.tensor([votes], dtype=torch.float32)
+            # The two noises are sized to cost what `noise_multiplier` alone would.
+            count = torch.tensor([self._votes], dtype=torch.float32)
             randomness.add_noise(round, "count", count, noise_multiplier / math.sqrt(COUNT_SHARE) / 2)
             noise_multiplier /= math.sqrt(1 - COUNT_SHARE)
             share_within = min(max(0.5 + float(count) / cohort, 0), 1)

@@ -13,6 +13,7 @@ import torch
 import fedopt
 from fedopt.aggregators import rows as storage
 from tests.scripted import Vector, aggregated, one_round
+from tests.support import assert_same_state
 
 BUILT_IN = ["ida", "median", "trimmed-mean", "krum", "multi-krum", "geometric-median", "norm-clip"]
 
@@ -74,6 +75,9 @@ def test_an_unusable_temporary_folder_is_explained(monkeypatch, tmp_path):
 PEAK_GROWTH = """
 import resource, sys, torch
 from tests.scripted import Vector, scripted_engine
+from tests.support import assert_same_state
+
+torch.set_num_threads(1)
 
 def peak_after(rule, clients):
     script = lambda round, client: {"delta": torch.full((1_000_000,), client % 7 + 1.0)}
@@ -95,3 +99,12 @@ def test_a_cohort_beyond_the_budget_is_not_held_in_memory(clients, rules):
     command = [sys.executable, "-c", PEAK_GROWTH, str(clients), *rules]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
     assert int(done.stdout) < 64  # MiB; the updates take 3.8 each
+
+
+@pytest.mark.parametrize("rule", ["ida", "median", "multi-krum"])
+def test_blocks_spread_over_threads_give_the_same_model(rule, monkeypatch):
+    settings = {"rounds": 1, "model": "linear", "server": {"aggregator": rule}}
+    alone = fedopt.simulate(**settings).model
+    torch.set_num_threads(2)
+    monkeypatch.setattr(storage, "CPU_BLOCK", 640)
+    assert_same_state(fedopt.simulate(gather_mib=0.01, **settings).model, alone, tolerance=1e-6)

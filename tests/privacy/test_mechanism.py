@@ -27,7 +27,7 @@ def step_of(engine):
     return (before - engine.model.weights.parameters).double()
 
 
-@pytest.mark.filterwarnings("ignore:Optimal order")
+@pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
 @pytest.mark.parametrize(
     ("population", "cohort", "rounds", "budget", "delta"),
     [(100, 10, 100, 8, 1e-5), (3000, 30, 300, 1, 1e-6), (4, 4, 30, 3, 1e-5)],

@@ -1,0 +1,1 @@
+from tests.scripted import one_thread  # noqa: F401
