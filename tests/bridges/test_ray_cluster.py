@@ -185,6 +185,32 @@ def test_a_sweep_on_ray_leaves_the_same_runs(executor, tmp_path):
         assert outcome == local[name][1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "scaffold", "faults": {"dropout": 0.3}},
+        {
+            "algorithm": "fedbn",
+            "model": nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10)).double(),
+        },
+        {"algorithm": "fednova", "model": {"name": "lenet", "dtype": "float64"}},
+        {"compression": "top-k"},
+        {"privacy": {"epsilon": 8, "delta": 1e-3, "clip": 1.0}, "partition": {"name": "iid", "clients": 12}},
+    ],
+)
+def test_every_kind_of_method_gives_the_local_result(executor, settings):
+    base = {
+        "rounds": 6,
+        "model": {"name": "mlp", "dtype": "float64"},
+        "partition": {"name": "dirichlet", "clients": 12, "local_test": 0.2},
+        "server": {"clients_per_round": 5},
+    }
+    assert_same_run(
+        fedopt.simulate(**base | settings, executor=executor), fedopt.simulate(**base | settings), 1e-8
+    )
+
+
 def test_a_cluster_without_room_is_refused_before_training(executor):
     with pytest.raises(fedopt.SettingsError, match="room for a worker with 2 CPU"):
         fedopt.simulate(executor={**executor, "cpus": 2})

@@ -1,0 +1,147 @@
+"""Clients as SuperNodes, reached through a ServerApp's Grid."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import torch
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
+
+from fedopt.errors import SettingsError
+from fedopt.executors.base import Executor
+from fedopt.flower.records import TENSORS, content, field, from_record, to_record
+from fedopt.flower.roster import POLL_SECONDS, Roster
+from fedopt.losses import metrics
+from fedopt.messages import Failure, Reply, Task, Tensors
+from fedopt.problem import Problem
+from fedopt.wire import contents
+
+log = logging.getLogger("flwr")
+
+
+class FlowerExecutor(Executor):
+    def __init__(self, grid: Grid, roster: Roster, problem: Problem) -> None:
+        assert roster.names is not None
+        self._grid, self._roster, self._problem, self._names = grid, roster, problem, roster.names
+        self.population = len(self._names)
+        self.summary = f"{self.population} Flower SuperNodes"
+        # A ClientApp starts from nothing each time, so every task carries these.
+        self._run = {
+            "settings": roster.settings,
+            "description": json.dumps(problem.description.dump()),
+            "signature": contents.signature(problem),
+            "frozen": contents.frozen_digest(problem),
+        }
+        self._nodes: dict[int, int] = {}  # each client's latest
+        self._online: list[int] = []
+        self._accepted: dict[int, int] = {}  # the last round in which each client's update counted
+        self._without_test: set[int] = set()
+        self._remembers = False  # whether clients carry memory from round to round
+        self._replies: Iterator[tuple[int, Message]] = iter(())
+        self._traffic = Counter(bytes_up=0, bytes_down=0)
+
+    def name(self, client: int) -> str:
+        return self._names[client]
+
+    def available(self, round: int) -> Sequence[int]:
+        online = self._roster.wait(self._problem.config.server.quorum, self.population, first=not self._nodes)
+        self._online = [client for client, name in enumerate(self._names) if name in online]
+        for client in self._online:
+            node = online[self.name(client)]
+            if self._nodes.get(client, node) != node and self._remembers:
+                log.warning("client %s is on a new node, and starts with no memory", self.name(client))
+            self._nodes[client] = node
+        return self._online
+
+    def submit(self, task: Task, clients: np.ndarray) -> None:
+        self._round = task.round
+        self._replies = self._send(MessageType.TRAIN, task, clients.tolist())
+
+    def poll(self) -> Iterator[Reply]:
+        for client, message in self._replies:
+            try:
+                updates = contents.read_updates(self._round, client, self._tensors(client, message))
+                self._remembers |= field(message, "remembers", bool)
+            except ValueError as error:
+                yield Failure(client, str(error))
+            else:
+                yield updates
+
+    def settle(self, round: int, accepted: Collection[int]) -> None:
+        self._accepted.update(dict.fromkeys(accepted, round))
+
+    def evaluate(self, task: Task) -> dict[int, Tensors]:
+        asked = [client for client in self._online if client not in self._without_test]
+        tallies = {}
+        for client, message in self._send(MessageType.EVALUATE, task, asked):
+            try:
+                if sums := self._tensors(client, message):
+                    metrics.check(sums)
+                    tallies[client] = sums
+            except ValueError as error:
+                log.warning(
+                    "round %d: client %s's test figures are left out: %s",
+                    task.round,
+                    self.name(client),
+                    error,
+                )
+        return tallies
+
+    def traffic(self) -> dict[str, int]:
+        counted, self._traffic = self._traffic, Counter(bytes_up=0, bytes_down=0)
+        return dict(counted)
+
+    def state(self) -> Tensors:
+        # Under privacy a checkpoint may not tell whether anyone answered.
+        return {"remembers": torch.tensor(self._remembers and not self._problem.config.privacy)}
+
+    def restore(self, state: Tensors) -> None:
+        if any(tensor.any() for tensor in state.values()):
+            raise SettingsError(
+                "resume: this run's clients keep memory between rounds, which ended with their Flower run. "
+                "Start again in another folder."
+            )
+
+    def _send(self, kind: str, task: Task, clients: list[int]) -> Iterator[tuple[int, Message]]:
+        if not clients:
+            return iter(())
+        tensors, deadline = to_record(contents.task_tensors(task)), self._problem.config.server.deadline
+        messages = [
+            Message(
+                content(tensors, **self._run, round=task.round, number=c, accepted=self._accepted.get(c, 0)),
+                self._nodes[c],
+                kind,
+                ttl=deadline,
+                group_id=str(task.round),
+            )
+            for c in clients
+        ]
+        self._traffic["bytes_down"] += len(clients) * tensors.count_bytes()
+        # An id is None where the SuperLink did not take the message.
+        ids = zip(self._grid.push_messages(messages), clients, strict=False)
+        return self._receive({sent: client for sent, client in ids if sent}, time.monotonic() + deadline)
+
+    def _receive(self, awaited: dict[str, int], end: float) -> Iterator[tuple[int, Message]]:
+        """In client order. Early replies are fetched at once, because they expire with their task."""
+        arrived: dict[str, Message] = {}
+        for sent in list(awaited):
+            while sent not in arrived and time.monotonic() < end:
+                replies = list(self._grid.pull_messages([each for each in awaited if each not in arrived]))
+                arrived.update((reply.metadata.reply_to_message_id, reply) for reply in replies)
+                time.sleep(0 if replies else POLL_SECONDS)
+            client = awaited.pop(sent)
+            if sent in arrived:
+                yield client, arrived.pop(sent)
+
+    def _tensors(self, client: int, message: Message) -> Tensors:
+        if not field(message, "has_test", bool):
+            self._without_test.add(client)
+        tensors = from_record(message.content)
+        self._traffic["bytes_up"] += message.content.array_records[TENSORS].count_bytes()
+        return tensors

@@ -1,0 +1,87 @@
+"""Which of a federation's nodes is which client."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
+
+from fedopt.config.schema import Config
+from fedopt.data.sites import Summary
+from fedopt.errors import RunError
+from fedopt.flower.records import content, field
+from fedopt.wire.contents import read_object
+from fedopt.wire.host import site_source, wants_summaries
+from fedopt.wire.settings import shared_settings
+
+log = logging.getLogger("flwr")
+
+POLL_SECONDS = 0.2
+PATIENCE, GATHER = 600, 120  # the defaults of the `deployment` settings, in seconds
+
+
+class Roster:
+    """Greets each node as it appears. A restarted SuperNode is a new node that answers to the old name."""
+
+    def __init__(self, grid: Grid, config: Config) -> None:
+        self._grid, self._config = grid, config
+        self.settings = shared_settings(config)
+        self.names: list[str] | None = None  # by client number; once set, no other name is admitted
+        self.summaries: dict[int, Summary] = {}  # by node
+        self._greetings: dict[str, int] = {}  # unanswered: the node, by message
+        self._greeted: set[int] = set()
+        self._claims: dict[int, str] = {}  # in the order in which they came
+        self._refused: dict[int, str] = {}
+
+    def wait(self, needed: int, expected: int, first: bool) -> dict[str, int]:
+        """The node of each name that is online, once there are `needed`. The `first` wait is for them all."""
+        deployment = self._config.deployment
+        patience, gather = deployment.patience or PATIENCE, deployment.gather
+        gather = 0 if not first else GATHER if gather is None else gather
+        started, enough_since = time.monotonic(), None
+        # Every node that is already there is heard first, so that timing does not choose among them.
+        while len(online := self._refresh()) < expected or (first and self._greetings):
+            now = time.monotonic()
+            all_heard = first and not self._greetings and len(online) + len(self._refused) >= expected
+            if len(online) >= needed:
+                enough_since = enough_since or now
+                if all_heard or now - enough_since >= gather:
+                    break
+            elif all_heard or now - started >= patience:
+                reasons = "".join(f"; node {node}: {why}" for node, why in list(self._refused.items())[:5])
+                raise RunError(f"only {len(online)} of the {needed} nodes needed have joined{reasons}")
+            time.sleep(POLL_SECONDS)
+        return online
+
+    def _refresh(self) -> dict[str, int]:
+        nodes = set(self._grid.get_node_ids())
+        for node in self._refused.keys() - nodes:  # it gets another chance if it comes back
+            del self._refused[node]
+            self._greeted.remove(node)
+        for node in sorted(nodes - self._greeted):
+            greeting = content(settings=self.settings, summary=wants_summaries(self._config))
+            sent = self._grid.push_messages([Message(greeting, node, MessageType.QUERY)])
+            self._greetings.update(dict.fromkeys(filter(None, sent), node))
+            self._greeted.add(node)
+        for reply in self._grid.pull_messages(list(self._greetings)) if self._greetings else ():
+            node = self._greetings.pop(reply.metadata.reply_to_message_id)
+            try:
+                self._claims[node] = self._admit(node, reply)
+                log.info("node %d joined as client %s", node, self._claims[node])
+            except ValueError as error:
+                self._refused[node] = str(error)
+                log.warning("node %d cannot take part: %s", node, error)
+        # Of two nodes with one name, the first holds it for as long as it is online.
+        return {name: node for node, name in reversed(self._claims.items()) if node in nodes}
+
+    def _admit(self, node: int, reply: Message) -> str:
+        name, source = field(reply, "name", str), site_source(self._config)
+        if not (name.isprintable() and 0 < len(name) <= 200) or (self.names and name not in self.names):
+            raise ValueError(f"the run has no client {name!r:.80}")
+        if source is not None and self.names is None and wants_summaries(self._config):
+            summary = read_object(field(reply, "summary", str))
+            source.check_summary(name, summary)
+            self.summaries[node] = summary
+        return name
