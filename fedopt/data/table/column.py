@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +15,7 @@ import pyarrow.compute as pc
 
 from fedopt.data.table import numerals
 from fedopt.data.table.schema import LARGEST_NUMBER, MisfitError
-from fedopt.data.table.words import MISSING, NO_NUMBER, is_number, name_key, spelling, value_key
+from fedopt.data.table.words import GAP_SPELLINGS, MISSING, is_number, name_key, spelling, value_key
 
 if TYPE_CHECKING:
     from fedopt.data.table.sheet import Sheet
@@ -26,14 +28,17 @@ class Coded:
     codes: np.ndarray  # for each row, a place in `keys`; -1 where the value is missing
     keys: list[str]
     spellings: list[str]  # the commonest of each
+    counts: list[int]
 
 
 class Column:
     def __init__(self, sheet: Sheet, name: str, cells: pa.Array) -> None:
         # Not the sheet itself, which holds this column: the cycle would keep its cells in memory.
-        self._request, self._delimiter, self._marks = sheet.request, sheet.delimiter, sheet.decimal_marks
+        self._request, self._delimiter = sheet.request, sheet.delimiter
+        self._marks, self._usual_mark = sheet.decimal_marks, sheet.usual_mark
         self._place = sheet.placer()
         self.name, self._cells = name, cells
+        self._range = (np.inf, -np.inf)  # of its numbers, once they are read
         self._is_text = pa.types.is_string(cells.type)
         settings, key = sheet.request.settings, name_key(name)
         self._is_label = key == name_key(settings.label)
@@ -56,8 +61,9 @@ class Column:
         """Numbers if half of its values were meant so: a few stray words must not make it categories."""
         if not self._is_text:
             return "empty" if np.isnan(self.numbers).all() else "number"
+        starts = range(0, len(self._cells), max(len(self._cells), SAMPLED) // 10)
         values = self._present(
-            self._cells.take(np.arange(0, len(self._cells), len(self._cells) // SAMPLED + 1))
+            numerals.joined(self._cells[start : start + SAMPLED // 10] for start in starts)
         )
         if len(values) < SAMPLED // 10 < len(self._cells) // 10:
             values = self._present(self._cells)[:SAMPLED]
@@ -73,9 +79,17 @@ class Column:
         values: np.ndarray = parsed.to_numpy(zero_copy_only=False)
         if markers := [float(marker) for marker in self._markers if is_number(marker)]:
             values = np.where(np.isin(values, markers), np.nan, values)
-        if (beyond := np.abs(values) > LARGEST_NUMBER).any():
-            raise self.refusal(int(beyond.argmax()), "is too large", "Correct it, or empty the cell")
+        self._range = np.fmin.reduce(values, initial=np.inf), np.fmax.reduce(values, initial=-np.inf)
+        self._refuse_beyond(values, 0, LARGEST_NUMBER)
         return values
+
+    def require_within(self, centre: float, reach: float) -> None:
+        self._refuse_beyond(self.numbers, centre, reach)
+
+    def _refuse_beyond(self, values: np.ndarray, centre: float, reach: float) -> None:
+        if self._range[0] < centre - reach or self._range[1] > centre + reach:
+            row = int(np.nanargmax(np.abs(values - centre)))
+            raise self.refusal(row, "is too large", "Correct it, or empty the cell")
 
     def weights(self) -> np.ndarray:
         if (wrong := ~(self.numbers >= 0)).any():
@@ -90,22 +104,24 @@ class Column:
     @cached_property
     def coded(self) -> Coded:
         texts = self._dictionary.dictionary.cast(pa.string()).to_pylist()
-        indices = np.asarray(self._dictionary.indices.fill_null(len(texts)))
+        indices = np.asarray(self._dictionary.indices.fill_null(len(texts)), np.intp)
         counts = np.bincount(indices, minlength=len(texts)).tolist()
         gaps = (MISSING | self._markers) - self._listed
         places: dict[str, int] = {}
+        totals: Counter[str] = Counter()
         spellings, codes = [], np.full(len(texts) + 1, -1)
         for index in sorted(range(len(texts)), key=lambda index: (-counts[index], texts[index])):
             if (key := value_key(texts[index])) not in gaps:
                 codes[index] = places.setdefault(key, len(places))
+                totals[key] += counts[index]
                 if len(places) > len(spellings):
                     spellings.append(spelling(texts[index]))
-        return Coded(codes[indices], list(places), spellings)
+        return Coded(codes.take(indices), list(places), spellings, list(totals.values()))
 
     def lookup(self, places: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
         """Each row's place by its value's key, or -1; and which rows hold a value that has no place."""
         coded = self.coded
-        found = np.array([*(places.get(key, -1) for key in coded.keys), -1])[coded.codes]
+        found = np.array([*(places.get(key, -1) for key in coded.keys), -1]).take(coded.codes)
         return found, (found < 0) & (coded.codes >= 0)
 
     @cached_property
@@ -115,8 +131,7 @@ class Column:
 
     @cached_property
     def _no_number(self) -> pa.Array:
-        words = MISSING | NO_NUMBER | self._markers
-        return pa.array([*words, *(word.upper() for word in words), "NaN", "None"])
+        return pa.array([*GAP_SPELLINGS, *self._markers])
 
     def _present(self, cells: pa.Array) -> pa.Array:
         cells = numerals.cleaned(cells.drop_null())
@@ -126,11 +141,8 @@ class Column:
         return pc.if_else(pc.is_in(cells, self._no_number), None, cells)
 
     def _parsed(self) -> pa.Array:
-        mark = self._request.settings.decimal or self._usual_mark()
-        for spaced in (False, True):
-            cells = self._cells
-            if spaced:
-                cells = self._without_gaps(pc.ascii_trim_whitespace(cells))
+        mark = self._usual_mark
+        for cells in self._ever_cleaner():
             with suppress(pa.ArrowInvalid):
                 if mark == ".":
                     return _cast(cells)
@@ -138,10 +150,10 @@ class Column:
                     return _cast(pc.replace_substring(cells, ",", ".") if mark == "," else cells)
         return self._parsed_with_care()
 
-    def _usual_mark(self) -> str | None:
-        if len(self._marks) == 1:
-            return next(iter(self._marks))
-        return "." if self._delimiter == "," or (not self._marks and self._delimiter != ";") else None
+    def _ever_cleaner(self) -> Iterator[pa.Array]:
+        yield self._cells
+        yield self._without_gaps(self._cells)
+        yield self._without_gaps(pc.ascii_trim_whitespace(self._cells))
 
     def _parsed_with_care(self) -> pa.Array:
         cells = self._without_gaps(numerals.cleaned(self._dictionary.dictionary))
@@ -164,7 +176,7 @@ class Column:
         if not pc.any(either).as_py():
             return "."
         commas = pc.any(pc.match_substring(cells, ",")).as_py()
-        if not commas and self._usual_mark() == ".":
+        if not commas and self._usual_mark == ".":
             return "."
         if len(self._marks) == 1 and (commas or self._delimiter != ","):
             return next(iter(self._marks))

@@ -24,23 +24,26 @@ def named_as_identifier(column: Column) -> bool:
     return words[-1] in _PEOPLE | _PERSONAL | _PROSE and column.kind == "text"
 
 
-def moments(values: np.ndarray, min_count: int) -> Moments | None:
+def moments(values: np.ndarray, rows: np.ndarray, min_count: int) -> Moments | None:
     """None for too few values: the mean and variance of two give both away."""
+    values = values.take(rows)
     if (gaps := np.isnan(values)).any():
         values = values[~gaps]
     if len(values) < min_count:
         return None
-    return Moments(count=len(values), mean=float(values.mean()), variance=float(values.var()))
+    mean = float(values.mean())
+    values -= mean
+    return Moments(count=len(values), mean=mean, variance=float(np.square(values, out=values).mean()))
 
 
-def categories(column: Column, rows: np.ndarray | slice, min_count: int, vouched: bool) -> tuple[str, ...]:
+def categories(column: Column, held: np.ndarray, min_count: int, vouched: bool) -> tuple[str, ...]:
     """The values that enough rows share, or none if the column looks like identifiers or free text.
 
     A column that the settings vouch for may have more values, and odder ones, but no rarer ones.
     """
     if column.distinct > 20 * MOST_CATEGORIES:
         return ()
-    counts = _counts(column, rows)
+    counts = _counts(column, held)
     total = sum(counts.values())
     # Identifiers repeat too, where a person has several rows; but there are many of them.
     if len(counts) > (MOST_CATEGORIES if vouched else min(100, max(12, total // 20))):
@@ -53,16 +56,23 @@ def categories(column: Column, rows: np.ndarray | slice, min_count: int, vouched
 
 def classes(column: Column, min_count: int) -> tuple[str, ...]:
     """The label's values. Rare ones are needed too, so they leave if the label plainly holds classes."""
-    counts = _counts(column, slice(None))
+    counts = _counts(column)
     common = sum(count for count in counts.values() if count >= min_count)
     plain = 2 * common > sum(counts.values())
     named = [v for v, count in counts.items() if count >= min_count or (plain and not _is_code_or_prose(v))]
     return tuple(sorted((value for value in named if len(value) <= 200), key=in_order))
 
 
-def _counts(column: Column, rows: np.ndarray | slice) -> dict[str, int]:
+def rare(column: Column, min_count: int) -> list[str]:
+    return [value for value, count in _counts(column).items() if count < min_count]
+
+
+def _counts(column: Column, held: np.ndarray | None = None) -> dict[str, int]:
+    """How many rows have each value, less the rows `held` for testing."""
     coded = column.coded
-    counts = np.bincount(coded.codes[rows] + 1, minlength=len(coded.keys) + 1)[1:].tolist()
+    counts = coded.counts
+    if held is not None:
+        counts = (counts - np.bincount(coded.codes.take(held) + 1, minlength=len(counts) + 1)[1:]).tolist()
     return {value: count for value, count in zip(coded.spellings, counts, strict=True) if count}
 
 

@@ -1,6 +1,7 @@
 """A sheet's rows as tensors, by the agreed schema."""
 
 import logging
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -12,43 +13,69 @@ from fedopt.data.table.schema import MOST_CELLS, Feature, Scale, Schema
 from fedopt.data.table.sheet import Sheet
 from fedopt.data.table.words import listed, name_key, value_key
 
+BLOCK_ROWS = 16384  # written a column at a time, so they should stay in the cache
+
 log = logging.getLogger(__name__)
 
 
-def encode(sheet: Sheet, description: Description, weighted: bool) -> Sample:
-    schema, settings = Schema.of(description), sheet.request.settings
-    weights = None
-    if weighted and settings.weight is not None:
-        column = sheet.column(settings.weight)
-        weights = torch.from_numpy(_scaled(column, column.weights(), Scale(std=schema.mean_weight)))
-    return Sample(encode_features(sheet, schema), _targets(sheet, schema, description.classes), weights)
+def encode(sheet: Sheet, description: Description, parts: Sequence[np.ndarray]) -> list[Sample]:
+    """The examples at each of `parts`, which are row numbers."""
+    schema = Schema.of(description)
+    targets = _targets(sheet, schema, description.classes)
+    inputs = encode_features(sheet, schema, parts)
+    return [Sample(own, torch.from_numpy(targets[rows])) for own, rows in zip(inputs, parts, strict=True)]
 
 
-def encode_features(sheet: Sheet, schema: Schema) -> torch.Tensor:
+def encode_weights(column: Column, description: Description, rows: np.ndarray) -> torch.Tensor:
+    scale = Scale(std=Schema.of(description).mean_weight)
+    _require_float32(column, scale)
+    return torch.from_numpy(_scaled(column.weights()[rows], scale).astype(np.float32))
+
+
+def encode_features(sheet: Sheet, schema: Schema, parts: Sequence[np.ndarray]) -> list[torch.Tensor]:
     if len(sheet) * schema.width > MOST_CELLS:
         raise sheet.request.refusal(
             f"{len(sheet):,} rows of {schema.width:,} inputs are over the limit of {MOST_CELLS:,} cells"
         )
-    inputs, start = np.zeros((len(sheet), schema.width), np.float32), 0
+    columns = []
     for feature in schema.features:
         column = sheet.column(feature.name)
         if feature.categories:
-            places = _categories(sheet, column, feature)
-            rows = np.flatnonzero(places >= 0)
-            inputs[rows, start + places[rows]] = 1
+            columns.append(_categories(sheet, column, feature))
         else:
-            filled = np.where(np.isnan(column.numbers), feature.fill, column.numbers)
-            inputs[:, start] = _scaled(column, filled, feature)
+            _require_float32(column, feature)
+            columns.append(column.numbers)
+    encoded = [np.zeros((len(rows), schema.width), np.float32) for rows in parts]
+    blocks = [
+        (inputs[first : first + BLOCK_ROWS], rows[first : first + BLOCK_ROWS])
+        for inputs, rows in zip(encoded, parts, strict=True)
+        for first in range(0, len(rows), BLOCK_ROWS)
+    ]
+    sheet.map(lambda block: _fill(*block, schema.features, columns), blocks)
+    return list(map(torch.from_numpy, encoded))
+
+
+def _fill(
+    inputs: np.ndarray, rows: np.ndarray, features: Sequence[Feature], columns: Iterable[np.ndarray]
+) -> None:
+    start = 0
+    for feature, whole in zip(features, columns, strict=True):
+        values = whole.take(rows)
+        if feature.categories:
+            known = np.flatnonzero(values >= 0)
+            inputs.reshape(-1)[known * inputs.shape[1] + start + values[known]] = 1
+        else:
+            values[np.isnan(values)] = feature.fill
+            inputs[:, start] = _scaled(values, feature)
         start += feature.width
-    return torch.from_numpy(inputs)
 
 
-def _scaled(column: Column, values: np.ndarray, scale: Scale) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        scaled = ((values - scale.mean) / scale.std).astype(np.float32)
-    if (beyond := np.isinf(scaled)).any():
-        raise column.refusal(int(beyond.argmax()), "is too large", "Correct it, or empty the cell")
-    return scaled
+def _scaled(values: np.ndarray, scale: Scale) -> np.ndarray:
+    return (values - scale.mean) / scale.std
+
+
+def _require_float32(column: Column, scale: Scale) -> None:
+    column.require_within(scale.mean, scale.std * float(np.finfo(np.float32).max))
 
 
 def _categories(sheet: Sheet, column: Column, feature: Feature) -> np.ndarray:
@@ -68,12 +95,13 @@ def _categories(sheet: Sheet, column: Column, feature: Feature) -> np.ndarray:
     return places
 
 
-def _targets(sheet: Sheet, schema: Schema, classes: tuple[str, ...]) -> torch.Tensor:
+def _targets(sheet: Sheet, schema: Schema, classes: tuple[str, ...]) -> np.ndarray:
     column = sheet.column(schema.label.name)
     if not classes:
-        return torch.from_numpy(_scaled(column, column.numbers, schema.label))
+        _require_float32(column, schema.label)
+        return _scaled(column.numbers, schema.label).astype(np.float32)
     places, others = column.lookup(sheet.request.settings.class_places(classes))
     if others.any():
         advice = f"They are {listed(list(classes))}. Correct it, or list every class under data.classes"
         raise column.refusal(int(others.argmax()), "is not one of the classes", advice)
-    return torch.from_numpy(places)
+    return places

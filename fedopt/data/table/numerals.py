@@ -1,5 +1,7 @@
 """Numbers as people write them, read a column at a time."""
 
+from collections.abc import Iterable
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -26,6 +28,13 @@ def parse(cells: pa.Array, mark: str) -> pa.Array:
     """Cells that are all readable or null, as float64."""
     bare = pc.replace_substring_regex(cells, f"[{_OTHER[mark]}]|{_GAP}", "")
     return pc.replace_substring(bare, mark, ".").cast(pa.float64())
+
+
+def joined(parts: Iterable[pa.Array]) -> pa.Array:
+    """Short runs of text cells as one array."""
+    return pa.concat_arrays(
+        [pa.array([], pa.string()), *(c for part in parts for c in getattr(part, "chunks", [part]))]
+    )
 
 
 def decimal_marks(cells: pa.Array) -> set[str]:

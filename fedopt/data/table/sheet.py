@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,12 +15,14 @@ import pyarrow.compute as pc
 
 from fedopt.data.table.column import Column
 from fedopt.data.table.header import Header, find_header
-from fedopt.data.table.numerals import decimal_marks
+from fedopt.data.table.numerals import decimal_marks, joined
 from fedopt.data.table.schema import MOST_CELLS, MOST_COLUMNS, MisfitError
 from fedopt.data.table.settings import TableSettings
-from fedopt.data.table.words import LONGEST_NAME, listed, name_key
+from fedopt.data.table.words import GAP_SPELLINGS, LONGEST_NAME, listed, name_key
 from fedopt.errors import suggest
+from fedopt.threads import Done, Job
 
+_GAPS = pa.array(GAP_SPELLINGS)
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # as pandas and R save an index
 
 
@@ -34,11 +37,16 @@ class Request:
     def refusal(self, problem: str, public: str = "its table cannot be read") -> MisfitError:
         return MisfitError(f"{self.origin}: {problem}", public)
 
+    @property
+    def labelled(self) -> bool:
+        """False for new rows, whose other columns are passed on as they were typed."""
+        return name_key(self.settings.label) in map(name_key, self.wanted)
+
     def find_header(self, rows: Sequence[Sequence[str]]) -> Header | None:
         names, label = self.settings.names, name_key(self.settings.label)
         wanted = set(map(name_key, self.wanted))
         forms = [names] if names else []
-        if names and label not in wanted:  # new rows need no label
+        if names and not self.labelled:
             forms.append(tuple(name for name in names if name_key(name) != label))
         return find_header(rows, wanted, forms)
 
@@ -69,6 +77,7 @@ class Sheet:
         self.rows = np.arange(len(columns[0]) if columns else 0)  # their numbers when the sheet was read
         request.check_size(len(self.rows), len(columns))
         self._place: Callable[[int], str] = lambda row: f"row {row + 1}"
+        self._kept: pa.Array | None = None
         self._all = list(columns)
         self._cells: dict[str, pa.Array] = {}
         self._columns: dict[str, Column] = {}
@@ -79,7 +88,7 @@ class Sheet:
             if len(name) > LONGEST_NAME:
                 raise request.refusal(f"a column's name is over {LONGEST_NAME:,} characters long")
             if _ROW_NUMBERS.fullmatch(name):
-                self.unnamed += cells.null_count < len(cells)
+                self.unnamed += not pc.all(_empty(cells), min_count=0).as_py()
             elif (key := name_key(name)) in self.names:
                 self._repeated.add(key)
             else:
@@ -102,7 +111,14 @@ class Sheet:
 
     def cells(self, key: str) -> pa.Array:
         cells = self._cells[key]
-        return cells if len(cells) == len(self.rows) else cells.take(self.rows)
+        return cells if self._kept is None else cells.filter(self._kept)
+
+    def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> list[Done]:
+        """On several threads if the sheet is long enough to repay them."""
+        if len(self) < 50_000:
+            return list(map(work, jobs))
+        with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
+            return list(pool.map(work, jobs))
 
     def placer(self) -> Callable[[int], str]:
         """Says where in the file a row lies."""
@@ -114,27 +130,51 @@ class Sheet:
             return self
         sheet = copy.copy(self)
         sheet.rows, sheet._columns = self.rows[keep], {}
+        kept = np.zeros(len(self._all[0]), bool)
+        kept[sheet.rows] = True
+        sheet._kept = pa.array(kept)
         return sheet
 
     def without_blank_rows(self, place: Callable[[int], str]) -> Sheet:
         """`place` names a row by its number among those that remain."""
-        blank = self.rows
+        blank = np.ones(len(self.rows), bool)
         for cells in self._all:
-            if len(blank):
-                cells = cells if len(blank) == len(cells) else cells.take(blank)
-                empty = pc.equal(pc.utf8_trim_whitespace(cells), "") if _is_text(cells) else cells.is_nan()
-                blank = blank[np.asarray(empty.fill_null(True))]
-        self._place = lambda row: place(row - int(np.searchsorted(blank, row)))
-        keep = np.ones(len(self.rows), bool)
-        keep[blank] = False
-        return self.where(keep)
+            if blank.any():
+                cells = cells if blank.all() else cells.filter(blank)
+                blank[blank.copy()] = np.asarray(_empty(cells))
+        self._place = lambda row: place(row - int(blank[:row].sum()))
+        return self.where(~blank)
 
     @cached_property
     def decimal_marks(self) -> set[str]:
         """The marks that its first rows prove to be in use."""
         rows = max(5, 5_000 // len(self._cells))
-        heads = [cells[:rows].to_pylist() for cells in self._cells.values() if _is_text(cells)]
-        return decimal_marks(pa.array([cell for head in heads for cell in head], pa.string()))
+        return decimal_marks(joined(cells[:rows] for cells in self._cells.values() if _is_text(cells)))
+
+    @property
+    def usual_mark(self) -> str | None:
+        """The decimal mark to try first. None where nothing speaks for either."""
+        marks = self.decimal_marks
+        if self.request.settings.decimal or len(marks) == 1:
+            return self.request.settings.decimal or min(marks)
+        return "." if self.delimiter == "," or (not marks and self.delimiter != ";") else None
+
+    def plain_numbers(self) -> set[str]:
+        """The names of the columns that hold only numbers and gaps, and whose spelling does not matter."""
+        settings, found = self.request.settings, set()
+        spelt = [*settings.categorical, *settings.roles.values(), *settings.ignore]
+        spelt += [key for key, said in settings.declarations.items() if said == "category"]
+        number = rf"^ *-?\d*[{self.usual_mark}]?\d+([eE][-+]?\d+)? *$"
+        for key in self.names.keys() - map(name_key, spelt) - self._repeated:
+            values = self._cells[key].filter(pc.invert(pc.is_in(self._cells[key], _GAPS)))
+            if pc.all(pc.match_substring_regex(values, number)).as_py():
+                found.add(self.names[key])
+        return found
+
+
+def _empty(cells: pa.Array) -> pa.Array:
+    empty = pc.or_(pc.utf8_is_space(cells), pc.equal(cells, "")) if _is_text(cells) else cells.is_nan()
+    return empty.fill_null(True)
 
 
 def _is_text(cells: pa.Array) -> bool:

@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from fedopt import seeds
 from fedopt.data.description import Description
-from fedopt.data.examples import Sample, TensorExamples
+from fedopt.data.examples import TensorExamples
+from fedopt.data.population import grouped
 from fedopt.data.table import disclosure
 from fedopt.data.table.column import Column
-from fedopt.data.table.encoding import encode
+from fedopt.data.table.encoding import encode, encode_weights
 from fedopt.data.table.reading import read_sheet
 from fedopt.data.table.schema import (
     MOST_CATEGORIES,
@@ -27,7 +28,7 @@ from fedopt.data.table.schema import (
 )
 from fedopt.data.table.settings import TableSettings
 from fedopt.data.table.sheet import Request, Sheet
-from fedopt.data.table.words import in_order, is_number, name_key, value_key
+from fedopt.data.table.words import in_order, is_number, listed, name_key, value_key
 
 _SPLITS = {"train": 0, "training": 0, "test": 1, "testing": 1}
 _TOTALS = {"total", "totals", "grand total", "sum", "total:", "sum:"}
@@ -52,21 +53,26 @@ class TableSite:
         settings, sheet = self._settings, self.sheet
         if sheet.unnamed and settings.features is None:
             log.warning("%s: leaving out %d column(s) without a name", self._origin, sheet.unnamed)
-        weights = None if settings.weight is None else sheet.column(settings.weight).weights()[self._training]
+        weights = None if settings.weight is None else sheet.column(settings.weight).weights()
+        features = self._features()
+        summaries = zip(features, sheet.map(self._column_summary, features), strict=True)
         summary = SiteSummary(
             label=self._label_summary(),
-            columns={column.name: self._column_summary(column) for column in self._features()},
-            weight=None if weights is None else disclosure.moments(weights, settings.min_count),
+            columns={column.name: own for column, own in summaries},
+            weight=None
+            if weights is None
+            else disclosure.moments(weights, self._training, settings.min_count),
             ignored=tuple(name for name in settings.ignore if name_key(name) in sheet.names),
         )
         return summary.dump()
 
     def examples(self, description: Description) -> tuple[TensorExamples, TensorExamples | None]:
-        whole = encode(self.sheet, description, weighted=True)
-        if not self.held.any():
-            return TensorExamples(whole), None
-        train, test = (whole.map(lambda tensor, rows=rows: tensor[rows]) for rows in (~self.held, self.held))
-        return TensorExamples(train), TensorExamples(Sample(test.inputs, test.targets))
+        train, test = encode(self.sheet, description, [self._training, self._testing])
+        if (weight := self._settings.weight) is not None:
+            train = train._replace(
+                weights=encode_weights(self.sheet.column(weight), description, self._training)
+            )
+        return TensorExamples(train), TensorExamples(test) if len(test.targets) else None
 
     @cached_property
     def owners(self) -> tuple[np.ndarray, list[str]]:
@@ -91,8 +97,13 @@ class TableSite:
                 raise column.refusal(int(sides.argmin()), "is neither train nor test", "Correct it")
             return np.asarray(sides == 1)
         if settings.held_fraction:
-            owners, _ = self.owners
-            for rows in np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1]):
+            owners, names = self.owners
+            shares = (
+                np.split(grouped(owners), np.bincount(owners).cumsum()[:-1])
+                if names[1:]
+                else [np.arange(len(held))]
+            )
+            for rows in shares:
                 held[rows[self._draw(rows)]] = True
         return held
 
@@ -123,9 +134,13 @@ class TableSite:
         names = settings.classes or sorted(column.coded.spellings, key=in_order)
         return column.lookup(settings.class_places(names))[0]
 
-    @property
-    def _training(self) -> np.ndarray | slice:
-        return ~self.held if self.held.any() else slice(None)
+    @cached_property
+    def _training(self) -> np.ndarray:
+        return np.flatnonzero(~self.held)
+
+    @cached_property
+    def _testing(self) -> np.ndarray:
+        return np.flatnonzero(self.held)
 
     def _without(self, sheet: Sheet, rows: np.ndarray, reason: str) -> Sheet:
         if rows.any():
@@ -179,9 +194,9 @@ class TableSite:
         if not isinstance(said, str):  # declared in full, so there is nothing to say
             return ColumnSummary(kind="empty")
         if kind == "number":
-            moments = disclosure.moments(column.numbers[self._training], settings.min_count)
+            moments = disclosure.moments(column.numbers, self._training, settings.min_count)
             return ColumnSummary(kind="number", moments=moments)
-        values = disclosure.categories(column, self._training, settings.min_count, vouched=said == "category")
+        values = disclosure.categories(column, self._testing, settings.min_count, vouched=said == "category")
         if said == "auto" and values and any(map(is_number, column.coded.keys)):
             log.warning("%s: the column %r has numbers among its categories", self._origin, column.name)
         return ColumnSummary(kind=kind, categories=values)
@@ -199,12 +214,14 @@ class TableSite:
         settings, column = self._settings, self.sheet.column(self._settings.label)
         kind, names, moments = self._kind(column), tuple(settings.classes or ()), None
         if kind == "number" and settings.label_scale is None:
-            moments = disclosure.moments(column.numbers[self._training], settings.min_count)
+            moments = disclosure.moments(column.numbers, self._training, settings.min_count)
         if self._discrete and not names:
             if column.distinct > 20 * MOST_CATEGORIES or len(column.coded.keys) > MOST_CATEGORIES:
                 problem = f"the label {column.name!r} has over {MOST_CATEGORIES:,} classes"
                 raise self.sheet.request.refusal(f"{problem}. Is it the right column?", problem)
             names = disclosure.classes(column, settings.min_count)
+            if kind == "text" and (rare := disclosure.rare(column, settings.min_count)):
+                log.warning("%s: few rows have the class %s. Is it misspelt?", self._origin, listed(rare))
         counts: tuple[int, ...] = ()
         if settings.share_class_counts and names:
             places, _ = column.lookup(settings.class_places(names))

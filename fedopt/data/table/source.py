@@ -70,7 +70,7 @@ class Table(TableSettings, name="table"):
         sheet = TableSite(self, self.test_path, None, 0).sheet
         if not len(sheet):
             raise InputError(f"{self.test_path} has no rows to test on")
-        return TensorExamples(encode(sheet, description, weighted=False))
+        return TensorExamples(*encode(sheet, description, [np.arange(len(sheet))]))
 
     def read_inputs(self, given: Any, description: Description) -> Inputs:
         from fedopt.data.table.encoding import encode_features
@@ -85,7 +85,8 @@ class Table(TableSettings, name="table"):
             sheet = frame_sheet(given, Request(self, "the input", wanted))
         used = set(map(name_key, wanted))
         shown = {name: sheet.cells(key).to_pandas() for key, name in sheet.names.items() if key not in used}
-        return Inputs(TensorExamples(Sample(encode_features(sheet, schema), None)), shown)
+        (inputs,) = encode_features(sheet, schema, [np.arange(len(sheet))])
+        return Inputs(TensorExamples(Sample(inputs, None)), shown)
 
     def restore_targets(self, values: np.ndarray, description: Description) -> np.ndarray:
         label = Schema.of(description).label

@@ -9,7 +9,10 @@ from pydantic import BeforeValidator, StringConstraints
 LONGEST_NAME = 1000  # of a column, a category or a class
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 # Among numbers these mark a gap too. Among words they are answers like any other.
-NO_NUMBER = frozenset({"none", "unknown", "missing", "n.a.", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."})
+NO_NUMBER = frozenset(
+    {"none", "unknown", "missing", "n.a.", "n.a", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."}
+)
+GAP_SPELLINGS = sorted({form(word) for word in MISSING | NO_NUMBER for form in (str, str.upper, str.title)})
 
 _DECIMAL = re.compile(r"([-+]?)(?=[.,]?[0-9])0*([0-9]*)(?:[.,]([0-9]*?)0*)?")
 _UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u200b\ufeff]")
@@ -29,16 +32,20 @@ def tidy(text: str) -> str:
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] == '"' else text
 
 
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", tidy(text)).casefold()
+
+
 def name_key(name: str) -> str:
     """`Blood pressure` and `blood_pressure` are one column."""
-    return tidy(name.replace("_", " ")).casefold()
+    return _folded(name.replace("_", " "))
 
 
 def value_key(value: str) -> str:
-    """`Yes` and ` yes` are one value, as are `1`, `01` and `1.0`."""
-    text = tidy(value).casefold()
+    """`Yes` and ` yes.` are one value, as are `1`, `01` and `1.0`."""
+    text = _folded(value)
     if not (number := _DECIMAL.fullmatch(text)):
-        return text
+        return text.rstrip(".") or text
     digits = (number[2] or "0") + (f".{number[3]}" if number[3] else "")
     return f"-{digits}" if number[1] == "-" and digits != "0" else digits
 
