@@ -17,13 +17,14 @@ GPUS = {
 def override(count: int, gpus: bool) -> dict:
     names = [f"site-{index}" for index in range(count)]
     serve = "--listen 0.0.0.0:8443 --credentials /credentials --out runs/${RUN:-docker} --resume"
+    own = "--credentials /credentials --state /state"
     services: dict[str, dict] = {
         "setup": {"environment": {"CLIENTS": ",".join(names)}},
         "server": {"command": f"config.yaml partition.clients={count} {serve}"},
     }
     for index, name in enumerate(names):
         services[name] = {
-            "command": f"--server server:8443 --name {name} --partition {index} --credentials /credentials --state /state",
+            "command": f"--server server:8443 --name {name} --partition {index} {own}",
             "volumes": [f"./credentials/{name}:/credentials:ro", f"{name}:/state"],
         }
         if index >= IN_BASE_FILE:  # mounts merge by their target, so these replace site-1's

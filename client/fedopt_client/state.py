@@ -8,8 +8,6 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from torch import Tensor, nn
-
 from fedopt.errors import InputError
 from fedopt.messages import Tensors
 from fedopt.runs.files import read_tensors, write_tensors
@@ -29,13 +27,6 @@ def claim_folder(folder: Path, option: str) -> Path:
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another {option}.") from None
     return folder
-
-
-def write_model(path: Path, model: nn.Module) -> None:
-    state = model.state_dict().items()
-    write_tensors(
-        path, {k: v.to("cpu", copy=True) for k, v in state if isinstance(v, Tensor)}, {"format": "pt"}
-    )
 
 
 class StoredMemory:

@@ -15,12 +15,13 @@ from fedopt.config.resolve import validate
 from fedopt.data.description import Description
 from fedopt.errors import describe
 from fedopt.messages import Failure, Task, Tensors
+from fedopt.runs.files import write_model
 from fedopt.wire import contents
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.participant import Holdings, Participant, public_reason
 from fedopt.wire.settings import Own, client_config
 from fedopt.wire.stream import ProtocolError
-from fedopt_client.state import StoredMemory, write_model
+from fedopt_client.state import StoredMemory
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,7 @@
 """The workload as a plugin and a model, for the real `fedopt server` and `fedopt client`."""
 
+import time
+
 import torch
 from torch import nn
 from workload import SHAPES
@@ -12,6 +14,10 @@ class PlusOne(Algorithm, name="plus-one"):
         work.copies.weights.parameters.add_(1)
         work.stats["loss"] = torch.zeros(1)
         return {"delta": work.delta()}
+
+    def server_update(self, aggregate, state, population):
+        print(time.perf_counter(), flush=True)  # from one round to the next, as Flower is timed
+        return aggregate.tensors
 
 
 class Zeros(nn.Module):

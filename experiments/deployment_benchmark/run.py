@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file
 from workload import CLIENTS
 
@@ -93,7 +94,7 @@ def measure(peer: str, case: str, settings: list[str]) -> dict[str, float]:
             peak = play(server, clients, port, folder)
             rows = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))
             assert {row["clients"] for row in rows} == {CLIENTS}
-            seconds = [row["seconds"] for row in rows]
+            seconds = np.diff(np.loadtxt(folder / "server.out")).tolist()
             value = load_file(folder / "run/model.safetensors")["tensors.0"][-1, -1]
     assert abs(value - rounds) < 0.01, f"{peer} ended at {value} after {rounds} rounds"
     seconds = seconds[WARM_UP:]

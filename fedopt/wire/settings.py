@@ -26,7 +26,7 @@ from fedopt.wire.host import site_source
 
 # Each machine's own business.
 NOT_SHARED = ("device", "executor", "trackers", "plugins", "deployment", "checkpoint_seconds")
-# Settings of built-in parts whose text only picks a figure, or columns and labels of the data that a site names.
+# Settings of built-in parts whose text only picks a figure, or columns and labels of the site's own data.
 PLAIN_TEXT = {
     "data": (
         *("label", "classes", "inputs", "features", "ignore", "categorical", "missing", "weight", "names"),
