@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 class PrivateConduct(Conduct):
     def __init__(self, problem: Problem, executor: Executor, cohort_size: int, privacy: Privacy) -> None:
         super().__init__(problem, executor, cohort_size)
-        self._privacy, self._rate = privacy, cohort_size / executor.population
+        self._privacy, self._population = privacy, executor.population
+        self._rate = cohort_size / self._population
         self.secret = privacy.secret or not executor.simulated
         self.tests_locally = privacy.diagnostics
         # A simulation's executor keeps what its clients remember, which comes from their data.
@@ -113,7 +114,7 @@ class PrivateConduct(Conduct):
         self._clip = float(state["clip"])
 
     def _check(self) -> None:
-        problem, privacy, population = self.problem, self._privacy, self.executor.population
+        problem, privacy, population = self.problem, self._privacy, self._population
         if self.secret and privacy.diagnostics:
             raise SettingsError(
                 "privacy.diagnostics: those figures get no noise, so they are for seeded simulations only"
@@ -144,7 +145,7 @@ class PrivateConduct(Conduct):
     def _sample(self, round: int) -> np.ndarray:
         """Each client is drawn by itself, at the same rate whoever else is there. The absent add nothing."""
         available = self.executor.available(round)
-        drawn = np.flatnonzero(self._randomness.tickets(round, self.executor.population) < self.cohort_size)
+        drawn = np.flatnonzero(self._randomness.tickets(round, self._population) < self.cohort_size)
         return np.array([client for client in drawn.tolist() if client in available], dtype=np.int64)
 
     def _report(self, round: int, door: Door) -> None:
