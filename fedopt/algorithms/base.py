@@ -23,6 +23,10 @@ class Algorithm(Part, kind="algorithm", default="auto"):
         """Settings that the method implies. The user's own, which are `given`, are laid over them."""
         return {}
 
+    def suited_to(self, config: Config) -> Algorithm:
+        """This algorithm, with any of its own settings that depend on the others."""
+        return self
+
     def client_update(self, work: LocalWork) -> Tensors:
         """Train a stack of clients and return their uploads. Buffers and counters are added unless given."""
         work.run_steps()
