@@ -73,7 +73,7 @@ def _capacity(problem: Problem, program: Program, examples: int) -> int:
     """How many clients with this many examples stay within a CPU's cache, or a share of a GPU's memory."""
     client, layout = problem.config.client, problem.layout
     batch = examples if isinstance(client.batch_size, str) else min(examples, client.batch_size)
-    activations = 2 * program.activation_bytes() * batch // program.graph.inputs[0].shape[0]
+    activations = 2 * program.example_bytes() * batch
     if problem.device.type != "cpu":
         free = torch.cuda.mem_get_info(problem.device)[0] if problem.device.type == "cuda" else 1 << 30
         return max(1, int(GPU_SHARE * free / (activations + 6 * layout.size * layout.dtype.itemsize)))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 TRIAL_EXAMPLES = 8
 _FIRST, _SECOND = [0, 1, 2, 3], [4, 5, 6, 7]
 # Rounding can tip a ReLU or a maximum, which moves a gradient far more than it moves the scores.
-_TOLERANCE = {torch.float32: (1e-3, 3e-2), torch.float64: (1e-9, 1e-7)}
+TOLERANCE = {torch.float32: (1e-3, 3e-2), torch.float64: (1e-9, 1e-7)}
 
 
 @torch.no_grad()
@@ -59,7 +61,7 @@ class _Trial:
         for slot in problem.layout.parameters:
             if not (view := slot.view(self._start.parameters)).any():
                 view.copy_(0.05 * torch.randn(slot.shape, generator=rng))
-        self._exact, self._rough = _TOLERANCE[problem.layout.dtype]
+        self._exact, self._rough = TOLERANCE[problem.layout.dtype]
 
     def _batch(self, *clients: list[int]) -> Batch:
         inputs, targets, weights = self._sample.map(
@@ -78,8 +80,7 @@ class _Trial:
         stack.load(self._start, 2)
         stack.weights.parameters[1].mul_(0.9)
         starts = [Weights(*(vector.clone() for vector in stack.weights.rows(row))) for row in range(2)]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*performance drop.*")  # vmap would loop, and say so
+        with vmap_must_not_loop():
             stacked = stack.backward(batch)
         for row, start in enumerate(starts):
             plain.load(start, 1)
@@ -87,8 +88,8 @@ class _Trial:
             pairs = [(stacked.loss[row], expected.loss[0]), (stacked.scores[row], expected.scores[0])]
             pairs += zip(stack.weights.rows(row), plain.weights.rows(0), strict=True)
             if (
-                not all(_close(*pair, self._exact) for pair in pairs)
-                or not _close(stack.gradients[row], plain.gradients[0], self._rough)
+                not all(close(*pair, self._exact) for pair in pairs)
+                or not close(stack.gradients[row], plain.gradients[0], self._rough)
                 or stacked.unused != expected.unused
             ):
                 raise NotStackableError("its stacked form gave another result on a trial batch")
@@ -106,11 +107,19 @@ class _Trial:
             len(scores) == len(_FIRST)
             and torch.equal(scores[:1], self._scores([0, 5, 6, 7])[:1])
             and torch.equal(scores[1:], self._scores([4, 1, 2, 3])[1:])
-            and _close(scores, self._scores([*_FIRST, 0])[:-1], self._exact / 100)
+            and close(scores, self._scores([*_FIRST, 0])[:-1], self._exact / 100)
         )
 
 
-def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+@contextmanager
+def vmap_must_not_loop() -> Iterator[None]:
+    """For a call without a rule, vmap would loop over the clients, and warn at every step."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*performance drop.*")
+        yield
+
+
+def close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     if torch.equal(actual, expected):
         return True
     actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))

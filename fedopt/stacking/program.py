@@ -52,11 +52,11 @@ class Program:
                 self._fresh.update(node.outputs)
         self._add_mapped(waiting)
 
-    def activation_bytes(self) -> int:
-        """Roughly what one client's pass holds."""
+    def example_bytes(self) -> int:
+        """Roughly what a forward pass holds for each example."""
         copying = (node for node in self.graph.nodes if node.name not in _RESHAPES | {"relu"})
         made = [*self.graph.inputs, *(value for node in copying for value in node.outputs)]
-        return sum(value.shape.numel() * value.dtype.itemsize for value in made)
+        return sum(value.shape.numel() * value.dtype.itemsize for value in made) // made[0].shape[0]
 
     def forward(self, run: Run, values: list[Any]) -> Tape:
         """Fills in `values`, which starts with the inputs, the stored tensors and the constants."""
