@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedopt.aggregators.base import Aggregate
+from fedopt.aggregators.base import Aggregate, Spread
 from fedopt.data.examples import Examples
 from fedopt.errors import DivergedError, SettingsError, suggest
 from fedopt.layout import Weights
@@ -14,6 +14,7 @@ from fedopt.optim.schedules import PLATEAUS
 from fedopt.problem import Problem
 
 STOPPING, SERVER_RATE, CLIENT_RATE = "server.early_stopping", "server.schedule", "client.schedule"
+WORTH_SPREADING = 50_000  # parameters; below that, waking a thread takes longer than the step
 
 
 class ServerModel:
@@ -53,7 +54,9 @@ class ServerModel:
             return self._algorithm_state
         return {**self._algorithm_state, PLATEAUS: torch.tensor([self._plateaus(CLIENT_RATE)])}
 
-    def step(self, round: int, aggregate: Aggregate, loss: Tensor, population: int) -> None:
+    def step(
+        self, round: int, aggregate: Aggregate, loss: Tensor, population: int, spread: Spread = map
+    ) -> None:
         config, old = self._problem.config, self.weights
         optimizer, averaging = config.server.optimizer, config.server.averaging
         change = config.algorithm.server_update(aggregate, self._algorithm_state, population)
@@ -61,7 +64,8 @@ class ServerModel:
         x = old.parameters.clone()[None]
         self._steps += 1
         lr = config.server.schedule.at(optimizer.lr, round, config.rounds, self._plateaus(SERVER_RATE))
-        step = Step(self._steps, lr, self._problem.layout, loss.view(1).to(x))
+        spread = spread if x.numel() >= WORTH_SPREADING else map
+        step = Step(self._steps, lr, self._problem.layout, loss.view(1).to(x), spread=spread)
         optimizer.step(x, change["delta"].to(x).contiguous()[None], self._optimizer_state, step)
         if not finite_rows(x):
             raise DivergedError("the server's step made the model infinite or NaN")

@@ -53,8 +53,10 @@ class LocalWork:
         """The client optimizer's `lr` after its schedule, for each local step, in float64."""
         return torch.tensor(self._rates(), dtype=torch.float64)
 
-    def run_steps(self, adjust: Adjust | None = None, drift: Tensor | None = None) -> None:
-        """Train with the client optimizer, from a fresh state.
+    def run_steps(
+        self, adjust: Adjust | None = None, drift: Tensor | None = None, state: Tensors | None = None
+    ) -> None:
+        """Train with the client optimizer, from a fresh state or from `state`, which is updated in place.
 
         `adjust` changes each gradient before the optimizer sees it. `drift`, `[clients, P]`, goes around
         the optimizer and its momentum: every step ends with x -= lr drift.
@@ -66,7 +68,7 @@ class LocalWork:
             self._loop(batches, partial(self._descend, rates, drift))
             return
         x, gradient = copies.weights.parameters, copies.gradients
-        state = optimizer.init(x, layout)
+        own_state = optimizer.init(x, layout) if state is None else state
         snapshot: list[Tensor] = []  # SVRG's point, and the full gradient there
         skipped: Counter[Slot] = Counter()
 
@@ -81,10 +83,10 @@ class LocalWork:
             return slope
 
         def take_step(number: int, parts: list[Batch]) -> list[Pass]:
-            nonlocal x, gradient, state
+            nonlocal x, gradient, own_state
             if (active := parts[-1].rows.stop) < len(x):
                 x, gradient = x[:active], gradient[:active]
-                state = {name: tensor[:active] for name, tensor in state.items()}
+                own_state = {name: tensor[:active] for name, tensor in own_state.items()}
             correction = None
             if svrg:
                 if (number - 1) % (svrg.snapshot_every or len(rates)) == 0:
@@ -102,9 +104,9 @@ class LocalWork:
             )
             if optimizer.elementwise and (step.unused or skipped):
                 skipped.update(step.unused)
-                self._step_by_tensor(x, gradient, state, step, skipped)
+                self._step_by_tensor(x, gradient, own_state, step, skipped)
             else:
-                optimizer.step(x, gradient, state, step)
+                optimizer.step(x, gradient, own_state, step)
             if drift is not None:
                 x.sub_(drift[:active], alpha=step.lr)
             return passes

@@ -161,6 +161,9 @@ class Yogi(_Moments, name="yogi"):
     eps: PositiveFloat = 1e-3
     initial_accumulator: NonNegativeFloat = 1e-6
 
+    # The bias correction magnifies the initial accumulator, which then outweighs a round's small changes.
+    server_lr: ClassVar[float] = 0.1
+
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
         (beta1, beta2), age = self.betas, self._age(step)
         mean, square = state["mean"].lerp_(self._decayed(gradient, x), 1 - beta1), state["square"]

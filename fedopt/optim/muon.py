@@ -42,16 +42,18 @@ class Muon(Optimizer, name="muon"):
         direction = (
             gradient.add_(velocity, alpha=self.momentum) if self.nesterov else gradient.copy_(velocity)
         )
-        for matrix in matrices(direction, step.layout):
-            length = norms(matrix)
-            turned = orthogonalise(matrix / length, self.iterations)
-            if self.scale == "norm":
-                torch.mul(turned, length / norms(turned), out=matrix)
-            else:
-                torch.mul(turned, math.sqrt(max(1, matrix.shape[1] / matrix.shape[2])), out=matrix)
+        list(step.spread(self._turn, matrices(direction, step.layout)))
         if self.weight_decay:
             x.mul_(1 - step.lr * self.weight_decay)
         x.sub_(direction, alpha=step.lr)
+
+    def _turn(self, matrix: Tensor) -> None:
+        length = norms(matrix)
+        turned = orthogonalise(matrix / length, self.iterations)
+        if self.scale == "norm":
+            torch.mul(turned, length / norms(turned), out=matrix)
+        else:
+            torch.mul(turned, math.sqrt(max(1, matrix.shape[1] / matrix.shape[2])), out=matrix)
 
 
 def orthogonalise(x: Tensor, iterations: int) -> Tensor:

@@ -57,7 +57,9 @@ class Shampoo(SGD, name="shampoo"):
             number < self.refresh_every and number.bit_count() == 1
         )
         pairs = zip(matrices(gradient, step.layout), matrices(direction, step.layout), strict=True)
-        for index, (matrix, grafted) in enumerate(pairs):
+
+        def precondition(job: tuple[int, tuple[Tensor, Tensor]]) -> None:
+            index, (matrix, grafted) = job
             blocks = self._split(matrix)
             for side, factor in zip(SIDES, (blocks, blocks.mT), strict=True):
                 total, factor = state[f"{index}/{side}"], factor.flatten(0, 1)
@@ -66,6 +68,8 @@ class Shampoo(SGD, name="shampoo"):
                     state[f"{index}/{side}_root"].copy_(self._inverse_fourth_root(total))
             turned = self._join(state[f"{index}/left_root"] @ blocks @ state[f"{index}/right_root"], matrix)
             grafted.copy_(turned if self.graft == "none" else turned * (norms(grafted) / norms(turned)))
+
+        list(step.spread(precondition, enumerate(pairs)))
         super().step(x, direction, state, step)
 
     def _grid(self, matrix: Tensor) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,7 @@
 """Each rule against its definition."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -212,3 +214,12 @@ def test_lbfgs_recovers_when_the_loss_changes_under_it():
     run, moved = Descent("lbfgs", VECTOR), Raised(-BOWL.centre, BOWL.curvature)
     run.run(BOWL, 4)
     assert_close(run.run(moved, 40), moved.centre, 1e-8)
+
+
+@pytest.mark.parametrize("name", ["muon", "shampoo"])
+def test_spreading_matrices_over_threads_changes_no_bit(name):
+    layout = layout_of((9, 4), (9,), (5, 9), (3, 5))
+    serial, threaded = Descent(name, layout), Descent(name, layout)
+    with ThreadPoolExecutor(2) as pool:
+        for slope in randn(3, 1, layout.size):
+            assert torch.equal(threaded.feed(slope, spread=pool.map), serial.feed(slope))
