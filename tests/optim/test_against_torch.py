@@ -20,8 +20,8 @@ POOLED = [torch.cat(part) for part in zip(*CLIENTS, strict=True)]
 class Yogi(optim.Optimizer):
     """Zaheer et al.'s algorithm 2, with Adam's bias correction."""
 
-    def __init__(self, parameters):
-        super().__init__(parameters, {})
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
 
     @torch.no_grad()
     def step(self):
@@ -29,7 +29,7 @@ class Yogi(optim.Optimizer):
             t, m, v = self.state[p] or (0, 0, 1e-6)
             t, m = t + 1, 0.9 * m + 0.1 * p.grad
             v = v - 0.001 * torch.sign(v - p.grad**2) * p.grad**2
-            p -= 0.01 * m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-3)
+            p -= self.defaults["lr"] * m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-3)
             self.state[p] = t, m, v
 
 
@@ -46,7 +46,7 @@ CASES = [
     ("adam", optim.Adam, {"lr": 0.001}),
     ("adam", optim.Adam, {"lr": 0.02, "betas": (0.5, 0.6), "amsgrad": True, "weight_decay": 0.1}),
     ("adamw", optim.AdamW, {"lr": 0.02}),
-    ("yogi", Yogi, {}),
+    ("yogi", Yogi, {"lr": 0.01}),
     ("torch.optim.Adafactor", optim.Adafactor, {}),
     ("torch.optim.Rprop", optim.Rprop, {"etas": (0.4, 1.3)}),
 ]
