@@ -26,7 +26,9 @@ def resolve(given: Mapping[str, Any]) -> Config:
     algorithm = validate(Algorithm, given.get("algorithm", {}), "algorithm")
     settings = _over(algorithm.preset(given), given)
     config = validate(Config, {**settings, "algorithm": algorithm, "plugins": plugins})
-    config = config.model_copy(update={"data": config.data.suited_to(config.loss)})
+    config = config.model_copy(
+        update={"data": config.data.suited_to(config.loss), "algorithm": algorithm.suited_to(config)}
+    )
     for group in config.walk():
         group.check(config)
     return config

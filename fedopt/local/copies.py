@@ -49,8 +49,8 @@ class Copies(ABC):
         """Write the gradient of the batch's rows to `gradients`."""
 
     @abstractmethod
-    def descend(self, batch: Batch, lr: float) -> Pass:
-        """Take a plain SGD step on the batch's rows."""
+    def descend(self, batch: Batch, lr: float | Tensor) -> Pass:
+        """Take a plain SGD step on the batch's rows, at one rate or at a rate for each."""
 
     def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
         """Add each row's gradient times its share to `total`: to its own row, or all to a single one."""

@@ -17,15 +17,12 @@ from fedopt.local.batches import Batching
 from fedopt.local.copies import Copies
 from fedopt.models.base import clone
 from fedopt.problem import Problem
+from fedopt.stacking import sizing
 from fedopt.stacking.check import TRIAL_EXAMPLES, derive
 from fedopt.stacking.copies import StackedCopies
-from fedopt.stacking.dense import deferral_limit
 from fedopt.stacking.graph import NotStackableError
-from fedopt.stacking.program import Program
 
 PREFETCH_BYTES = 1 << 19
-CACHE_BYTES = 24 << 20
-GPU_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -60,33 +57,18 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
         return Path(
             f"plain autograd, because {reason}", 1, batching, lambda: AutogradCopies(problem, randomness)
         )
-    capacity = min(cohort, _capacity(problem, programs.first, int(np.median(sizes[sizes > 0]))))
+    typical = int(np.median(sizes[sizes > 0]))
+    capacity = min(cohort, sizing.capacity(problem, programs.first, typical))
     return Path(
         f"stacked, up to {capacity} client(s) at once",
         capacity,
-        replace(batching, padding=padding and len(index) == TRIAL_EXAMPLES),
+        replace(
+            batching,
+            padding=padding and len(index) == TRIAL_EXAMPLES,
+            lookahead=sizing.lookahead(problem, programs.first, typical),
+        ),
         lambda: StackedCopies(problem, programs, capacity),
     )
-
-
-def _capacity(problem: Problem, program: Program, examples: int) -> int:
-    """How many clients with this many examples stay within a CPU's cache, or a share of a GPU's memory."""
-    client, layout = problem.config.client, problem.layout
-    batch = examples if isinstance(client.batch_size, str) else min(examples, client.batch_size)
-    activations = 2 * program.example_bytes() * batch
-    if problem.device.type != "cpu":
-        free = torch.cuda.mem_get_info(problem.device)[0] if problem.device.type == "cuda" else 1 << 30
-        return max(1, int(GPU_SHARE * free / (activations + 6 * layout.size * layout.dtype.itemsize)))
-    numbers = 3 * layout.size  # parameters, gradient and optimizer state
-    if client.optimizer.plain and client.clip is None and problem.config.algorithm.summable:
-        seen = examples * client.epochs if client.epochs else batch * (client.steps or 1)
-        numbers = sum(
-            seen * sum(slot.shape)
-            if slot.name in program.dense and seen <= deferral_limit(slot.shape)
-            else slot.stop - slot.start
-            for slot in layout.parameters
-        )
-    return max(1, CACHE_BYTES // (activations + numbers * layout.dtype.itemsize))
 
 
 def _try_step(problem: Problem, sample: Sample) -> Randomness:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedopt.data.examples import Batch, map_tensors, tensors_in
 from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
+from fedopt.local.batches import LeadingBatch
 from fedopt.local.copies import Copies, Pass
 from fedopt.messages import weighted_sum
 from fedopt.models.base import clone
@@ -77,10 +78,11 @@ class StackedCopies(Copies):
         self._dense = {s.name: DenseWeight(s.view(self._weights.parameters).data) for s in self._dense_slots}
         self._bindings: dict[object, _Binding] = {}
         self._generators: list[torch.Generator] = []
+        self._lent = False  # whether a caller holds `weights`, and so expects each step to show in them
         self._plain: AutogradCopies | None = None
 
     def load(self, start: Weights, count: int) -> None:
-        self._start, self._count = start, count
+        self._start, self._count, self._lent = start, count, False
         for slot in self._dense_slots:
             self._dense[slot.name].reset(slot.view(start.parameters), count)
         own = self._weights.rows(slice(count))
@@ -91,6 +93,7 @@ class StackedCopies(Copies):
 
     @property
     def weights(self) -> Weights:
+        self._lent = True
         for weight in self._dense.values():
             weight.materialize()
         return super().weights
@@ -98,7 +101,13 @@ class StackedCopies(Copies):
     def backward(self, batch: Batch) -> Pass:
         return self._pass(batch, Run(batch.rows, self._dense))
 
-    def descend(self, batch: Batch, lr: float) -> Pass:
+    def descend(self, batch: Batch, lr: float | Tensor) -> Pass:
+        if isinstance(batch, LeadingBatch) and not self._lent:
+            program = self._programs.get(batch.inputs)
+            if program and program.first_layer:
+                self._dense[program.first_layer].look_ahead(batch.coming.flatten(2))
+        if isinstance(lr, Tensor):
+            return self._pass(batch, Run(batch.rows, self._dense, lr=1), lr)
         return self._pass(batch, Run(batch.rows, self._dense, lr=lr))
 
     def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
@@ -169,7 +178,7 @@ class StackedCopies(Copies):
 
     def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None) -> Pass:
         if (program := self._programs.get(batch.inputs)) is None:
-            return self._pass_by_autograd(batch, run.lr)
+            return self._pass_by_autograd(batch, run.lr if shares is None else shares)
         binding, graph = self._bind(program, batch.rows), program.graph
         run.targets = run.targets or binding.gradients
         if program.draws:
@@ -209,13 +218,14 @@ class StackedCopies(Copies):
             own.manual_seed(seed) for own, seed in zip(self._generators, batch.seeds.tolist(), strict=False)
         ]
 
-    def _pass_by_autograd(self, batch: Batch, lr: float | None) -> Pass:
+    def _pass_by_autograd(self, batch: Batch, lr: float | Tensor | None) -> Pass:
         plain = self._plain = self._plain or AutogradCopies(self._problem, "both")
         passes = []
         for place, row in enumerate(range(batch.rows.start, batch.rows.stop)):
             own, single = self.weights.rows(row), client_batch(batch, place)
             plain.load(own, 1)
-            passes.append(plain.backward(single) if lr is None else plain.descend(single, lr))
+            rate = lr[place] if isinstance(lr, Tensor) else lr
+            passes.append(plain.backward(single) if rate is None else plain.descend(single, rate))
             torch._foreach_copy_([*own, self._gradients[row]], [*plain.weights.rows(0), plain.gradients[0]])
         losses, scores, unused = zip(*passes, strict=True)
         return Pass(torch.cat(losses), torch.cat(scores), unused[0])

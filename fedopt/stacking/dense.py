@@ -9,47 +9,12 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node, Value
+from fedopt.stacking.lookahead import Lookahead
 from fedopt.stacking.operation import Operation, Run
+from fedopt.stacking.products import add_product, product, shared_product
 
-# oneDNN uses AVX-512 where torch's default BLAS may not, which doubles the rate of products this large.
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-ONEDNN_PRODUCT = 1 << 21
 # Deferring stops paying when the correction costs about this share of the product itself.
 DEFERRAL_SHARE = 0.6
-
-
-def _for_onednn(left: Tensor, right: Tensor) -> bool:
-    large = left.shape[-2] * left.shape[-1] * right.shape[-1] >= ONEDNN_PRODUCT
-    return large and _ONEDNN and left.is_cpu and left.dtype == torch.float32 and min(left.shape[-2:]) >= 24
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices, or two stacks of them."""
-    if not _for_onednn(left, right):
-        return left @ right
-    if left.ndim == 2:
-        # With gaps between its rows, oneDNN takes a reference kernel that is a hundred times slower.
-        right = right if right.T.is_contiguous() else right.contiguous()
-        result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
-        return result
-    products = [product(*pair) for pair in zip(left, right, strict=True)]
-    return torch.stack(products) if len(products) > 1 else products[0].unsqueeze(0)
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, keep: bool = True) -> None:
-    """`total += alpha * left @ right` over a stack or, without `keep`, `total = left @ right`."""
-    if not _for_onednn(left, right):
-        total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
-        return
-    for own, *pair in zip(total, left, right, strict=True):
-        if keep:
-            own.add_(product(*pair), alpha=alpha)
-        else:
-            own.copy_(product(*pair))
-
-
-def shared_product(stack: Tensor, matrix: Tensor) -> Tensor:
-    return product(stack.flatten(0, 1), matrix).unflatten(0, stack.shape[:2])
 
 
 def deferral_limit(shape: Sequence[int]) -> int:
@@ -71,9 +36,15 @@ class DenseWeight:
         self._limit = deferral_limit(own.shape[1:])
         self._stores = [own.new_empty(self._limit * len(own) * width) for width in own.shape[1:]]
         self._count = self._filled = 0
+        self._ahead: Lookahead | None = None
 
     def reset(self, start: Tensor, count: int) -> None:
-        self.start, self._count, self._filled = start, count, 0
+        self.start, self._count, self._filled, self._ahead = start, count, 0, None
+
+    def look_ahead(self, inputs: Tensor) -> None:
+        """The next calls of `forward` and `descend` will be for the first rows, with these inputs in turn."""
+        self.materialize()
+        self._ahead = Lookahead(inputs, self.forward(inputs, slice(len(inputs))))
 
     def _history(self, first: int, stop: int) -> list[Tensor]:
         """S and X as `[clients, examples, width]`, stored example by example so that any prefix is dense."""
@@ -84,6 +55,8 @@ class DenseWeight:
 
     def forward(self, x: Tensor, rows: slice) -> Tensor:
         """x W^T"""
+        if self._ahead is not None:
+            return self._ahead.forward(x.shape[1])
         if self.start is None:
             return product(x, self._own[rows].mT)
         y = shared_product(x, self.start.T)
@@ -103,6 +76,11 @@ class DenseWeight:
         return result
 
     def descend(self, x: Tensor, gradient: Tensor, rows: slice, lr: float) -> None:
+        if self._ahead is not None:
+            self._ahead.descend(gradient, lr)
+            if self._ahead.exhausted:
+                self.materialize()
+            return
         filled = self._filled + x.shape[1]
         if self.start is None or rows.start or filled > self._limit:
             self.materialize()
@@ -116,6 +94,9 @@ class DenseWeight:
         self._filled = filled
 
     def materialize(self) -> None:
+        if self._ahead is not None:
+            self._ahead.apply(self._own)
+            self._ahead = None
         if self.start is None:
             return
         own = self._own[: self._count].copy_(self.start)

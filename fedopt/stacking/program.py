@@ -34,9 +34,11 @@ class Program:
         _pool_before_relu(graph)
         self.graph = graph
         self.dense: set[str] = set()  # the weights that their linear layer alone reads
+        self.first_layer: str | None = None  # one of those, whose input is the batch itself
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
         self._uses = graph.uses()
         self._names = {value: name for name, value in graph.stored.items()}
+        self._unchanged = set(graph.inputs if graph.takes_tensor else ())  # the batch, under any shape
         self._fresh: set[Value] = set()
         self._operations: list[Operation] = []
         waiting: list[Node] = []
@@ -93,6 +95,8 @@ class Program:
         if name in _RECURRENT:
             raise NotStackableError(f"torch's fused {name} has no stacked form")
         if name in _RESHAPES and first.dtype == output.dtype:
+            if first in self._unchanged:
+                self._unchanged.add(output)
             return layers.Reshape(node)
         if name == "relu":
             return layers.ReLU(node, in_place=first in self._fresh and self._uses[first] == 1)
@@ -119,6 +123,8 @@ class Program:
         name = self._names.get(weight) if exclusive else None
         if name:
             self.dense.add(name)
+            if x in self._unchanged and x.shape[:-1] == self.graph.inputs[0].shape[:1]:
+                self.first_layer = name
         return Linear(node, x, weight, bias, name)
 
     def _reaches_scores(self, start: Node) -> bool:

@@ -23,7 +23,7 @@ MOST_SCORES = 4096  # for one example. A job's scores are held together, so larg
 
 
 class Scorer:
-    """A narrow model scores several batches side by side, as if each were a client's. Threads may share it."""
+    """A narrow model scores several batches side by side, as if each were a client's. Threads share it."""
 
     def __init__(self, problem: Problem, programs: Programs) -> None:
         self._problem, self._programs = problem, programs

@@ -102,6 +102,14 @@ def test_large_float32_products_equal_a_plain_loop(optimizer):
     assert_same_state(train(model, clients, OPTIMIZERS[optimizer], batch=32), expected, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("algorithm", ["fedavg", "scaffold", "fednova"])
+def test_looking_ahead_in_a_wide_first_layer_changes_nothing(algorithm):
+    model = build(lambda: nn.Sequential(nn.Flatten(), nn.Linear(120, 100), nn.Tanh(), nn.Linear(100, 3)))
+    clients = random_clients([250, 131, 130, 97, 45, 3], (10, 12))
+    trained = train(model, clients, batch=7, algorithm=algorithm)
+    assert_same_state(trained, train(model, clients, batch=7, algorithm=algorithm, stack=False))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("name", zoo.STACKED | zoo.PLAIN)

@@ -1,0 +1,52 @@
+"""How large a stack should be, and how far it should look ahead, for clients of a typical size."""
+
+import torch
+
+from fedopt.problem import Problem
+from fedopt.stacking.dense import deferral_limit
+from fedopt.stacking.program import Program
+
+CACHE_BYTES = 24 << 20
+GPU_SHARE = 0.4  # of the free memory
+LOOKAHEAD = 100  # examples: enough for products at full speed, before their Gram matrix costs too much
+SMALL_BATCH = 24
+
+
+def capacity(problem: Problem, program: Program, examples: int) -> int:
+    """How many clients stay within a CPU's cache, or a share of a GPU's memory."""
+    layout = problem.layout
+    batch, seen = _batch_and_total(problem, examples)
+    activations = 2 * program.example_bytes() * batch
+    if problem.device.type != "cpu":
+        free = torch.cuda.mem_get_info(problem.device)[0] if problem.device.type == "cuda" else 1 << 30
+        return max(1, int(GPU_SHARE * free / (activations + 6 * layout.size * layout.dtype.itemsize)))
+    numbers = 3 * layout.size  # parameters, gradient and optimizer state
+    if _descends(problem) and problem.config.algorithm.summable:
+        numbers = sum(
+            seen * sum(slot.shape)
+            if slot.name in program.dense and seen <= deferral_limit(slot.shape)
+            else slot.stop - slot.start
+            for slot in layout.parameters
+        )
+    return max(1, CACHE_BYTES // (activations + numbers * layout.dtype.itemsize))
+
+
+def lookahead(problem: Problem, program: Program, examples: int) -> int:
+    """How many examples the first layer should take at once, or 0."""
+    if program.first_layer is None or problem.device.type != "cpu":
+        return 0
+    shape = program.graph.stored[program.first_layer].shape
+    batch, seen = _batch_and_total(problem, examples)
+    pays = batch <= SMALL_BATCH and min(shape) >= LOOKAHEAD and seen > deferral_limit(shape)
+    return LOOKAHEAD if pays and _descends(problem) else 0
+
+
+def _descends(problem: Problem) -> bool:
+    client = problem.config.client
+    return client.optimizer.plain and not (client.clip or client.svrg)
+
+
+def _batch_and_total(problem: Problem, examples: int) -> tuple[int, int]:
+    client = problem.config.client
+    batch = examples if isinstance(client.batch_size, str) else min(examples, client.batch_size)
+    return batch, examples * client.epochs if client.epochs else batch * (client.steps or 1)
