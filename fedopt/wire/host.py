@@ -43,6 +43,8 @@ def wants_summaries(config: Config) -> bool:
 def host_partitions(config: Config) -> Hosted:
     federation = federate(config.data, config.partition, config.seed)
     config, population = config.model_copy(update={"partition": federation.partition}), len(federation.train)
+    if config.privacy:
+        config.privacy.check_partition(config)
     problem = prepare(_sized(config, population), federation.description, federation.train.examples)
     held = (_delivered(examples, problem) for examples in (federation.test, federation.validation))
     return Hosted(problem, population, *held)

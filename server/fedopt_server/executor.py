@@ -29,7 +29,7 @@ from fedopt_server.network import Network
 
 log = logging.getLogger(__name__)
 
-Awaited = deque[tuple[int, "Future[Tensors | Spilled | Missed]"]]
+Replies = Iterator[tuple[int, Tensors | Missed]]
 
 
 class Shortfall(Exception):
@@ -64,7 +64,7 @@ class DeployedExecutor(Executor):
         # and the same as it stands in the checkpoint being written and in the one before.
         self.counted: dict[int, int] = {}
         self._checkpointed: deque[dict[int, int]] = deque(maxlen=2)
-        self._awaited: Awaited = deque()
+        self._replies: Replies = iter(())
         self._round = 0
         self._short_since: float | None = None
 
@@ -80,12 +80,11 @@ class DeployedExecutor(Executor):
         return [member.number for member in members]
 
     def submit(self, task: Task, clients: np.ndarray) -> None:
-        self._round, self._awaited = task.round, self._assign(task, clients.tolist(), evaluate=False)
+        self._round, self._replies = task.round, self._assign(task, clients.tolist(), evaluate=False)
 
     def poll(self) -> Iterator[Reply]:
         delivered, absent = 0, []
-        while self._awaited:
-            client, reply = self._next(self._awaited)
+        for client, reply in self._replies:
             if isinstance(reply, Missed):
                 if reply.by_absence:
                     absent.append(f"client {self.name(client)}: {reply.reason}")
@@ -96,7 +95,6 @@ class DeployedExecutor(Executor):
                 yield read_updates(self._round, client, reply)
             except ValueError as error:
                 yield Failure(client, str(error))
-            del reply
         if absent and delivered < self._problem.config.server.quorum and not self._private:
             self._short_since = self._short_since or time.monotonic()
             if self._patience_left() > 0:
@@ -109,9 +107,8 @@ class DeployedExecutor(Executor):
     def evaluate(self, task: Task) -> dict[int, Tensors]:
         if not any(member.has_test for member in list(self._hub.members.values())):
             return {}
-        awaited, tallies = self._assign(task, self._network.run(self._hub.testers()), evaluate=True), {}
-        while awaited:
-            client, reply = self._next(awaited)
+        tallies = {}
+        for client, reply in self._assign(task, self._network.run(self._hub.testers()), evaluate=True):
             try:
                 if isinstance(reply, Missed):
                     raise ValueError(reply.reason)
@@ -151,15 +148,18 @@ class DeployedExecutor(Executor):
     def _patience_left(self) -> float:
         return self._hub.patience - (time.monotonic() - self._short_since if self._short_since else 0)
 
-    def _assign(self, task: Task, clients: list[int], evaluate: bool) -> Awaited:
+    def _assign(self, task: Task, clients: list[int], evaluate: bool) -> Replies:
         config = self._problem.config
         tensors = {name: tensor.cpu() for name, tensor in task_tensors(task).items()}
-        largest = TALLY_BYTES if evaluate else self._largest_update
-        in_memory = len(clients) if evaluate else max(1, (config.deployment.buffer_mib << 20) // largest)
+        if evaluate:
+            largest, in_memory, cohort = TALLY_BYTES, len(clients), len(clients)
+        else:
+            largest, cohort = self._largest_update, config.server.cohort_size(self.population)
+            in_memory = max(2, (config.deployment.buffer_mib << 20) // largest)
         # Not by the cohort's own size, which is a secret under privacy.
-        crowded = (len(clients) if evaluate else config.server.cohort_size(self.population)) > TRANSFERS
-        jobs, awaited = [], Awaited()
-        for place, client in enumerate(clients):
+        crowded = cohort > min(TRANSFERS, in_memory)
+        due, jobs = time.monotonic() + config.server.deadline, []
+        for client in clients:
             order = pb.Task(
                 ticket=secrets.randbits(63) + 1,
                 round=task.round,
@@ -168,15 +168,18 @@ class DeployedExecutor(Executor):
                 memory=self.counted.get(client, 0),
                 keep=[counted.get(client, 0) for counted in self._checkpointed],
             )
-            awaited.append((client, reply := Future()))
-            jobs.append(
-                Job(client, order, tensors, largest, None if place < in_memory else self._folder, reply)
-            )
+            jobs.append(Job(client, order, tensors, largest, self._folder, due, Future()))
+        for job in jobs[:in_memory]:
+            job.room.set()
+        futures = deque(job.reply for job in jobs if job.reply is not None)
         self._network.post(self._hub.assign, jobs)
-        return awaited
+        return self._in_order(jobs, futures, in_memory)
 
-    @staticmethod
-    def _next(awaited: Awaited) -> tuple[int, Tensors | Missed]:
-        client, future = awaited.popleft()
-        reply = future.result()
-        return client, reply.load() if isinstance(reply, Spilled) else reply
+    def _in_order(self, jobs: list[Job], futures: deque[Future[Any]], in_memory: int) -> Replies:
+        """Each reply that has been read makes room in memory for a later one."""
+        for place, job in enumerate(jobs):
+            reply = futures.popleft().result()
+            yield job.client, reply.load() if isinstance(reply, Spilled) else reply
+            del reply
+            if place + in_memory < len(jobs):
+                self._network.post(jobs[place + in_memory].room.set)

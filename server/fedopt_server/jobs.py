@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -20,6 +21,7 @@ from fedopt.wire.stream import Stream, announced
 
 TRANSFERS = 16  # at a time in each direction, when a cohort is larger than this
 TURN_SECONDS = 2
+ROOM_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,10 @@ class Job:
     order: pb.Task
     tensors: Tensors
     largest: int  # bytes of its reply
-    spill: Path | None  # the folder in which its reply waits, if not in memory
+    folder: Path  # where its reply waits if there is no room in memory
+    due: float  # by time.monotonic
     reply: Future[Tensors | Spilled | Missed] | None  # None once it is closed
+    room: asyncio.Event = field(default_factory=asyncio.Event)  # set once the sum has come near enough
 
     def close(self, reply: Tensors | Spilled | Missed) -> None:
         """The first reply stands. Only whoever waits for it holds it from here on."""
@@ -55,11 +59,17 @@ class Job:
             self.reply.set_result(reply)
         self.reply, self.tensors = None, {}
 
+    async def wait_for_room(self) -> None:
+        """Briefly: on a fast network that beats the disk, and on a slow one uploads must overlap."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(ROOM_SECONDS, (self.due - time.monotonic()) / 4)):
+                await self.room.wait()
+
     async def receive(self, stream: Stream[pb.Up], message: pb.Up) -> Tensors | Spilled:
         specs, size = announced(message, self.largest)
-        if self.spill is None or not size:
+        if self.room.is_set() or not size:
             return await stream.tensors(message, self.largest)
-        file = tempfile.TemporaryFile(dir=self.spill)  # noqa: SIM115
+        file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
         try:
             async for chunk in stream.chunks(message, size):
                 file.write(chunk)

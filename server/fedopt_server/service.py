@@ -201,6 +201,8 @@ class Call:
             if not message.HasField("offer"):
                 await self._take(member, message)
                 continue
+            if member.job is not None:
+                await member.job.wait_for_room()
             async with self._service.uploads.one():
                 link.outbox.put_nowait(pb.Down(turn=pb.Turn()))
                 await self._take(member, await self._stream.receive("result", "idle"))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedopt.cli.app import app
-from fedopt.cli.commands.server import Folder, Insecure, share_the_machine
+from fedopt.cli.commands.server import Folder, Insecure, tune_libraries
 from fedopt.errors import InputError, SettingsError
 
 CODE = "FILE.py:FUNCTION"
@@ -63,7 +63,7 @@ def client(
     for word in settings or []:
         key = word.partition("=")[0].strip()
         overrides[key] = functools.reduce(operator.getitem, key.split("."), read_arguments([word]))
-    share_the_machine()
+    tune_libraries()
 
     from fedopt.usercode import load_file
     from fedopt.wire.settings import Own

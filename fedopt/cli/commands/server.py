@@ -12,10 +12,13 @@ Folder = Annotated[
 Insecure = Annotated[bool, typer.Option("--insecure", help="Plaintext, with no proof of who is who.")]
 
 
-def share_the_machine() -> None:
+def tune_libraries() -> None:
     """Must come before torch and gRPC are imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its lines repeat ours, less clearly
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin while the network waits
+    os.environ.setdefault(
+        "THP_MEM_ALLOC_ENABLE", "1"
+    )  # faulting in a large tensor costs more than filling it
 
 
 @app.command()
@@ -35,7 +38,7 @@ def server(
     proof = Credentials.chosen(credentials, insecure)
     folder = run_folder(out, resume)
     settings = run_settings(words, folder, resume)
-    share_the_machine()
+    tune_libraries()
 
     from fedopt.config.resolve import resolve
     from fedopt_server.serve import serve
