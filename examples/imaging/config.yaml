@@ -1,3 +1,3 @@
 data: {name: images, size: 16, channels: 1, crop: 1}
 model: {name: cnn, width: 0.25}
-rounds: 10
+rounds: 20

@@ -71,6 +71,8 @@ class DatasetExamples(Examples):
         inputs, targets, _ = self.read(index.cpu().numpy(), seed)
         if isinstance(targets, Tensor) and self.task != "raw":
             targets = torch.from_numpy(read_targets(targets, self.task, self.party))
+        elif isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.is_complex()):
+            targets = targets.long()
         if self.next_token:
             targets = shifted(targets)
         return Sample(inputs, torch.zeros(len(index)) if targets is None else targets)
@@ -119,7 +121,7 @@ class DatasetExamples(Examples):
                 self.party, lazy, outline.model_copy(update={"labels": (max(0, int(every.max())),)}), None
             )
         found = outline_of(every, task, self.party).labels
-        return Records(self.party, lazy, outline.model_copy(update={"labels": found}), every)
+        return Records(self.party, lazy, outline.model_copy(update={"labels": found}), every, redrawn=True)
 
     def _listed_labels(self, probed: np.ndarray, seen: np.ndarray, task: Task) -> np.ndarray | None:
         """torchvision's convention, which saves decoding every picture. It has to be certain to apply."""

@@ -92,14 +92,14 @@ class PixelExamples(Examples):
 
     def __init__(self, pixels: Tensor, targets: Tensor, dtype: torch.dtype = torch.float32) -> None:
         self._pixels, self._targets, self._dtype = pixels, targets, dtype
-        self._white = torch.tensor(255, dtype=dtype)
+        self._step = torch.tensor(1 / 255, dtype=dtype)  # multiplying is quicker than dividing
 
     def __len__(self) -> int:
         return len(self._targets)
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         index = index.to(self._pixels.device)
-        images = self._pixels.index_select(0, index).to(self._dtype).div_(self._white)
+        images = self._pixels.index_select(0, index).to(self._dtype).mul_(self._step)
         return Sample(images, self._targets.index_select(0, index))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -204,6 +205,16 @@ def existing(path: Path) -> Path:
     if not (path := path.expanduser()).exists():
         raise InputError(f"{path} does not exist")
     return path
+
+
+def checked(values: np.ndarray, where: str) -> np.ndarray:
+    """A file's column, if its numbers are finite. Names lose stray spaces, and store accents one way."""
+    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        raise InputError(f"{where}: row {np.argwhere(~finite)[0, 0]} is NaN or infinite")
+    if values.dtype.kind not in "US":
+        return values
+    names, inverse = np.unique(values.astype(str), return_inverse=True)
+    return np.array([unicodedata.normalize("NFC", name.strip() or name) for name in names])[inverse]
 
 
 def _outline(site: str, summary: Summary) -> Outline:

@@ -16,7 +16,7 @@ from torch import Tensor
 from fedopt.data.arrays import as_tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
-from fedopt.data.files import Holding, existing
+from fedopt.data.files import Holding, checked, existing
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.outline import Outline
 from fedopt.data.picture_source import PictureSource, holds_pictures, picture_inputs
@@ -25,7 +25,7 @@ from fedopt.data.records import Records, outline_of, read_targets
 from fedopt.data.tokens import TokenExamples, tokenizer_recipe
 from fedopt.errors import InputError, SettingsError, describe, suggest
 
-READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json", ".csv": "from_csv"}
+READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json"}
 PROBED_PICTURES = 1000
 
 
@@ -70,7 +70,8 @@ class HuggingFace(PictureSource, name="hf"):
             return description
         if not (name := self.tokenizer or (self.tokenizer_path and existing(self.tokenizer_path))):
             raise SettingsError(
-                "data.tokenizer: text needs one. Give its name on the hub, or data.tokenizer_path."
+                "data.tokenizer: the input column holds text, which needs one. "
+                "Give its name on the hub, or data.tokenizer_path."
             )
         recipe = tokenizer_recipe(str(name), self.length)
         change: dict[str, Any] = {
@@ -126,7 +127,9 @@ class HuggingFace(PictureSource, name="hf"):
             None
             if test is None or test is train
             else self._records(test, f"{origin}, split '{self.test_split}'"),
-            None if client is None else np.array(_column(train, client, "client", origin).to_pylist()),
+            None
+            if client is None
+            else checked(np.array(_column(train, client, "client", origin).to_pylist()), origin),
         )
 
     def _records(self, table: Any, origin: str) -> Records:
@@ -134,6 +137,7 @@ class HuggingFace(PictureSource, name="hf"):
         if self.next_token:
             return Records(origin, examples, outline, None)
         targets = read_targets(_column(table, self.label, "label", origin).to_pylist(), self.task, origin)
+        targets = checked(targets, f"{origin}, column '{self.label}'")
         found = outline_of(targets, self.task, origin).model_dump(
             include={"labels", "target_shape", "sparse"}
         )
@@ -159,6 +163,8 @@ class HuggingFace(PictureSource, name="hf"):
             return _Texts([column.to_pylist() for column in columns]), Outline(kind="text")
         numbers = table.select_columns(names).with_format("numpy", dtype=None)[:]
         inputs = {name: as_tensors(numbers[name], f"{origin}, column '{name}'") for name in names}
+        for name, values in inputs.items():
+            checked(values.numpy(), f"{origin}, column '{name}'")
         inputs = {name: x.unsqueeze(1) if x.ndim == 1 else x for name, x in inputs.items()}
         tree = inputs if len(names) > 1 else inputs[names[0]]
         return TensorExamples(Sample(tree, None)), outline_of(None, self.task, origin, tree)
@@ -224,7 +230,10 @@ def _load(origin: Path | str, subset: str | None) -> Mapping[str, Any]:
     import datasets
 
     if isinstance(origin, Path) and origin.is_file() and origin.suffix.lower() not in READERS:
-        raise InputError(f"{origin}: expected a data set's folder, or a file ending in {', '.join(READERS)}")
+        raise InputError(
+            f"{origin}: expected a data set's folder, or a file ending in {', '.join(READERS)}. "
+            "data=table reads spreadsheets and CSV."
+        )
     try:
         if isinstance(origin, Path) and not origin.is_dir():
             found = getattr(datasets.Dataset, READERS[origin.suffix.lower()])(str(origin))
@@ -242,6 +251,8 @@ def _load(origin: Path | str, subset: str | None) -> Mapping[str, Any]:
 
 
 def _lines(path: Path) -> list[str]:
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise InputError(f"{path}: give the texts one a line in a .txt file, or as a data set's file")
     try:
         return [line for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     except (OSError, UnicodeDecodeError) as error:

@@ -14,7 +14,7 @@ import torch
 from fedopt.data.arrays import as_tensors, common_length
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, PixelExamples, Sample, TensorExamples
-from fedopt.data.files import FileSource, Holding
+from fedopt.data.files import FileSource, Holding, checked
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.outline import Outline
 from fedopt.data.picture_source import channels_first, holds_pictures, picture_inputs
@@ -44,7 +44,7 @@ class Npz(FileSource, name="npz"):
             if self.client is None:
                 return Holding(train, test)
             key = _find(arrays, (self.client,), "train")
-            return Holding(train, test, None if key is None else arrays[key])
+            return Holding(train, test, None if key is None else checked(arrays[key], f"{path}, '{key}'"))
 
     def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
         path = self.required_path()
@@ -103,10 +103,8 @@ class Npz(FileSource, name="npz"):
         inputs = as_tensors(arrays[key], f"{path}, '{key}'")
         if not common_length(inputs, path, len(np.atleast_1d(given := arrays[label]))):
             raise InputError(f"{path}: '{key}' has no examples")
-        targets = read_targets(given, self.task, f"{path}, '{label}'")
-        for name, values in ((key, inputs.numpy()), (label, targets)):
-            if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-                raise InputError(f"{path}: row {np.argwhere(~finite)[0, 0]} of '{name}' is NaN or infinite")
+        targets = checked(read_targets(given, self.task, f"{path}, '{label}'"), f"{path}, '{label}'")
+        checked(inputs.numpy(), f"{path}, '{key}'")
         inputs = inputs.unsqueeze(1) if inputs.ndim == 1 else inputs
         pictures = inputs.dtype == torch.uint8 and inputs.ndim in (3, 4)
         inputs = channels_first(inputs) if pictures else inputs

@@ -128,7 +128,9 @@ class Scaled(Examples):
         sample = self.source.take(index.cpu()).map(
             lambda tensor: tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
         )
-        return sample._replace(inputs=sample.inputs.to(self.dtype).div_(255))
+        return sample._replace(
+            inputs=sample.inputs.to(self.dtype).mul_(torch.tensor(1 / 255, dtype=self.dtype))
+        )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
         return replace(self, device=device, dtype=dtype)

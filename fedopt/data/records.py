@@ -23,6 +23,7 @@ class Records:
     examples: Examples
     outline: Outline
     targets: np.ndarray | None  # from `read_targets`; None where `examples` have theirs already
+    redrawn: bool = False  # whether `examples` give labels too, which a random transform may change
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -33,6 +34,8 @@ class Records:
             return self.examples, None
         targets = encode_targets(self.targets, description, self.party)
         labels = targets if description.classes and targets.ndim == 1 else None
+        if self.redrawn and description.encoding.get("labels") == "indices":
+            return self.examples, labels
         return self.examples.with_targets(torch.from_numpy(targets)), labels
 
 

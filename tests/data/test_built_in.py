@@ -43,7 +43,7 @@ def test_a_download_is_cached(mirror):
         file.unlink()
     placed = load(data="mnist").to(torch.device("cpu"), torch.float64)
     images, labels, _ = everything(placed.train.examples)
-    assert np.array_equal(images[:, 0], PIXELS / 255) and labels.tolist() == LABELS.tolist()
+    assert np.abs(images[:, 0].numpy() - PIXELS / 255).max() < 1e-15 and labels.tolist() == LABELS.tolist()
 
 
 def test_a_changed_download_is_refused(mirror):

@@ -136,8 +136,8 @@ def test_folders_of_patients_are_not_taken_for_classes(tmp_path):
 def test_augmentation_shifts_and_mirrors_in_training_only(tmp_path):
     (tmp_path / "a").mkdir()
     Image.fromarray(RAMP).save(tmp_path / "a/0.png")
-    examples, plain = corpus(tmp_path, crop=1, flip=True).train, torch.from_numpy(RAMP) / 255
-    assert torch.equal(everything(examples).inputs[0, 0], plain)
+    examples = corpus(tmp_path, crop=1, flip=True).train
+    torch.testing.assert_close(plain := everything(examples).inputs[0, 0], torch.from_numpy(RAMP) / 255)
     shifts = [np.pad(plain, 1)[top : top + 16, left : left + 24] for top in range(3) for left in range(3)]
     expected = {picture.tobytes() for shift in shifts for picture in (shift, shift[:, ::-1])}
     assert {picture.numpy().tobytes() for picture in everything(examples, [0] * 300, 1).inputs} == expected
@@ -153,10 +153,11 @@ def test_lazy_reading_trains_the_same_model(sites):
 def test_fifty_thousand_pictures_train_in_bounded_memory(tmp_path):
     """Decoded they would take 1.4 GB."""
     script = (
-        "import fedopt, resource, sys, time; started = time.process_time();"
+        "import fedopt, sys, time; started = time.process_time();"
         "data = dict(name='images', path=sys.argv[1], size=96, memory_mb=0, test_examples=500);"
         "fedopt.simulate(data=data, model='linear', rounds=1, algorithm='fedavg');"
-        "print(time.process_time() - started, resource.getrusage(0).ru_maxrss // 1024)"
+        "peak = open('/proc/self/status').read().split('VmHWM:')[1].split()[0];"
+        "print(time.process_time() - started, int(peak) // 1024)"
     )
     originals, measured = write_pictures(tmp_path / "originals", ["cat", "dog"], 50, (96, 96)), []
     for count in (5000, 50_000):

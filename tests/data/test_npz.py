@@ -42,14 +42,14 @@ def test_bytes_are_pictures_in_training_and_prediction(tmp_path):
     pixels = RNG.integers(256, size=(30, 8, 6, 3), dtype=np.uint8)
     dealt = saved(tmp_path, {"test_fraction": 0}, x=pixels, y=Y)
     expected = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
-    assert torch.equal(everything(dealt.train.examples).inputs, expected)
+    torch.testing.assert_close(everything(dealt.train.examples).inputs, expected)
     for given in (tmp_path / "data.npz", pixels, expected):
         assert torch.equal(everything(Npz().read_inputs(given, dealt.description).examples).inputs, expected)
 
 
 def test_a_folder_has_a_client_for_each_file(tmp_path):
     np.savez(tmp_path / "north.npz", X[:10], np.array(["flu", "cold"] * 5))
-    np.savez(tmp_path / "south.npz", X[10:], np.array(["flu", "well"] * 10))
+    np.savez(tmp_path / "south.npz", X[10:], np.array([" flu", "well"] * 10))
     dealt, source = load(data={"name": "npz", "path": tmp_path}), Npz()
     assert dealt.description.classes == ("cold", "flu", "well")
     train, _ = source.open_site(tmp_path / "south.npz", "south", 0).examples(dealt.description)
@@ -65,7 +65,7 @@ def test_a_folder_has_a_client_for_each_file(tmp_path):
         ({"scan": X, "y": Y}, r"data\.inputs.*scan"),
         ({"x": X}, r"data\.label"),
         ({"x": X, "y": Y[:7]}, r"\[30, 7\]"),
-        ({"x": np.where(np.arange(30)[:, None] == 4, np.nan, X), "y": Y}, "row 4 of 'x'"),
+        ({"x": np.where(np.arange(30)[:, None] == 4, np.nan, X), "y": Y}, "'x': row 4"),
         ({"x": X.astype(object), "y": Y}, "cannot read"),
         ({"x": X, "y": Y, "x_test": X, "y_test": Y + 1}, "label '3'"),
     ],

@@ -123,6 +123,15 @@ def test_random_transforms_are_fresh_each_time_and_follow_the_seed():
     assert len(set(drawn)) >= 2 * 2 * 27
 
 
+def test_a_label_that_is_drawn_with_its_input_stays_with_it():
+    def turned(row):
+        turns = torch.randint(4, ())
+        return turns.float().view(1), turns
+
+    inputs, targets, _ = everything(given([Items(turned, 40)]).train.examples, seed=3)
+    assert torch.equal(inputs[:, 0].long(), targets)
+
+
 class Pair(nn.Module):
     def __init__(self):
         super().__init__()
