@@ -44,7 +44,7 @@ class Images(PictureSource, name="images"):
             inner = {name for name in {parts[0] for parts in listing} if (root / name).resolve() == test}
             listing = [parts for parts in listing if parts[0] not in inner]
         if self.layout == "classes" or (self.layout == "auto" and not holds_sites(root, listing)):
-            return Holding(_records(root, listing), *(_records(*each) for each in beside)), None
+            return Holding(_records(root, listing), _records(*beside[0]) if beside else None), None
         sites = {name: _holding(root / name, own) for name, own in by_folder(root, listing).items()}
         for name in sites:
             if folded(name) in TEST_FOLDERS:
@@ -98,7 +98,7 @@ class Images(PictureSource, name="images"):
 
 def _holding(root: Path, listing: Listing) -> Holding:
     train, *test = (_records(*each) for each in train_and_test(root, listing))
-    return Holding(train, *test[:1])  # type: ignore[arg-type]
+    return Holding(train, test[0] if test else None)
 
 
 def _records(root: Path, listing: Listing) -> Records:

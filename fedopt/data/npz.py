@@ -136,6 +136,7 @@ def _missing(arrays: Any, name: str, setting: str, path: object) -> InputError:
 def _opened(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            assert arrays.zip is not None
             if sum(member.file_size for member in arrays.zip.infolist()) > LARGEST_BYTES:
                 raise InputError(f"{path} unpacks to more than the limit of {LARGEST_BYTES >> 30} GiB")
             yield arrays

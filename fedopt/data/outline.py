@@ -62,7 +62,7 @@ def describe_targets(outlines: Mapping[str, Outline], classes: Sequence[str] | N
     elif all(outline.labels == model.labels for outline in every):
         names = tuple(map(str, model.labels))
     else:
-        names = tuple(map(str, numbers or sorted(map(str, labels))))
+        names = tuple(map(str, numbers)) or tuple(sorted(map(str, labels)))
     return inputs.model_copy(
         update={
             "classes": names,

@@ -43,7 +43,8 @@ def call(model: Any, inputs: Any) -> Any:
     """A dict or a tuple is spread over the arguments of `forward`, unless that takes just one."""
     if not isinstance(inputs, Mapping | tuple | list):
         return model(inputs)
-    only = _only_argument(type(model))
+    kind: type = type(model)
+    only = _only_argument(kind)
     if not isinstance(inputs, Mapping):
         return model(inputs) if only and len(inputs) > 1 else model(*inputs)
     if not only or list(inputs) == [only]:

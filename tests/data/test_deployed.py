@@ -1,0 +1,79 @@
+"""Files at real gRPC clients give the model of a simulation."""
+
+import socket
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import fedopt
+from tests.data.helpers import write_pictures
+from tests.support import FEDOPT
+
+pytestmark = pytest.mark.slow
+
+BAG = """
+from torch import nn
+
+class Bag(nn.Module):
+    def __init__(self, description):
+        super().__init__()
+        self.words = nn.Embedding(description.tokens, description.outputs)
+
+    def forward(self, input_ids, attention_mask):
+        return (self.words(input_ids) * attention_mask[..., None]).sum(1)
+"""
+
+
+def assert_deployed_as_simulated(folder, settings, sites, *flags):
+    (config := folder / "config.yaml").write_text(yaml.safe_dump({**settings, "rounds": 3}))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    commands = [
+        ["server", config, f"deployment.clients={len(sites)}", "--listen", address, "--out", folder / "run"],
+        *(
+            ["client", "--server", address, "--name", name, "--data", path, *flags]
+            for name, path in sites.items()
+        ),
+    ]
+    with ExitStack() as stack:
+        processes = [subprocess.Popen([*FEDOPT, *words, "--insecure"], cwd=folder) for words in commands]
+        for process in processes:
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        simulated = fedopt.simulate(config).model.state_dict()
+        for process in reversed(processes):
+            assert process.wait(150) == 0
+    torch.testing.assert_close(load_file(folder / "run/model.safetensors"), dict(simulated))
+
+
+def test_pictures(tmp_path):
+    sites = {
+        "north": write_pictures(tmp_path / "scans/north", ["cat", "dog"]),
+        "south": write_pictures(tmp_path / "scans/south", ["dog", "fox"], size=(9, 14)),
+    }
+    write_pictures(tmp_path / "held", ["cat", "fox"], seed=1)
+    data = {"name": "images", "path": "scans", "test_path": "held", "crop": 1, "flip": True}
+    assert_deployed_as_simulated(tmp_path, {"data": data, "model": "lenet"}, sites)
+
+
+def test_text(tmp_path, datasets, tiny_bert):
+    rows = {
+        "text": ["good film", "very bad film", "awful"],
+        "label": ["pos", "neg", "neg"],
+        "site": ["a"] * 3,
+    }
+    datasets.Dataset.from_dict(rows).save_to_disk(tmp_path / "reviews")
+    (tmp_path / "net.py").write_text(BAG)
+    data = {
+        "name": "hf",
+        "path": "reviews",
+        "client": "site",
+        "tokenizer": str(tiny_bert),
+        "test_fraction": 0,
+    }
+    settings = {"data": data, "model": "net.py:Bag"}
+    assert_deployed_as_simulated(tmp_path, settings, {"a": tmp_path / "reviews"}, "--model", "net.py:Bag")
