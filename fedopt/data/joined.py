@@ -28,7 +28,24 @@ def form(sample: Sample) -> Any:
 
 
 def concatenate(samples: Sequence[Sample]) -> Sample:
-    return Sample(*map_tensors(lambda *tensors: torch.cat(tensors), *samples))
+    return Sample(*map_tensors(_end_to_end, *samples))
+
+
+def _end_to_end(*tensors: Tensor) -> Tensor:
+    """Consecutive slices of one tensor, as `x.split(600)` gives, are joined without a copy."""
+    first = tensors[0]
+    row = first.shape[1:].numel()
+    if first.stride(0) != row:
+        return torch.cat(tensors)
+    home = (first.untyped_storage().data_ptr(), first.dtype, first.stride())
+    offset = first.storage_offset()
+    for tensor in tensors:
+        if (tensor.untyped_storage().data_ptr(), tensor.dtype, tensor.stride()) != home:
+            return torch.cat(tensors)
+        if tensor.storage_offset() != offset or tensor.is_conj() or tensor.is_neg():
+            return torch.cat(tensors)
+        offset += len(tensor) * row
+    return first.as_strided((sum(map(len, tensors)), *first.shape[1:]), first.stride())
 
 
 class _Joined(Examples):

@@ -91,6 +91,14 @@ def test_tensors_underneath_take_the_quick_route():
     assert given([FORMS["Subset"](X, Y), TensorDataset(X, Y), (X, Y)]).train.examples.uniform
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_slices_of_one_tensor_are_not_copied(layout):
+    x = torch.randn(10, 3, 2, 2).contiguous(memory_format=layout)
+    for parts, shared in (([x[1:4], x[4:]], True), ([x[4:], x[:4]], False), ([x[::2], x[1::2]], False)):
+        whole = given([(part, [0] * len(part)) for part in parts]).train.examples.whole.inputs
+        assert torch.equal(whole, torch.cat(parts)) and (whole.data_ptr() == parts[0].data_ptr()) == shared
+
+
 def test_columns_are_aligned_by_name():
     frame = pd.DataFrame(X.numpy(), columns=list("abcdef"))
     dealt = given({"north": (frame, Y), "south": (frame[list("fedcba")], Y)})
