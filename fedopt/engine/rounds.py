@@ -78,7 +78,7 @@ class Engine:
         self.consistent = False
         if aggregate is not None:
             known = torch.tensor(math.nan if loss is None else loss, dtype=torch.float64)
-            self.model.step(number, aggregate, known, self.executor.population)
+            self.model.step(number, aggregate, known, self.executor.population, self.executor.spread)
         self.conduct.settle(number, collected.accepted)
 
         name = self.executor.name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Collection
 from pathlib import Path
 
@@ -163,8 +164,16 @@ class PrivateConduct(Conduct):
         layout, device = self.problem.layout, self.problem.device
         self._next_clip = float(release.next_clip)
         tensors = {
-            "delta": release.delta.to(device),
+            "delta": release.delta.to(device) * self._damping(),
             "buffers": torch.zeros(layout.sizes[1], dtype=layout.dtype, device=device),
             "counters": torch.zeros(layout.sizes[2], dtype=torch.float64, device=device),
         }
         return Aggregate(tensors, [], torch.zeros(0, dtype=torch.int64))
+
+    def _damping(self) -> float:
+        """Noise that swamps a network's weights undoes its training. A linear model only grows in scale."""
+        limit, slots = self._privacy.noise_limit, self.problem.layout.parameters
+        if limit is None or sum(len(slot.shape) > 1 for slot in slots) < 2:
+            return 1
+        each_round = self.accountant.noise_multiplier * self._clip / self.cohort_size
+        return min(1, limit / (each_round * math.sqrt(self.problem.config.rounds)))

@@ -25,6 +25,8 @@ class Privacy(Settings):
     clip: PositiveFloat = 1.0  # the largest L2 norm of an update; with `clip_quantile`, in round 1
     clip_quantile: float | None = Field(default=None, gt=0, lt=1)  # follow this quantile of the norms
     clip_rate: PositiveFloat = 0.2  # how fast the bound follows it
+    # A network's releases are scaled down until their noise, summed over all rounds, has this deviation.
+    noise_limit: PositiveFloat | None = None
     secret: bool = False  # a simulation behaves as a deployment always does: nothing comes from the seed
     public_schema: bool = False  # what sites say of their columns, categories and classes is no secret
     diagnostics: bool = False  # a simulation reports training loss and local tests, outside the guarantee

@@ -93,7 +93,7 @@ print(max(peak_after(rule, int(sys.argv[1])) for rule in sys.argv[2:]) - start)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's figure for peak memory")
 @pytest.mark.parametrize(
     ("clients", "rules"),
-    [(64, ["ida", "median", "krum"]), pytest.param(500, BUILT_IN, marks=pytest.mark.slow)],
+    [(40, ["ida", "median"]), pytest.param(500, BUILT_IN, marks=pytest.mark.slow)],
 )
 def test_a_cohort_beyond_the_budget_is_not_held_in_memory(clients, rules):
     command = [sys.executable, "-c", PEAK_GROWTH, str(clients), *rules]

@@ -193,3 +193,11 @@ def test_an_adaptive_bound_is_paid_for():
     on_sum, on_count = torch.cat(steps).std().item(), np.diff(np.log(bounds)).std() / 0.01 * 10
     assert (on_sum**-2 + (2 * on_count) ** -2) ** -0.5 == pytest.approx(0.3, rel=0.01)
     assert on_sum > 0.31
+
+
+@pytest.mark.parametrize(("layers", "limit", "deviation"), [(2, 0.05, 0.05), (2, 9, 2), (1, 0.05, 2)])
+def test_the_noise_limit_bounds_what_a_network_gathers_over_a_run(layers, limit, deviation):
+    model = nn.Sequential(*[nn.Linear(150, 150) for _ in range(layers)])
+    privacy = {"noise_multiplier": 2, "noise_limit": limit}
+    engine = scripted_engine(model, 3, lambda *_: {}, rounds=9, privacy=privacy)
+    assert sum(step_of(engine) for _ in range(9)).std() == pytest.approx(deviation, rel=0.02)
