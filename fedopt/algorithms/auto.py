@@ -1,13 +1,75 @@
-"""The default recipe."""
+"""The default recipe. The study behind it is in experiments/auto."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fedopt.algorithms.base import Algorithm
+import torch
+
+from fedopt.algorithms.base import Algorithm, as_asked
+from fedopt.layout import Layout
+from fedopt.messages import Field, Tensors
+from fedopt.optim.adagrad_norm import AdaGradNorm
+
+if TYPE_CHECKING:
+    from fedopt.aggregators.base import Aggregate
+    from fedopt.config.schema import Config
+    from fedopt.local.work import LocalWork
+    from fedopt.problem import Problem
 
 
 class Auto(Algorithm, name="auto"):
-    """Local SGD with Nesterov momentum on the server."""
+    """Client steps that size themselves, Muon on the server, and a running average of its models.
+
+    With `shared_rate`, steps are sized by the gradients and losses of earlier rounds' clients. Sized by its
+    own, a client with little to learn would pull as hard as any, and rare classes would be under-fitted.
+    """
+
+    shared_rate: bool = True  # turned off under privacy, and by any other client optimizer
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"server": {"optimizer": {"name": "sgd", "momentum": 0.9, "nesterov": True}}}
+        client = given.get("client")
+        chosen = isinstance(client, Mapping) and "optimizer" in client
+        # Privacy's noise is new in every round, and a long momentum would only add it up.
+        step = "muon" if given.get("privacy") is None else {"name": "sgd", "momentum": 0.5}
+        return {
+            "client": {} if chosen else {"optimizer": AdaGradNorm.name},
+            "server": {"optimizer": step, "averaging": {}},
+        }
+
+    def suited_to(self, config: Config) -> Auto:
+        possible = isinstance(config.client.optimizer, AdaGradNorm) and config.privacy is None
+        return self.model_copy(update={"shared_rate": self.shared_rate and possible})
+
+    @property
+    def summable(self) -> bool:
+        return True
+
+    def fields(self, layout: Layout) -> dict[str, Field]:
+        return super().fields(layout) | ({"scale": Field((2,), layout.dtype)} if self.shared_rate else {})
+
+    def server_init(self, problem: Problem) -> Tensors:
+        """A typical gradient's norm and a typical loss. They are zero while unknown."""
+        typical = torch.zeros(2, dtype=problem.layout.dtype, device=problem.device)
+        return {"typical": typical} if self.shared_rate else {}
+
+    def client_update(self, work: LocalWork) -> Tensors:
+        if not self.shared_rate:
+            return super().client_update(work)
+        x, typical = work.copies.weights.parameters, work.task.broadcast["typical"]
+        state = work.problem.config.client.optimizer.init(x, work.problem.layout)
+        if typical.all():
+            state["typical"] = typical.to(x).expand(len(x), 2)
+        work.run_steps(state=state)
+        square = state["squares"][:, 0] / torch.from_numpy(work.steps).to(x)
+        scale = torch.stack([square, work.stats["loss"].abs()], 1)
+        return {"delta": work.delta(), **as_asked(work, {"scale": scale})}
+
+    def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
+        if self.shared_rate:
+            square, loss = aggregate.tensors["scale"].clamp(min=0)
+            before, now = state["typical"], torch.stack([square.sqrt(), loss])
+            # A geometric mean, so that a scale that falls by orders of magnitude is soon forgotten.
+            state["typical"] = now.where(before == 0, before.sqrt() * now.sqrt())
+        return aggregate.tensors

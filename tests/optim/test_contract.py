@@ -14,6 +14,7 @@ BUILT_IN = {
 # Settings that suit a quadratic of unit scale, where the defaults are meant for networks.
 SUITED = {
     "adagrad": {"lr": 0.5},
+    "adagrad-norm": {"lr": 0.3},
     "adadelta": {"eps": 1e-3},
     "adam": {"lr": 0.1},
     "adamw": {"lr": 0.1, "weight_decay": 1e-4},
