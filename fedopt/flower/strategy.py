@@ -71,6 +71,7 @@ class Strategy(FedAvg):
         self._stat_keys = {"loss": loss_key, "accuracy": accuracy_key}
         self.refused: dict[int, dict[int, str]] = {}  # by round, then by node: why it was left out
         self.shares: dict[int, dict[int, float]] = {}  # likewise: its weight, where the rule has weights
+        self._model: ServerModel
         self._reset(rounds)
 
     def _reset(self, rounds: int) -> None:
@@ -132,7 +133,7 @@ class Strategy(FedAvg):
             )
             assert collected.aggregate is not None and collected.loss is not None
             known = received.with_loss.issuperset(collected.accepted)
-            loss = collected.loss if known else torch.tensor(math.nan)
+            loss = torch.as_tensor(collected.loss if known else math.nan, dtype=torch.float64)
             model.step(server_round, collected.aggregate, loss, len(nodes))
         except RunError as error:
             raise type(error)(f"round {server_round} failed: {error}") from None

@@ -229,6 +229,16 @@ def test_a_job_that_kills_every_worker_ends_the_run(executor):
         fedopt.simulate(loss=loss, stack=False, executor={**executor, "workers": 1})
 
 
+@pytest.mark.cuda
+def test_a_gpu_worker_gives_the_local_result(nodes, executor):
+    node = nodes.add_node(**NODE, num_gpus=1)
+    try:
+        settings = {"rounds": 3, "algorithm": "scaffold", "model": {"name": "mlp", "dtype": "float64"}}
+        assert_same_run(fedopt.simulate(**settings, executor=executor), fedopt.simulate(**settings), 1e-8)
+    finally:
+        nodes.remove_node(node)
+
+
 PRIVATE = """
 import json, os, psutil, torch, fedopt
 

@@ -16,9 +16,10 @@ from torch import nn
 import fedopt
 from fedopt.config.resolve import resolve
 from fedopt.data.federation import federate
-from fedopt.executors.ray import cluster
+from fedopt.executors.ray import Ray, cluster
 from fedopt.executors.ray.executor import Worker, _without_data, deal
 from fedopt.executors.ray.parcel import pack
+from fedopt.executors.ray.pool import Pool
 from fedopt.messages import Task
 from fedopt.problem import prepare
 from tests.bridges.processes import free_port
@@ -55,6 +56,37 @@ def test_a_parcel_keeps_ties_and_frozen_weights():
     opened = pack(model).open()
     assert opened[1].weight is opened[0].weight and opened[0].weight.requires_grad
     assert not opened[0].bias.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_parcel_keeps_hooks_parametrizations_and_scripts():
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
+    model = nn.Sequential(nn.Linear(3, 3), normed, torch.jit.script(nn.Linear(3, 2)))
+    mask = torch.eye(3)
+    model[0].weight.register_hook(lambda gradient: gradient * mask)
+    opened, x = pack(model).open(), torch.randn(4, 3)
+    for each in (model, opened):
+        each(x).square().sum().backward()
+    torch.testing.assert_close(*({k: p.grad for k, p in each.named_parameters()} for each in (model, opened)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "device", "expected"),
+    [
+        ({}, "auto", ("cuda", 2)),
+        ({"gpus": 0.25}, "cuda", ("cuda", 6)),
+        ({"cpus": 4}, "cpu", ("cpu", 3)),
+        ({}, "cpu", ("cpu", 10)),
+        ({"workers": 3}, "auto", ("cuda", 3)),
+    ],
+)
+def test_the_pool_is_as_large_as_the_nodes_and_the_cohort_allow(monkeypatch, settings, device, expected):
+    nodes = [({"CPU": 6, "GPU": 2}, True), ({"CPU": 10}, True), ({"CPU": 64, "GPU": 8}, False)]
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Resources": has, "Alive": alive} for has, alive in nodes])
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 16, "GPU": 2})
+    pool = Pool(Ray(**settings), device, jobs=10)
+    assert (pool.device, pool.size) == expected
 
 
 def test_data_travels_once_and_a_worker_returns_one_sum():

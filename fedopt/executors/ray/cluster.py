@@ -7,6 +7,7 @@ import site
 import socket
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -90,6 +91,8 @@ def _join(address: str) -> None:
 
 def _init(**options: Any) -> None:
     on_terminate = signal.getsignal(signal.SIGTERM)
-    ray.init(logging_level=logging.WARNING, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Tip: In future versions of Ray")  # about GPUs that we never use
+        ray.init(logging_level=logging.WARNING, **options)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_terminate)  # Ray's would exit in the middle of a checkpoint

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from ray import cloudpickle
+from torch import nn
+from torch.nn.utils import parametrize
 
 OUR_PACKAGES = ("fedopt", "fedopt_server", "fedopt_client")
 
@@ -42,7 +44,10 @@ def pack(value: Any) -> Parcel:
 
 
 class _Pickler(cloudpickle.CloudPickler):
-    """torch's own pickling copies a tensor's whole storage twice, and ties it to the sender's device."""
+    """torch's own pickling copies a tensor's whole storage twice, and ties it to the sender's device.
+
+    It also drops gradient hooks, and refuses parametrized and scripted modules.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.device):
@@ -51,7 +56,25 @@ class _Pickler(cloudpickle.CloudPickler):
             dense = value.detach().cpu().resolve_conj().contiguous()
             raw = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
             return _tensor, (raw, value.dtype, tuple(value.shape), value.requires_grad)
+        if type(value) is nn.Parameter and value._backward_hooks:
+            return _hooked, (value.data, list(value._backward_hooks.values()))
+        if isinstance(value, torch.jit.ScriptModule):
+            torch.jit.save(value, stream := io.BytesIO())
+            return _scripted, (stream.getvalue(),)
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
+
+
+def _hooked(data: torch.Tensor, hooks: list[Any]) -> nn.Parameter:
+    parameter = nn.Parameter(data)
+    for hook in hooks:
+        parameter.register_hook(hook)
+    return parameter
+
+
+def _scripted(saved: bytes) -> nn.Module:
+    return torch.jit.load(io.BytesIO(saved), map_location="cpu")
 
 
 def _tensor(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...], trains: bool) -> torch.Tensor:
