@@ -12,7 +12,7 @@ CLIENTS = random_clients([13, 5, 9, 2])
 
 
 def network(seed=0):
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     return nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)).double()
 
 

@@ -112,7 +112,7 @@ def test_fedsgd_is_pooled_training(name, oracle, options):
 
 
 def test_lbfgs_without_a_line_search_is_torchs():
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     model = nn.Linear(6, 3).double()
     server = {"optimizer": {"name": "lbfgs", "line_search": False, "history": 3, "lr": 0.8}}
     result = train(model=model, algorithm="fedsgd", server=server, rounds=9)
@@ -134,7 +134,7 @@ class Branching(nn.Module):
 
     def __init__(self):
         super().__init__()
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         self.always, self.sometimes = nn.Linear(6, 3).double(), nn.Linear(6, 3).double()
 
     def forward(self, x):
