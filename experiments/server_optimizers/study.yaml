@@ -9,13 +9,17 @@ base:
   rounds: 60
   evaluate_every: 4
 variants:
-  FedAvg: {algorithm: fedavg, tune: {server.optimizer.lr: [0.5, 1, 2]}}
-  FedAvgM: {algorithm: fedavgm, tune: {server.optimizer.lr: [0.3, 1, 3]}}
-  FedAdagrad: {algorithm: fedadagrad, tune: {server.optimizer.lr: [0.01, 0.03, 0.1]}}
-  FedAdam: {algorithm: fedadam, tune: {server.optimizer.lr: [0.003, 0.01, 0.03]}}
-  FedYogi: {algorithm: fedyogi, tune: {server.optimizer.lr: [0.003, 0.01, 0.03]}}
-  Muon: {algorithm: fedavg, server.optimizer: muon, tune: {server.optimizer.lr: [0.3, 1, 3]}}
+  FedAvg: {algorithm: fedavg, tune: {server.optimizer.lr: [0.25, 0.5, 1, 2]}}
+  FedAvgM: {algorithm: fedavgm, tune: {server.optimizer.lr: [0.1, 0.3, 1, 3]}}
+  FedAdagrad: {algorithm: fedadagrad, tune: {server.optimizer.lr: [0.003, 0.01, 0.03, 0.1]}}
+  FedAdam: {algorithm: fedadam, tune: {server.optimizer.lr: [0.003, 0.01, 0.03, 0.1]}}
+  FedYogi: {algorithm: fedyogi, tune: {server.optimizer.lr: [0.003, 0.01, 0.03, 0.1]}}
+  Muon: {algorithm: fedavg, server.optimizer: muon, tune: {server.optimizer.lr: [0.3, 1, 3, 10]}}
 grid:
-  partition.alpha: [0.05, 0.2, 1, 100]
+  Dirichlet alpha:
+    0.05: {partition.alpha: 0.05}
+    0.2: {partition.alpha: 0.2}
+    1: {partition.alpha: 1}
+    100: {partition.alpha: 100}
 seeds: 3
 score: 3
