@@ -47,12 +47,13 @@ class Call:
     async def _receive_all(self) -> pb.Finish:
         stream, worker = self._stream, self._worker
         problem = worker.participant.problem
+        largest = contents.largest_task(problem)
         while True:
             message = await stream.receive("task", "turn", "withdraw", "frozen", "finish")
             match message.WhichOneof("kind"):
                 case "finish":
                     if message.tensors:
-                        tensors = await stream.tensors(message, contents.largest_task(problem))
+                        tensors = await stream.tensors(message, largest)
                         await worker.save_model(tensors, message.finish.memory)
                     return message.finish
                 case "turn":
@@ -70,7 +71,6 @@ class Call:
                 case _:
                     worker.withdraw()  # frees the last answer before room is made for the next task
                     self._log(message.task)
-                    largest = contents.largest_task(problem)
                     self._outbox.put_nowait(
                         worker.start(message.task, await stream.tensors(message, largest))
                     )
@@ -89,7 +89,7 @@ class Call:
             await self._stream.send(pb.Up(offer=pb.Offer()))
             await self._turn.wait()
         if answer is not None and not job.withdrawn:
-            await self._stream.send(pb.Up(result=answer[0]), answer[1])
+            await self._stream.send(*answer)
 
     def _log(self, order: pb.Task) -> None:
         if not order.evaluate and time.monotonic() - self._logged >= SECONDS_BETWEEN_LINES:

@@ -38,9 +38,10 @@ class StoredMemory:
     def __init__(self, folder: Path, name: str, run: str) -> None:
         # Hashed, because the server chose it.
         self.folder = folder / f"{name}-{hashlib.sha256(run.encode()).hexdigest()[:16]}"
+        self._used = self.folder.exists()  # most methods have no memory
 
     def read(self, round: int) -> Tensors:
-        if not (path := self._path(round)).exists():
+        if not self._used or not (path := self._path(round)).exists():
             return {}
         tensors, metadata = read_tensors(path)
         if metadata.get("format") != FORMAT:
@@ -49,6 +50,7 @@ class StoredMemory:
 
     def write(self, round: int, memory: Tensors, keep: Collection[int]) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)
+        self._used = True
         write_tensors(self._path(round), memory, {"format": FORMAT})
         for path in set(self.folder.glob("round-*")) - set(map(self._path, [round, *keep])):
             path.unlink(missing_ok=True)

@@ -20,13 +20,13 @@ from fedopt.wire import contents
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.participant import Holdings, Participant, public_reason
 from fedopt.wire.settings import Own, client_config
-from fedopt.wire.stream import ProtocolError
+from fedopt.wire.stream import Parcel, ProtocolError
 from fedopt_client.state import StoredMemory
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Answer = tuple[pb.Result, Tensors]
+Answer = tuple[pb.Up, Parcel | None]
 
 
 @dataclass
@@ -132,8 +132,8 @@ class Worker:
             log.warning("round %d failed: %s", task.round, describe(error))
             reply = Failure(self.participant.number, public_reason(f"{type(error).__name__}:"))
         if isinstance(reply, Failure):
-            return pb.Result(ticket=job.order.ticket, failure=reply.reason), {}
-        return pb.Result(ticket=job.order.ticket), {name: tensor.cpu() for name, tensor in reply.items()}
+            return pb.Up(result=pb.Result(ticket=job.order.ticket, failure=reply.reason)), None
+        return pb.Up(result=pb.Result(ticket=job.order.ticket)), Parcel(reply)
 
     def _work(self, order: pb.Task, task: Task) -> Tensors | Failure:
         memory = self._memory.read(order.memory) if order.memory else {}

@@ -30,10 +30,6 @@ class Spec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
 
 def specs_of(tensors: Tensors) -> list[Spec]:
     return [Spec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in tensors.items()]
@@ -45,12 +41,14 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def packed_size(specs: Sequence[Spec]) -> int:
     """Raises ValueError for specs that describe no tensors, so call it first on those of another party."""
+    total = 0
     for name, dtype, shape in specs:
         if dtype not in DTYPES or len(shape) > MOST_AXES or math.prod(filter(None, shape)) > LONGEST_AXIS:
             raise ValueError(f"the type or shape of {name!r:.80} is impossible")
+        total += _padded(math.prod(shape) * DTYPES[dtype].itemsize)
     if len({spec.name for spec in specs}) < len(specs):
         raise ValueError("two tensors have one name")
-    return sum(_padded(spec.size) for spec in specs)
+    return total
 
 
 def pack(tensors: Tensors, chunk_bytes: int) -> Iterator[list[memoryview]]:
@@ -70,13 +68,15 @@ def pack(tensors: Tensors, chunk_bytes: int) -> Iterator[list[memoryview]]:
 
 def unpack(specs: Sequence[Spec], packed: np.ndarray) -> Tensors:
     """Views of `packed`, which holds `packed_size(specs)` bytes."""
-    whole, start = torch.from_numpy(packed), 0
-    tensors = {}
-    for spec in specs:
-        dtype = DTYPES[spec.dtype]
-        flat = whole[start : start + spec.size].view(dtype) if spec.size else torch.empty(0, dtype=dtype)
-        tensors[spec.name] = flat.view(spec.shape)
-        start += _padded(spec.size)
+    tensors, start = {}, 0
+    for name, kind, shape in specs:
+        dtype = DTYPES[kind]
+        if count := math.prod(shape):
+            flat = torch.frombuffer(packed, dtype=dtype, count=count, offset=start)
+            tensors[name] = flat if len(shape) == 1 else flat.view(shape)
+        else:
+            tensors[name] = torch.empty(shape, dtype=dtype)
+        start += _padded(count * dtype.itemsize)
     return tensors
 
 

@@ -39,6 +39,26 @@ class Closed(ConnectionError):
     """The other side ended the call."""
 
 
+class Parcel:
+    """Tensors made ready to send, any number of times. It holds views of them, so they must not change."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        described = (
+            pb.Tensor(name=name, dtype=dtype, shape=shape) for name, dtype, shape in specs_of(tensors)
+        )
+        self._specs = pb.Down(tensors=described).SerializeToString()  # Up has the same field
+        self._chunks = [[_data_field(sum(map(len, chunk))), *chunk] for chunk in pack(tensors, CHUNK_BYTES)]
+        self.size = sum(tensor.nbytes for tensor in tensors.values())
+
+    def frames(self, message: pb.Up | pb.Down) -> Iterator[bytes]:
+        """Serialized messages: `message` with the first chunk, then a chunk each."""
+        # Serialized fields that follow one another read as one message.
+        head = message.SerializeToString() + self._specs
+        for chunk in self._chunks or [[]]:
+            yield b"".join([head, *chunk])
+            head = b""
+
+
 class Stream(Generic[Incoming]):
     """One task at a time may receive, and one may send."""
 
@@ -52,8 +72,8 @@ class Stream(Generic[Incoming]):
         self._incoming: type[Incoming] = incoming
         self._read, self._write = read, write
 
-    async def send(self, message: pb.Up | pb.Down, tensors: Tensors | None = None) -> None:
-        for frame in frames(message, tensors or {}):
+    async def send(self, message: pb.Up | pb.Down, parcel: Parcel | None = None) -> None:
+        for frame in parcel.frames(message) if parcel else [message.SerializeToString()]:
             await self._write(frame)
 
     async def receive(self, *kinds: str) -> Incoming:
@@ -76,11 +96,14 @@ class Stream(Generic[Incoming]):
 
     async def tensors(self, message: Incoming, largest: int) -> Tensors:
         specs, size = announced(message, largest)
+        return unpack(specs, await self.packed(message, size))
+
+    async def packed(self, message: Incoming, size: int) -> np.ndarray:
         packed, start = np.empty(size, np.uint8), 0
         async for chunk in self.chunks(message, size):
-            packed[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            packed.data[start : start + len(chunk)] = chunk
             start += len(chunk)
-        return unpack(specs, packed)
+        return packed
 
     async def _frame(self) -> bytes:
         if not isinstance(frame := await self._read(), bytes):
@@ -98,18 +121,6 @@ class Stream(Generic[Incoming]):
             return memoryview(frame)[_DATA_START:]
         message = self._parse(frame)
         return b"" if message.WhichOneof("kind") else message.data
-
-
-def frames(message: pb.Up | pb.Down, tensors: Tensors) -> Iterator[bytes]:
-    """Serialized messages: `message` with the first chunk, then a chunk each."""
-    described = (pb.Tensor(name=name, dtype=dtype, shape=shape) for name, dtype, shape in specs_of(tensors))
-    # Serialized messages that follow one another read as one.
-    head = message.SerializeToString() + type(message)(tensors=described).SerializeToString()
-    for chunk in pack(tensors, CHUNK_BYTES):
-        yield b"".join([head, _data_field(sum(map(len, chunk))), *chunk])
-        head = b""
-    if head:
-        yield head
 
 
 def announced(message: pb.Up | pb.Down, largest: int) -> tuple[list[Spec], int]:

@@ -23,8 +23,9 @@ from fedopt.problem import Problem
 from fedopt.threads import Workers
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.contents import TALLY_BYTES, largest_update, read_updates, task_tensors
+from fedopt.wire.stream import Parcel
 from fedopt_server.hub import Hub
-from fedopt_server.jobs import TRANSFERS, Job, Missed, Spilled
+from fedopt_server.jobs import TRANSFERS, Job, Missed, Upload
 from fedopt_server.network import Network
 
 log = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ class DeployedExecutor(Executor):
 
     def _assign(self, task: Task, clients: list[int], evaluate: bool) -> Replies:
         config = self._problem.config
-        tensors = {name: tensor.cpu() for name, tensor in task_tensors(task).items()}
+        parcel = Parcel(task_tensors(task))
         if evaluate:
             largest, in_memory, cohort = TALLY_BYTES, len(clients), len(clients)
         else:
@@ -168,7 +169,7 @@ class DeployedExecutor(Executor):
                 memory=self.counted.get(client, 0),
                 keep=[counted.get(client, 0) for counted in self._checkpointed],
             )
-            jobs.append(Job(client, order, tensors, largest, self._folder, due, Future()))
+            jobs.append(Job(client, order, parcel, largest, self._folder, due, Future()))
         for job in jobs[:in_memory]:
             job.room.set()
         futures = deque(job.reply for job in jobs if job.reply is not None)
@@ -179,7 +180,7 @@ class DeployedExecutor(Executor):
         """Each reply that has been read makes room in memory for a later one."""
         for place, job in enumerate(jobs):
             reply = futures.popleft().result()
-            yield job.client, reply.load() if isinstance(reply, Spilled) else reply
+            yield job.client, reply.load() if isinstance(reply, Upload) else reply
             del reply
             if place + in_memory < len(jobs):
                 self._network.post(jobs[place + in_memory].room.set)

@@ -14,8 +14,8 @@ import grpc
 from fedopt.config.schema import Config
 from fedopt.data.sites import Summary
 from fedopt.errors import RunError
-from fedopt.messages import Tensors
 from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.stream import Parcel
 from fedopt_server.jobs import Job, Missed
 from fedopt_server.roster import Roster
 from fedopt_server.seating import Record, Seating
@@ -39,7 +39,7 @@ class Terms:
 
     description: str
     signature: str
-    frozen: Tensors
+    frozen: Parcel
     frozen_digest: bytes
     largest_reply: int
     seating: Seating
@@ -48,7 +48,7 @@ class Terms:
 @dataclass(frozen=True)
 class Ending:
     failure: str = ""
-    model: Tensors = field(default_factory=dict)
+    model: Parcel | None = None
     counted: Mapping[int, int] = field(default_factory=dict)  # the last round of each client
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from fedopt.messages import Tensors
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.codec import Spec, unpack
-from fedopt.wire.stream import Stream, announced
+from fedopt.wire.stream import Parcel, Stream, announced
 
 TRANSFERS = 16  # at a time in each direction, when a cohort is larger than this
 TURN_SECONDS = 2
@@ -31,33 +31,36 @@ class Missed:
 
 
 @dataclass(frozen=True)
-class Spilled:
-    """An upload in a file without a name, which goes when it is closed or the process dies."""
+class Upload:
+    """In memory, or in a file without a name, which goes when it is closed or the process dies."""
 
     specs: list[Spec]
-    file: IO[bytes]
+    size: int
+    content: np.ndarray | IO[bytes]
 
     def load(self) -> Tensors:
-        with self.file:
-            return unpack(self.specs, np.memmap(self.file, np.uint8, "r+"))
+        if isinstance(self.content, np.ndarray):
+            return unpack(self.specs, self.content)
+        with self.content as file:
+            return unpack(self.specs, np.memmap(file, np.uint8, "r+"))
 
 
 @dataclass
 class Job:
     client: int
     order: pb.Task
-    tensors: Tensors
+    parcel: Parcel | None  # None once it is closed, like `reply`
     largest: int  # bytes of its reply
     folder: Path  # where its reply waits if there is no room in memory
     due: float  # by time.monotonic
-    reply: Future[Tensors | Spilled | Missed] | None  # None once it is closed
+    reply: Future[Upload | Missed] | None
     room: asyncio.Event = field(default_factory=asyncio.Event)  # set once the sum has come near enough
 
-    def close(self, reply: Tensors | Spilled | Missed) -> None:
+    def close(self, reply: Upload | Missed) -> None:
         """The first reply stands. Only whoever waits for it holds it from here on."""
         if self.reply is not None:
             self.reply.set_result(reply)
-        self.reply, self.tensors = None, {}
+        self.reply = self.parcel = None
 
     async def wait_for_room(self) -> None:
         """Briefly: on a fast network that beats the disk, and on a slow one uploads must overlap."""
@@ -65,10 +68,10 @@ class Job:
             async with asyncio.timeout(min(ROOM_SECONDS, (self.due - time.monotonic()) / 4)):
                 await self.room.wait()
 
-    async def receive(self, stream: Stream[pb.Up], message: pb.Up) -> Tensors | Spilled:
+    async def receive(self, stream: Stream[pb.Up], message: pb.Up) -> Upload:
         specs, size = announced(message, self.largest)
         if self.room.is_set() or not size:
-            return await stream.tensors(message, self.largest)
+            return Upload(specs, size, await stream.packed(message, size))
         file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
         try:
             async for chunk in stream.chunks(message, size):
@@ -77,7 +80,7 @@ class Job:
         except BaseException:
             file.close()
             raise
-        return Spilled(specs, file)
+        return Upload(specs, size, file)
 
 
 class Turns:

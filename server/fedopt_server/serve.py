@@ -15,6 +15,7 @@ from fedopt.runs.session import Result, Session
 from fedopt.wire import contents
 from fedopt.wire.credentials import Credentials
 from fedopt.wire.host import Hosted, host_partitions, host_sites, site_source
+from fedopt.wire.stream import Parcel
 from fedopt_server.executor import DeployedExecutor, PatientEngine
 from fedopt_server.hub import LEAST_PATIENCE, Ending, Hub, Terms
 from fedopt_server.network import Network
@@ -68,7 +69,7 @@ def _play(session: Session, executor: DeployedExecutor, hub: Hub, network: Netwo
     except RunError:
         network.run(hub.finish(Ending(failure="see the server's log"), (), grace))
         raise
-    model = contents.task_tensors(Task(engine.round, engine.model.published))
+    model = Parcel(contents.task_tensors(Task(engine.round, engine.model.published)))
     network.run(hub.finish(Ending(model=model, counted=executor.counted), absent, linger))
     return result
 
@@ -98,7 +99,7 @@ def _terms(hosted: Hosted, seating: Seating) -> Terms:
     return Terms(
         json.dumps(problem.description.dump()),
         contents.signature(problem),
-        contents.frozen_tensors(problem),
+        Parcel(contents.frozen_tensors(problem)),
         contents.frozen_digest(problem),
         max(contents.largest_update(problem), contents.TALLY_BYTES),
         seating,

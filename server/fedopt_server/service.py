@@ -175,9 +175,9 @@ class Call:
 
     async def _send_job(self, job: Job) -> None:
         async with self._service.downloads.one() if job.order.wait_for_turn else nullcontext():
-            if job.reply is not None:
-                self._hub.traffic["bytes_down"] += sum(tensor.nbytes for tensor in job.tensors.values())
-                await self._stream.send(pb.Down(task=job.order), job.tensors)
+            if job.parcel is not None:
+                self._hub.traffic["bytes_down"] += job.parcel.size
+                await self._stream.send(pb.Down(task=job.order), job.parcel)
 
     async def _send_ending(self, ending: Ending, recipient: int | None) -> None:
         """With the model, if there is a recipient."""
@@ -224,5 +224,5 @@ class Call:
                 raise
             except OSError as error:
                 raise ProtocolError(f"the server cannot store its upload: {error.strerror}") from None
-            self._hub.traffic["bytes_up"] += announced(message, job.largest)[1]
+            self._hub.traffic["bytes_up"] += reply.size
             job.close(reply)

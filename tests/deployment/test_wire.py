@@ -37,7 +37,7 @@ def test_any_tensors_arrive_bit_for_bit_in_chunks_of_any_size(specs, chunk):
         tensors[str(place)] = tensor.permute(list(reversed(range(len(shape)))))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "CHUNK_BYTES", chunk)
-        frames = list(stream.frames(pb.Down(frozen=pb.Frozen()), tensors))
+        frames = list(stream.Parcel(tensors).frames(pb.Down(frozen=pb.Frozen())))
     padded = [byte for tensor in tensors.values() for byte in [*raw(tensor), *bytes(-tensor.nbytes % 64)]]
     assert b"".join(pb.Down.FromString(frame).data for frame in frames) == bytes(padded)
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 import operator
 from pathlib import Path
 from typing import Annotated
@@ -73,4 +74,5 @@ def client(
         load_file(file)
     own = Own(data, partition, model, loss, device, overrides)
     own.check()
+    gc.freeze()
     asyncio.run(Client(server, name, proof, own, state, patience, save and save.expanduser()).run())

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from typing import Annotated
@@ -16,9 +17,7 @@ def tune_libraries() -> None:
     """Must come before torch and gRPC are imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its lines repeat ours, less clearly
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin while the network waits
-    os.environ.setdefault(
-        "THP_MEM_ALLOC_ENABLE", "1"
-    )  # faulting in a large tensor costs more than filling it
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # small pages take longer to fault in than to fill
 
 
 @app.command()
@@ -43,4 +42,6 @@ def server(
     from fedopt.config.resolve import resolve
     from fedopt_server.serve import serve
 
-    serve(resolve(settings), listen, proof, folder, resume)
+    config = resolve(settings)
+    gc.freeze()  # a collection that walks all of torch takes as long as many rounds
+    serve(config, listen, proof, folder, resume)

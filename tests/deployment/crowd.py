@@ -1,0 +1,30 @@
+"""Many clients in one process: python -m tests.deployment.crowd ADDRESS FIRST STOP"""
+
+import asyncio
+import functools
+import sys
+from pathlib import Path
+
+import torch
+
+from fedopt.data.digits import Digits
+from fedopt.wire.credentials import Credentials
+from fedopt.wire.settings import Own
+from fedopt_client.client import Client
+
+
+async def main(address, first, stop):
+    await asyncio.gather(
+        *(
+            Client(
+                address, f"c{i}", Credentials.read(Path(f"credentials/c{i}")), Own(partition=i), Path("state")
+            ).run()
+            for i in range(int(first), int(stop))
+        )
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    Digits.load = functools.cache(Digits.load)  # one copy for all of them
+    asyncio.run(main(*sys.argv[1:]))
