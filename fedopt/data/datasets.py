@@ -15,8 +15,9 @@ from fedopt import seeds
 from fedopt.data.arrays import unpack
 from fedopt.data.examples import Examples, Sample, map_tensors, tensors_in
 from fedopt.data.outline import Task
-from fedopt.data.records import UNLABELLED, Records, outline_of, read_targets
+from fedopt.data.records import Records, outline_of, read_targets
 from fedopt.errors import FedoptError, InputError, describe
+from fedopt.losses.outputs import IGNORED
 
 PROBED, SCAN_BATCH = 8, 256
 
@@ -142,11 +143,11 @@ def repeats_tokens(inputs: Any, targets: Any) -> bool:
     ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
     if not (isinstance(ids, Tensor) and isinstance(targets, Tensor) and ids.shape == targets.shape):
         return False
-    return bool(((ids == targets) | (targets == UNLABELLED)).all() and (ids == targets).any())
+    return bool(((ids == targets) | (targets == IGNORED)).all() and (ids == targets).any())
 
 
 def shifted(labels: Tensor) -> Tensor:
-    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=UNLABELLED)
+    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
 def _split_item(batch: Any) -> Sample:

@@ -121,6 +121,7 @@ class FileSource(Labelled, SiteSource):
             testers = np.repeat(numbers, [len(share.test or ()) for share in shares])
             local = Population.by_owner(local, testers, len(names), names)
         labels = [share.labels for share in shares if share.labels is not None]
+        labels = labels if len(labels) == len(shares) else []
         return Corpus(
             train, server, description, np.concatenate(labels) if labels else None, owners, names, local
         )

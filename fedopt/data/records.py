@@ -13,8 +13,7 @@ from fedopt.data.description import Description
 from fedopt.data.examples import Examples, tensors_in
 from fedopt.data.outline import MOST_CLASSES, Outline, Task
 from fedopt.errors import InputError
-
-UNLABELLED = -100  # torch's mark for a position without a label
+from fedopt.losses.outputs import IGNORED
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Records:
         if self.targets is None:
             return self.examples, None
         targets = encode_targets(self.targets, description, self.party)
-        labels = targets if description.classes and targets.ndim == 1 else None
+        labels = targets if description.classes and targets.ndim == 1 and IGNORED not in targets else None
         if self.redrawn and description.encoding.get("labels") == "indices":
             return self.examples, labels
         return self.examples.with_targets(torch.from_numpy(targets)), labels
@@ -82,7 +81,8 @@ def outline_of(targets: np.ndarray | None, task: Task, party: str, inputs: Any =
     if targets is not None and targets.dtype.kind == "U":
         labels = np.unique(targets).tolist()
     elif targets is not None and targets.dtype.kind == "i":
-        negative = (targets[targets != UNLABELLED] if shape else targets).min(initial=0) < 0
+        known = targets[targets != IGNORED]
+        negative = known.min(initial=0) < 0
         if task == "raw" and (negative or targets.max() >= MOST_CLASSES):
             labels = []
         elif targets.max() >= MOST_CLASSES:
@@ -91,9 +91,9 @@ def outline_of(targets: np.ndarray | None, task: Task, party: str, inputs: Any =
                 "For regression give floats, or set data.task=regression."
             )
         elif shape and negative:
-            raise InputError(f"{party}: labels at each position count from 0, with {UNLABELLED} for none")
+            raise InputError(f"{party}: labels at each position count from 0, with {IGNORED} for none")
         else:
-            labels = [max(0, int(targets.max()))] if shape else np.unique(targets).tolist()
+            labels = [int(known.max(initial=0))] if shape or not len(known) else np.unique(known).tolist()
     try:
         return Outline(
             input_shape=() if only is None else tuple(only.shape[1:]) or (1,),
@@ -113,12 +113,12 @@ def encode_targets(targets: np.ndarray, description: Description, party: str) ->
     if not labelled:
         raise InputError(f"{party} has float targets where the others have class labels")
     if description.encoding.get("labels") == "indices" and targets.dtype.kind == "i":
-        lowest = (targets[targets != UNLABELLED] if targets.ndim > 1 else targets).min(initial=0)
+        lowest = targets[targets != IGNORED].min(initial=0)
         if lowest < 0 or targets.max(initial=0) >= len(description.classes):
             raise _unknown(lowest if lowest < 0 else targets.max(), description, party)
         return targets
     distinct, inverse = np.unique(targets, return_inverse=True)
-    index = {name: number for number, name in enumerate(description.classes)}
+    index = {str(IGNORED): IGNORED} | {name: number for number, name in enumerate(description.classes)}
     for label in distinct:
         if str(label) not in index:
             raise _unknown(label, description, party)

@@ -13,8 +13,8 @@ from torch import Tensor
 from fedopt.data.datasets import shifted
 from fedopt.data.examples import Examples, Sample
 from fedopt.data.population import offsets_of
-from fedopt.data.records import UNLABELLED
 from fedopt.errors import InputError, describe
+from fedopt.losses.outputs import IGNORED
 
 CHUNK = 4096
 
@@ -85,5 +85,5 @@ class TokenExamples(Examples):
         if not self.next_token:
             return Sample(inputs, None)
         return Sample(
-            inputs, shifted(inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, UNLABELLED))
+            inputs, shifted(inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, IGNORED))
         )
