@@ -29,14 +29,16 @@ class Auto(Algorithm, name="auto"):
     shared_rate: bool = True  # turned off under privacy, and by any other client optimizer
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        client = given.get("client")
-        chosen = isinstance(client, Mapping) and "optimizer" in client
-        # Privacy's noise is new in every round, and a long momentum would only add it up.
-        step = "muon" if given.get("privacy") is None else {"name": "sgd", "momentum": 0.5}
-        return {
-            "client": {} if chosen else {"optimizer": AdaGradNorm.name},
-            "server": {"optimizer": step, "averaging": {}},
+        preset: dict[str, Any] = {
+            "client": {} if _chooses_optimizer(given, "client") else {"optimizer": AdaGradNorm.name},
+            "server": {"optimizer": "muon", "averaging": {}},
         }
+        if given.get("privacy") is not None:
+            # The noise is new in every round, and a long momentum would only pile it up.
+            preset["server"]["optimizer"] = {"name": "sgd", "momentum": 0.5}
+            if not _chooses_optimizer(given, "server"):
+                preset["privacy"] = {"noise_limit": 0.075}
+        return preset
 
     def suited_to(self, config: Config) -> Auto:
         possible = isinstance(config.client.optimizer, AdaGradNorm) and config.privacy is None
@@ -73,3 +75,7 @@ class Auto(Algorithm, name="auto"):
             # A geometric mean, so that a scale that falls by orders of magnitude is soon forgotten.
             state["typical"] = now.where(before == 0, before.sqrt() * now.sqrt())
         return aggregate.tensors
+
+
+def _chooses_optimizer(given: Mapping[str, Any], side: str) -> bool:
+    return isinstance(given.get(side), Mapping) and "optimizer" in given[side]
