@@ -75,7 +75,8 @@ def predict(run: Run | Result, inputs: Any, *, model: Any = None, device: str = 
     if not len(new.examples):
         raise InputError("the input holds no examples")
     batches = [_interpret(batch, trained) for batch in _scores(trained.model, new.examples, place)]
-    answers = _columns(*zip(*batches, strict=True), trained)
+    predictions, probabilities = zip(*batches, strict=True)
+    answers = _columns(predictions, probabilities, trained)
     shown = dict(new.shown)
     for name in shown.keys() & answers.keys():
         shown = {f"input_{key}" if key == name else key: values for key, values in shown.items()}

@@ -100,6 +100,21 @@ def test_a_run_predicts_after_its_data_and_code_have_moved(tmp_path):
     pd.testing.assert_frame_equal(frame, fedopt.predict(result, clinic()))
 
 
+def test_a_runs_config_repeats_it_from_any_folder(tmp_path, monkeypatch):
+    save(
+        tmp_path / "t.csv", clinic().rename(columns={"outcome": "on"}).replace({"Ill": "no", "Well": "1e-3"})
+    )
+    save(tmp_path / "net.py", NET)
+    data = "{name: table, path: t.csv, label: on, classes: [no, '1e-3']}"
+    config = save(
+        tmp_path / "c.yaml", f"rounds: 2\ndata: {data}\nmodel: {{name: 'net.py:build', bias: true}}"
+    )
+    first = fedopt.simulate(config, out=tmp_path / "run")
+    monkeypatch.chdir(tmp_path / "run")
+    torch.testing.assert_close(fedopt.simulate("config.yaml").model.state_dict(), first.model.state_dict())
+    assert set(fedopt.predict(".", "../t.csv").prediction) <= {"no", "1e-3"}
+
+
 def test_arrays_and_a_module_from_python(tmp_path):
     clients, module = random_clients([9, 9]), nn.Sequential(nn.LazyLinear(3), nn.Dropout()).double()
     result = fedopt.simulate(model=module, clients=clients, rounds=1, out=tmp_path / "run")

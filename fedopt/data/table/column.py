@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedopt.data.table import numerals
-from fedopt.data.table.schema import LARGEST_NUMBER, MisfitError
+from fedopt.data.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind, MisfitError
 from fedopt.data.table.words import GAP_SPELLINGS, MISSING, is_number, name_key, spelling, value_key
 
 if TYPE_CHECKING:
@@ -57,10 +57,13 @@ class Column:
         )
 
     @cached_property
-    def kind(self) -> Literal["number", "text", "empty"]:
+    def kind(self) -> Kind:
         """Numbers if half of its values were meant so: a few stray words must not make it categories."""
         if not self._is_text:
             return "empty" if np.isnan(self.numbers).all() else "number"
+        with suppress(pa.ArrowInvalid):
+            if pc.any(pc.is_finite(self._cells[:SAMPLED].cast(pa.float64()))).as_py():
+                return "number"
         starts = range(0, len(self._cells), max(len(self._cells), SAMPLED) // 10)
         values = self._present(
             numerals.joined(self._cells[start : start + SAMPLED // 10] for start in starts)
@@ -97,9 +100,9 @@ class Column:
         return self.numbers
 
     @cached_property
-    def distinct(self) -> int:
-        """How many spellings it holds. Quick, also where `coded` would not be."""
-        return len(self._dictionary.dictionary)
+    def boundless(self) -> bool:
+        """Whether it has far too many spellings to be categories. Quick, where `coded` would not be."""
+        return len(self._dictionary.dictionary) > 20 * MOST_CATEGORIES
 
     @cached_property
     def coded(self) -> Coded:
@@ -109,7 +112,8 @@ class Column:
         gaps = (MISSING | self._markers) - self._listed
         places: dict[str, int] = {}
         totals: Counter[str] = Counter()
-        spellings, codes = [], np.full(len(texts) + 1, -1)
+        spellings: list[str] = []
+        codes = np.full(len(texts) + 1, -1)
         for index in sorted(range(len(texts)), key=lambda index: (-counts[index], texts[index])):
             if (key := value_key(texts[index])) not in gaps:
                 codes[index] = places.setdefault(key, len(places))

@@ -41,7 +41,7 @@ def categories(column: Column, held: np.ndarray, min_count: int, vouched: bool) 
 
     A column that the settings vouch for may have more values, and odder ones, but no rarer ones.
     """
-    if column.distinct > 20 * MOST_CATEGORIES:
+    if column.boundless:
         return ()
     counts = _counts(column, held)
     total = sum(counts.values())

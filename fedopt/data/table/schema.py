@@ -19,6 +19,7 @@ MOST_GUESSED_CLASSES = 20  # more distinct whole numbers than this are taken for
 MOST_CELLS = 1_000_000_000  # of one table, both as read and once its categories are spread over columns
 LARGEST_NUMBER = 1e100  # so that sums of squares stay finite
 
+Kind = Literal["number", "text", "empty"]
 Count = Annotated[int, Field(ge=0, le=MOST_CELLS, strict=True)]
 Categories = Annotated[tuple[Text, ...], Field(max_length=MOST_CATEGORIES)]
 
@@ -45,7 +46,7 @@ def pooled_scale(parts: Iterable[Moments]) -> Scale:
 
 
 class ColumnSummary(Settings):
-    kind: Literal["number", "text", "empty"]
+    kind: Kind
     moments: Moments | None = None  # None where there are too few values to hide any one
     categories: Categories = ()
 

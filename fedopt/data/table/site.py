@@ -22,6 +22,7 @@ from fedopt.data.table.schema import (
     MOST_CATEGORIES,
     MOST_GUESSED_CLASSES,
     ColumnSummary,
+    Kind,
     LabelSummary,
     Scale,
     SiteSummary,
@@ -40,14 +41,14 @@ class TableSite:
     def __init__(self, settings: TableSettings, path: Path, name: str | None, seed: int) -> None:
         self._settings, self._name, self._seed = settings, name, seed
         self._origin = str(path) if name is None else f"site {name!r} ({path})"
-        sheet = read_sheet(path, Request(settings, self._origin, [settings.label]))
-        sheet = self._without(sheet, _totals(sheet), "for being totals")
-        self.sheet = self._without(sheet, self._gaps(sheet.column(settings.label)), "for lack of a label")
+        self.sheet = read_sheet(path, Request(settings, self._origin, [settings.label]))
+        self._leave_out(_totals(self.sheet), "for being totals")
+        self._leave_out(self._gaps(self.sheet.column(settings.label)), "for lack of a label")
         if settings.incomplete == "drop":
             gaps = np.zeros(len(self.sheet), bool)
             for column in self._features():
                 gaps |= self._gaps(column)
-            self.sheet = self._without(self.sheet, gaps, "for a missing value")
+            self._leave_out(gaps, "for a missing value")
 
     def summary(self) -> dict[str, object]:
         settings, sheet = self._settings, self.sheet
@@ -142,10 +143,10 @@ class TableSite:
     def _testing(self) -> np.ndarray:
         return np.flatnonzero(self.held)
 
-    def _without(self, sheet: Sheet, rows: np.ndarray, reason: str) -> Sheet:
+    def _leave_out(self, rows: np.ndarray, reason: str) -> None:
         if rows.any():
             log.warning("%s: leaving out %d of %d rows, %s", self._origin, rows.sum(), len(rows), reason)
-        return sheet.where(~rows)
+            self.sheet = self.sheet.where(~rows)
 
     def _features(self) -> list[Column]:
         settings, sheet = self._settings, self.sheet
@@ -174,10 +175,11 @@ class TableSite:
                 )
         return found
 
-    def _kind(self, column: Column) -> str:
+    def _kind(self, column: Column) -> Kind:
         settings, key = self._settings, name_key(column.name)
         if key == name_key(settings.label):
-            return {"classification": "text", "regression": "number"}.get(settings.wanted_task) or column.kind
+            task = settings.wanted_task
+            return column.kind if task == "auto" else "number" if task == "regression" else "text"
         said = settings.declarations.get(key, "auto")
         if said == "auto":
             return column.kind
@@ -186,7 +188,8 @@ class TableSite:
     def _gaps(self, column: Column) -> np.ndarray:
         if self._kind(column) == "number":
             return np.isnan(column.numbers)
-        return np.asarray(column.coded.codes < 0)
+        # A boundless column is about to be left out, or refused if it is the label.
+        return np.zeros(len(self.sheet), bool) if column.boundless else np.asarray(column.coded.codes < 0)
 
     def _column_summary(self, column: Column) -> ColumnSummary:
         settings, kind = self._settings, self._kind(column)
@@ -216,7 +219,7 @@ class TableSite:
         if kind == "number" and settings.label_scale is None:
             moments = disclosure.moments(column.numbers, self._training, settings.min_count)
         if self._discrete and not names:
-            if column.distinct > 20 * MOST_CATEGORIES or len(column.coded.keys) > MOST_CATEGORIES:
+            if column.boundless or len(column.coded.keys) > MOST_CATEGORIES:
                 problem = f"the label {column.name!r} has over {MOST_CATEGORIES:,} classes"
                 raise self.sheet.request.refusal(f"{problem}. Is it the right column?", problem)
             names = disclosure.classes(column, settings.min_count)
