@@ -86,7 +86,7 @@ def gradient(vector, x, y):
 
 @every_case
 @both_paths
-@pytest.mark.parametrize("clip", [None, pytest.param(0.5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("clip", [None, 0.5])
 def test_epochs_on_clients(name, oracle, options, stack, clip):
     result = train(client={"optimizer": {"name": name, **options}, "epochs": 2, "clip": clip}, stack=stack)
     expected = plain_fedavg(network(), CLIENTS, partial(oracle, **options), rounds=2, epochs=2, clip=clip)
