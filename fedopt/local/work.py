@@ -196,6 +196,8 @@ class LocalWork:
                 values["loss"].append(result.loss)
                 if with_accuracy:
                     values["accuracy"].append(_accuracy(result, batch))
+            if number % 16 == 0:  # tiny tensors left between large batches would pin the heap's freed gaps
+                values = {name: [torch.cat(by_step)] for name, by_step in values.items()}
         shares = batches.weights()
         for name, by_step in values.items():
             table = torch.zeros_like(shares).masked_scatter_(shares > 0, torch.cat(by_step).to(shares))
