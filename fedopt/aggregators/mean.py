@@ -44,11 +44,12 @@ class RunningMean:
     def add(self, updates: Updates) -> None:
         weights = torch.ones(1) if updates.summed else self._weights(updates.examples)
         for name, rows in updates.tensors.items():
+            single = len(rows) == 1 and rows.is_floating_point()  # which needs no matrix product
             if name not in self._sums:
-                self._sums[name] = weighted_sum(rows, weights)
-            elif len(rows) == 1:
+                self._sums[name] = rows[0] * float(weights) if single else weighted_sum(rows, weights)
+            elif single:
                 self._sums[name].add_(rows[0], alpha=float(weights))
-            else:
+            elif rows.numel():
                 self._sums[name].add_(weighted_sum(rows, weights))
         self._clients += updates.clients
         self._examples += updates.examples.tolist()

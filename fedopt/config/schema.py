@@ -50,5 +50,6 @@ class Config(Settings):
 
     @property
     def summable(self) -> bool:
-        """Whether nothing is done to a single upload, so that a worker may add them up."""
-        return not (self.privacy or self.transforms or (self.faults and self.faults.spoils_updates))
+        """Whether nothing needs a single upload, so that a worker may add them up."""
+        singly = self.privacy or self.transforms or (self.faults and self.faults.spoils_updates)
+        return self.server.aggregator.summable and self.algorithm.summable and not singly

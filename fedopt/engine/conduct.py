@@ -49,13 +49,7 @@ class Conduct:
 
     def __init__(self, problem: Problem, executor: Executor, cohort_size: int) -> None:
         self.problem, self.executor, self.cohort_size = problem, executor, cohort_size
-        config = problem.config
-        self._summed = (
-            executor.can_sum
-            and config.server.aggregator.summable
-            and config.algorithm.summable
-            and config.summable
-        )
+        self._summed = executor.can_sum and problem.config.summable
         self._warned: set[tuple[int, str]] = set()
 
     def collect(self, task: Task) -> Collected:

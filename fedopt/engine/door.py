@@ -1,11 +1,12 @@
 """The one place where updates are checked."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
-from fedopt.messages import Failure, Field, Reply, Task, Tensors, Updates, finite_rows
+from fedopt.messages import Failure, Field, Reply, Task, Tensors, Updates
 from fedopt.problem import Problem
 
 NOT_FINITE = "its update is not finite"
@@ -41,15 +42,12 @@ class Door:
         except ValueError as error:
             self.refuse(reply.clients, str(error))
             return None
-        counted = ((updates.examples > 0) & (updates.examples <= MOST_EXAMPLES)).tolist()
-        finite = torch.ones(len(updates.clients), dtype=torch.bool, device=self._problem.device)
-        for tensor in (*updates.tensors.values(), *updates.stats.values()):
-            if tensor.numel():
-                finite &= finite_rows(tensor)
         rows = []
-        for row, (client, is_finite) in enumerate(zip(updates.clients, finite.tolist(), strict=True)):
-            if not counted[row]:
-                self.refuse([client], f"it claims {int(updates.examples[row])} examples")
+        for row, (client, examples, is_finite) in enumerate(
+            zip(updates.clients, updates.examples.tolist(), _finite(updates), strict=True)
+        ):
+            if not 0 < examples <= MOST_EXAMPLES:
+                self.refuse([client], f"it claims {examples} examples")
             elif not is_finite:
                 self.refuse([client], NOT_FINITE)
             elif client in self._awaited:
@@ -94,6 +92,17 @@ class Door:
         return replace(
             updates, tensors=tensors, stats={name: updates.stats[name].to(problem.device) for name in stats}
         )
+
+
+def _finite(updates: Updates) -> list[bool]:
+    """For each client. A sum finds out in one pass, and plain numbers spare many small torch calls."""
+    repeats = len(updates.clients) if updates.summed else 1
+    columns = [values.tolist() for values in updates.stats.values()]
+    for tensor in updates.tensors.values():
+        if tensor.numel() and tensor.is_floating_point():
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            columns.append(tensor.reshape(len(tensor), -1).sum(1, dtype=wide).tolist() * repeats)
+    return [all(map(math.isfinite, row)) for row in zip(*columns, strict=True)]
 
 
 def _check(tensors: Tensors, fields: dict[str, Field], rows: int) -> None:

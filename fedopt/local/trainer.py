@@ -19,6 +19,9 @@ from fedopt.messages import Failure, Reply, Task, Tensors, Updates, finite_rows,
 from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
 
+# The most that a stack's unsummed updates take on a CPU. More would leave the cache, and cost page faults.
+SINGLE_UPDATE_BYTES = 8 << 20
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -35,6 +38,10 @@ class Trainer:
         self._faulty = FaultyClients(faults, problem, population) if faults else None
         self.problem, self.population = problem, self._faulty.population if self._faulty else population
         self.path = choose_path(problem, self.population, cohort)
+        self._capacity = self.path.capacity
+        if problem.device.type == "cpu" and not problem.config.summable:
+            row_bytes = problem.layout.size * problem.layout.dtype.itemsize
+            self._capacity = min(self._capacity, max(1, SINGLE_UPDATE_BYTES // row_bytes))
         if problem.config.privacy:
             refuse_changing_buffers(problem, population)
         self.cancelled = threading.Event()  # set it to make `train` raise CancelledError
@@ -64,11 +71,11 @@ class Trainer:
         if not len(clients):
             return alone
         work = sizes if self.problem.config.client.epochs else np.ones_like(sizes)
-        count = workers * -(-len(clients) // (workers * self.path.capacity))
+        count = workers * -(-len(clients) // (workers * self._capacity))
         group = (np.cumsum(work) - work / 2) * count // work.sum()
         stacks = []
         for members in np.split(clients, np.flatnonzero(np.diff(group)) + 1):
-            stacks += np.array_split(members, -(-len(members) // self.path.capacity))
+            stacks += np.array_split(members, -(-len(members) // self._capacity))
         return stacks + alone
 
     def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
