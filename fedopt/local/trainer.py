@@ -19,8 +19,8 @@ from fedopt.messages import Failure, Reply, Task, Tensors, Updates, finite_rows,
 from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
 
-# The most that a stack's unsummed updates take on a CPU. More would leave the cache, and cost page faults.
-SINGLE_UPDATE_BYTES = 8 << 20
+# The most that a stack's unsummed updates take on a CPU. Larger tensors are paged in anew each time.
+SINGLE_UPDATE_BYTES = 24 << 20
 
 
 @dataclass(frozen=True)
