@@ -23,10 +23,11 @@ services:
     entrypoint: [sh, /setup.sh]
     environment:
       CLIENTS: site-0,site-1,site-2,site-3
+      RUN: ${RUN:-docker}
     volumes:
       - ./docker/setup.sh:/setup.sh:ro
-      - ./credentials:/credentials
-      - ./runs/${RUN:-docker}:/run-folder
+      - ./docker/credentials:/credentials
+      - ./runs:/runs
 
   server:
     <<: *party
@@ -36,29 +37,29 @@ services:
     command: config.yaml --listen 0.0.0.0:8443 --credentials /credentials --out runs/${RUN:-docker} --resume
     volumes:
       - ${CONFIG:-./docker/config.yaml}:/home/fedopt/config.yaml:ro
-      - ./credentials/server:/credentials:ro
+      - ./docker/credentials/server:/credentials:ro
       - ./runs/${RUN:-docker}:/home/fedopt/runs/${RUN:-docker}
 
   site-0:
     <<: *client
     build: {context: ., dockerfile: client/Dockerfile}
     command: --server server:8443 --name site-0 --partition 0 --credentials /credentials --state /state
-    volumes: [./credentials/site-0:/credentials:ro, site-0:/state]
+    volumes: [./docker/credentials/site-0:/credentials:ro, site-0:/state]
 
   site-1:
     <<: *client
     command: --server server:8443 --name site-1 --partition 1 --credentials /credentials --state /state
-    volumes: [./credentials/site-1:/credentials:ro, site-1:/state]
+    volumes: [./docker/credentials/site-1:/credentials:ro, site-1:/state]
 
   site-2:
     <<: *client
     command: --server server:8443 --name site-2 --partition 2 --credentials /credentials --state /state
-    volumes: [./credentials/site-2:/credentials:ro, site-2:/state]
+    volumes: [./docker/credentials/site-2:/credentials:ro, site-2:/state]
 
   site-3:
     <<: *client
     command: --server server:8443 --name site-3 --partition 3 --credentials /credentials --state /state
-    volumes: [./credentials/site-3:/credentials:ro, site-3:/state]
+    volumes: [./docker/credentials/site-3:/credentials:ro, site-3:/state]
 
 volumes:
   site-0:

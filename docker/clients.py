@@ -25,7 +25,7 @@ def override(count: int, gpus: bool) -> dict:
     for index, name in enumerate(names):
         services[name] = {
             "command": f"--server server:8443 --name {name} --partition {index} {own}",
-            "volumes": [f"./credentials/{name}:/credentials:ro", f"{name}:/state"],
+            "volumes": [f"./docker/credentials/{name}:/credentials:ro", f"{name}:/state"],
         }
         if index >= IN_BASE_FILE:  # mounts merge by their target, so these replace site-1's
             services[name]["extends"] = {"file": "docker-compose.yml", "service": "site-1"}

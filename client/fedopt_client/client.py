@@ -107,7 +107,7 @@ class Client:
             except ProtocolError as error:
                 raise RunError(f"the server broke the protocol: {printable(str(error))}") from None
             except (Closed, grpc.aio.AioRpcError):
-                self._raise_if_final(await call.code(), printable(await call.details() or ""))
+                await self._heed(await call.code(), printable(await call.details() or ""))
         return None
 
     def _channel(self) -> grpc.aio.Channel:
@@ -122,13 +122,15 @@ class Client:
             log.info("connected to %s", self._server)
         self._welcomed, self._trouble = True, None
 
-    def _raise_if_final(self, code: grpc.StatusCode, reason: str) -> None:
+    async def _heed(self, code: grpc.StatusCode, reason: str) -> None:
+        """Raise if the call ended for a reason that trying again cannot mend."""
         if code in REFUSALS:
             raise InputError(f"the server refused this client: {reason}")
         if code == grpc.StatusCode.ALREADY_EXISTS:
             raise RunError(f"{reason}, so this one stops. Give each client a name of its own.")
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             log.warning("the server cut this client off: %s", reason)
+            await asyncio.sleep(LONGEST_PAUSE)
 
     async def _explain(self, waited: float) -> None:
         cause = await asyncio.to_thread(diagnose, self._server, self._host, self._port, self._credentials)

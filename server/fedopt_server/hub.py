@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 FIRST_PATIENCE = 600  # seconds, at least, for the first quorum: people start sites by hand
 LEAST_PATIENCE = 30  # time enough for a client to restart
 BRIEF_GATHERING = 15
+LOST = Missed("its connection was lost", by_absence=True)
 
 
 class Refusal(Exception):
@@ -140,9 +141,8 @@ class Hub:
             if missed is not None:
                 self._remove(member, missed)
             else:
-                gone = Missed("its connection was lost", by_absence=True)
                 grace = self.config.deployment.grace
-                member.absence = asyncio.get_running_loop().call_later(grace, self._remove, member, gone)
+                member.absence = asyncio.get_running_loop().call_later(grace, self._give_up, member)
 
     def caught_up(self, member: Member) -> None:
         member.behind = False
@@ -183,7 +183,7 @@ class Hub:
             self._deadline.cancel()
         for job in jobs:
             if (member := self.members.get(job.client)) is None:
-                job.close(Missed("its connection was lost", by_absence=True))
+                job.close(LOST)
                 continue
             member.job = job
             if member.link is not None:
@@ -217,12 +217,15 @@ class Hub:
                     member.link.outbox.put_nowait(pb.Down(withdraw=pb.Withdraw()))
                 job.close(Missed(f"it missed the deadline of {self.config.server.deadline:g} s", True))
 
+    def _give_up(self, member: Member) -> None:
+        if self.ending is None:
+            log.info("client %s has gone", member.name)
+        self._remove(member, LOST)
+
     def _remove(self, member: Member, missed: Missed) -> None:
         del self.members[member.number]
         if member.job is not None:
             member.job.close(missed)
-        if self.ending is None and missed.by_absence:
-            log.info("client %s has gone", member.name)
         if member.name not in self._calls:
             self._release(member.name)
         self._changed.set()
@@ -236,7 +239,7 @@ class Hub:
             for member in list(self.members.values()):
                 if (link := member.link) and not self.roster.admits(member.name, link.fingerprint):
                     link.dismiss(grpc.StatusCode.PERMISSION_DENIED, f"{member.name} has left the roster")
-                    self.leave(member, link, Missed("it has left the roster"))
+                    self.leave(member, link, Missed("it has left the roster", by_absence=True))
 
     def _note_arrival(self, name: str, stage: str) -> bool:
         self._changed.set()

@@ -27,7 +27,7 @@ ROOM_SECONDS = 1
 @dataclass(frozen=True)
 class Missed:
     reason: str
-    by_absence: bool = False  # so the same client might succeed in another attempt
+    by_absence: bool = False  # not by its training, so another attempt at the round may go better
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,7 @@ class Call:
                 raise link.dismissed.result()
             for error in filter(None, errors):
                 if isinstance(error, ProtocolError):
-                    missed = Missed(printable(str(error)))
+                    missed = Missed(printable(str(error)), by_absence=True)
                 raise error
         finally:
             for half in halves:

@@ -86,6 +86,11 @@ def test_stale_and_repeated_updates_are_ignored_and_any_chunking_is_taken(lab):
     server.says("waiting for 1")
     with Puppet(lab.address) as puppet:
         puppet.join(0)
+        puppet.receive("task")
+        puppet.send(b"\xff")  # from the only client, so the round starts again
+        puppet.ending()
+    with Puppet(lab.address) as puppet:
+        puppet.join(0)
         first = puppet.receive("task").ticket
         puppet.send(update(first + 1, 100), update(first, 1), update(first, 100))
         whole = update(puppet.receive("task").ticket, 2)
