@@ -24,7 +24,7 @@ HERE = Path(__file__).resolve().parent
 FEDOPT, FLOWER = [sys.executable, "-m", "fedopt"], [sys.executable, HERE / "flower_party.py"]
 PARTS = HERE / "fedopt_parts.py"
 CASES = ("small", "large", "small-tls", "large-tls")
-ROUNDS = {"fedopt": {"small": 300, "large": 50}, "flower": {"small": 300, "large": 9}}
+ROUNDS = {"fedopt": {"small": 300, "large": 50}, "flower": {"small": 300, "large": 8}}
 WARM_UP = 2
 ENVIRONMENT = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "FLWR_LOG_LEVEL": "ERROR"}
 
