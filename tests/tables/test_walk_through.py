@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
@@ -41,7 +40,10 @@ def test_the_analysts_walk_through(tmp_path, monkeypatch):
             party.exits()
             assert party is lab.parties[1] or not re.search(r"P\d{6}", party.log)
 
-        torch.testing.assert_close(lab.model("demo/deployed"), lab.model("demo/run"), atol=1e-5, rtol=0)
+        # Not the weights: Muon magnifies rounding in what all classes' scores share, which softmax drops.
+        east = tmp_path / "demo/sites/east.csv"
+        both = (fedopt.predict(tmp_path / "demo" / run, east) for run in ("deployed", "run"))
+        pd.testing.assert_frame_equal(*both, atol=2e-5, rtol=0)
         assert (
             lab.rows("demo/deployed")[-1]["test_accuracy"] == lab.rows("demo/run")[-1]["test_accuracy"] > 0.75
         )
