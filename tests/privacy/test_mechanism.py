@@ -201,3 +201,16 @@ def test_the_noise_limit_bounds_what_a_network_gathers_over_a_run(layers, limit,
     privacy = {"noise_multiplier": 2, "noise_limit": limit}
     engine = scripted_engine(model, 3, lambda *_: {}, rounds=9, privacy=privacy)
     assert sum(step_of(engine) for _ in range(9)).std() == pytest.approx(deviation, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"privacy": {"epsilon": 8}, "partition": {"clients": 200}, "server": {"clients_per_round": 60}},
+        {"compression": "top-k"},
+        {"server": {"aggregator": "median"}, "faults": {"sign_flip": {"share": 0.2, "scale": 10}}},
+    ],
+)
+def test_auto_learns_under_privacy_compression_and_attack(settings):
+    result = fedopt.simulate(rounds=25, evaluate_every=0, model={"name": "mlp", "hidden": [64]}, **settings)
+    assert result.history[-1]["test_accuracy"] > 0.7
