@@ -1,5 +1,6 @@
 """The `fedopt` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import gc
 import logging
 import pkgutil
 import signal
@@ -20,6 +21,7 @@ class _ToStandardError(logging.Handler):
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # collections take a fifth of torch's import at the default
     for command in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
         import_module(command.name)
     for package in ("fedopt", "fedopt_server", "fedopt_client"):

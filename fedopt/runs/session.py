@@ -40,7 +40,8 @@ class Session:
         self.history: list[dict[str, Any]] = []
         if folder is not None:
             engine.conduct.attach(folder.path)
-            engine.executor.use_folder(folder.path)
+            if engine.conduct.checkpoints_executor:
+                engine.executor.use_folder(folder.path)
             state, self.history = folder.begin(
                 engine.problem, {"clients": engine.executor.population, **facts}
             )

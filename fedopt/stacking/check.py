@@ -19,6 +19,7 @@ from fedopt.local.autograd import AutogradCopies, client_batch
 from fedopt.models.base import clone
 from fedopt.stacking.copies import Programs, StackedCopies
 from fedopt.stacking.graph import NotStackableError
+from fedopt.stacking.masks import TorchMasks
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
@@ -55,6 +56,7 @@ class _Trial:
     def __init__(self, problem: Problem, programs: Programs, sample: Sample) -> None:
         self._problem, self._programs, self._sample = problem, programs, sample
         self._stack = StackedCopies(problem, programs, 2)
+        self._stack.masks = TorchMasks
         self._start = problem.layout.read(problem.model, problem.device)
         # Layers that start at zero would hide whatever comes before them.
         rng = torch.Generator().manual_seed(0)

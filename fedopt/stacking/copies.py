@@ -17,6 +17,7 @@ from fedopt.messages import weighted_sum
 from fedopt.models.base import clone
 from fedopt.stacking.dense import DenseWeight
 from fedopt.stacking.graph import NotStackableError
+from fedopt.stacking.masks import QuickMasks, TorchMasks
 from fedopt.stacking.operation import Run
 from fedopt.stacking.program import Program, Tape
 from fedopt.stacking.trace import trace
@@ -77,7 +78,7 @@ class StackedCopies(Copies):
         self._dense_slots = [slot for slot in problem.layout.parameters if slot.name in programs.first.dense]
         self._dense = {s.name: DenseWeight(s.view(self._weights.parameters).data) for s in self._dense_slots}
         self._bindings: dict[object, _Binding] = {}
-        self._generators: list[torch.Generator] = []
+        self.masks = QuickMasks if problem.device.type == "cpu" else TorchMasks
         self._lent = False  # whether a caller holds `weights`, and so expects each step to show in them
         self._plain: AutogradCopies | None = None
 
@@ -182,7 +183,7 @@ class StackedCopies(Copies):
         binding, graph = self._bind(program, batch.rows), program.graph
         run.targets = run.targets or binding.gradients
         if program.draws:
-            run.generators = self._seeded_generators(batch)
+            run.masks = self.masks(batch.seeds, self._problem.device)
         values, tape = self._forward(program, binding, run, batch.inputs)
         scores = values[graph.results[0].index]
         loss, gradient = self._problem.loss.stacked(scores, batch)
@@ -210,13 +211,6 @@ class StackedCopies(Copies):
                 [binding.values[graph.stored[name].index] for name in graph.updated], updated
             )
         return Pass(loss, scores, unused)
-
-    def _seeded_generators(self, batch: Batch) -> list[torch.Generator]:
-        while len(self._generators) < len(batch.seeds):
-            self._generators.append(torch.Generator(self._problem.device))
-        return [
-            own.manual_seed(seed) for own, seed in zip(self._generators, batch.seeds.tolist(), strict=False)
-        ]
 
     def _pass_by_autograd(self, batch: Batch, lr: float | Tensor | None) -> Pass:
         plain = self._plain = self._plain or AutogradCopies(self._problem, "both")

@@ -62,7 +62,7 @@ class DenseWeight:
         y = shared_product(x, self.start.T)
         if self._filled:
             steps, inputs = self._history(0, self._filled)
-            y.baddbmm_(x @ inputs[rows].mT, steps[rows])
+            y.baddbmm_(torch.bmm(x, inputs[rows].mT), steps[rows])
         return y
 
     def pull_back(self, gradient: Tensor, rows: slice) -> Tensor:
@@ -72,7 +72,7 @@ class DenseWeight:
         result = shared_product(gradient, self.start)
         if self._filled:
             steps, inputs = self._history(0, self._filled)
-            result.baddbmm_(gradient @ steps[rows].mT, inputs[rows])
+            result.baddbmm_(torch.bmm(gradient, steps[rows].mT), inputs[rows])
         return result
 
     def descend(self, x: Tensor, gradient: Tensor, rows: slice, lr: float) -> None:

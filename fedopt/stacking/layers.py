@@ -66,6 +66,30 @@ class ReLU(Operation):
         ]
 
 
+class Activation(Operation):
+    """Smooth activations with their default settings, spared a trip through vmap and autograd."""
+
+    # torch's backward kernel, and whether it reads the output rather than the input
+    KERNELS = {
+        "tanh": (aten.tanh_backward.default, True),
+        "sigmoid": (aten.sigmoid_backward.default, True),
+        "gelu": (aten.gelu_backward.default, False),
+        "silu": (aten.silu_backward.default, False),
+    }
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._function = node.function
+        self._backward, self._from_output = self.KERNELS[node.name]
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        y = self._function(inputs[0])
+        return y if self._from_output else inputs[0], y
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        return [self._backward(gradients[0], saved)]
+
+
 class Add(Operation):
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         return None, inputs[0] + inputs[1]
@@ -75,8 +99,6 @@ class Add(Operation):
 
 
 class Dropout(Operation):
-    """Draws what torch draws on a CPU, from each client's own generator."""
-
     def __init__(self, node: Node) -> None:
         x, chance = node.bind("input", p=0.5)
         super().__init__([x], node.outputs)
@@ -93,9 +115,9 @@ class Dropout(Operation):
         masks = x.new_empty_strided((len(x), *self._shape), (self._shape.numel(), *self._strides))
         if not self._kept:
             return masks.zero_(), x * masks
-        for mask, generator in zip(masks, run.generators, strict=True):
-            mask.bernoulli_(self._kept, generator=generator)
-        return masks.div_(self._kept), x * masks
+        assert run.masks is not None
+        run.masks.fill(masks, self._kept)
+        return masks, x * masks
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         return [gradients[0] * saved]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Value
+from fedopt.stacking.masks import Masks
 
 if TYPE_CHECKING:
     from fedopt.stacking.dense import DenseWeight
@@ -21,7 +21,7 @@ class Run:
 
     rows: slice
     dense: dict[str, DenseWeight]
-    generators: Sequence[torch.Generator] = ()  # one a client, if the model has dropout
+    masks: Masks | None = None  # if the model has dropout
     # Dense layers deliver their own weight's gradient: as a step of this size on the weight itself, or else
     # into `targets`, over what is there or added to it.
     lr: float | None = None

@@ -17,11 +17,12 @@ from fedopt.stacking.operation import Operation, Run
 from fedopt.stacking.trace import DROPOUTS
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
+_VIEWS = {"transpose", "permute", "__getitem__", "chunk", "split", "unbind", "expand", "contiguous"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 # Their output is a new tensor that they do not save, so a ReLU may overwrite it.
 _FRESH = (Linear, layers.Convolution, layers.MaxPool, layers.BatchNorm, layers.Add)
 # vmap does as well on these, so they do not interrupt a run of mapped calls.
-_LIGHT = (layers.Reshape, layers.ReLU, layers.Add)
+_LIGHT = (layers.Reshape, layers.ReLU, layers.Activation, layers.Add)
 
 Tape = list[tuple[Operation, Any]]
 
@@ -56,7 +57,7 @@ class Program:
 
     def example_bytes(self) -> int:
         """Roughly what a forward pass holds for each example."""
-        copying = (node for node in self.graph.nodes if node.name not in _RESHAPES | {"relu"})
+        copying = (node for node in self.graph.nodes if node.name not in _RESHAPES | _VIEWS | {"relu"})
         made = [*self.graph.inputs, *(value for node in copying for value in node.outputs)]
         return sum(value.shape.numel() * value.dtype.itemsize for value in made) // made[0].shape[0]
 
@@ -100,6 +101,9 @@ class Program:
             return layers.Reshape(node)
         if name == "relu":
             return layers.ReLU(node, in_place=first in self._fresh and self._uses[first] == 1)
+        defaults = len(node.args) == 1 and all(value in (False, "none") for value in node.kwargs.values())
+        if name in layers.Activation.KERNELS and defaults:
+            return layers.Activation(node)
         if name == "add" and len(node.inputs) == len(node.args) == 2 and not node.kwargs:
             alike = all((value.shape, value.dtype) == (output.shape, output.dtype) for value in node.inputs)
             return layers.Add(node.inputs, node.outputs) if alike else None

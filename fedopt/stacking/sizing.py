@@ -7,6 +7,8 @@ from fedopt.stacking.dense import deferral_limit
 from fedopt.stacking.program import Program
 
 CACHE_BYTES = 24 << 20
+MOST_BYTES = 128 << 20
+SHALLOW_CALLS = 12
 GPU_SHARE = 0.4  # of the free memory
 LOOKAHEAD = 100  # examples: enough for products at full speed, before their Gram matrix costs too much
 SMALL_BATCH = 24
@@ -28,7 +30,9 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
             else slot.stop - slot.start
             for slot in layout.parameters
         )
-    return max(1, CACHE_BYTES // (activations + numbers * layout.dtype.itemsize))
+    # A deep model's pass overflows the cache anyway, and has more calls whose cost a stack can share.
+    budget = CACHE_BYTES * max(1, len(program.graph.nodes) // SHALLOW_CALLS)
+    return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))
 
 
 def lookahead(problem: Problem, program: Program, examples: int) -> int:

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
+from fedopt.stacking import sizing
+from fedopt.stacking.masks import QuickMasks
 from tests.stacking import zoo
 from tests.support import assert_same_state, plain_fedavg, random_clients
 
@@ -63,16 +66,32 @@ def test_both_paths_agree_on_any_sizes(sizes, batch, aggregator, algorithm):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("name", zoo.RANDOM)
-def test_random_models_draw_the_same_on_either_path_and_leave_the_generator_alone(name, capsys):
+def test_random_models_repeat_however_they_are_stacked_and_leave_the_generator_alone(
+    name, capsys, monkeypatch
+):
     make, shape = zoo.RANDOM[name]
     model, clients = build(make), random_clients(SIZES, shape)
     generator = torch.get_rng_state()
     trained = train(model, clients)
     assert ("stacked, up to" in capsys.readouterr().err) == ("dropout" in name)
-    assert_same_state(trained, train(model, clients, stack=False))
+    monkeypatch.setattr(sizing, "CACHE_BYTES", 0)
+    assert_same_state(trained, train(model, clients))
+    assert "up to 4" not in capsys.readouterr().err
     assert torch.equal(generator, torch.get_rng_state())
     other = train(model, clients, seed=1)
     assert not torch.equal(next(other.parameters()), next(trained.parameters()))
+
+
+@pytest.mark.parametrize("kept", [0.03, 0.5, 0.9])
+def test_dropout_masks_are_unbiased_and_independent(kept):
+    source = QuickMasks(np.arange(2, dtype=np.uint64), torch.device("cpu"))
+    masks = torch.empty(2, 2, 200_001)
+    for call in masks:
+        source.fill(call, kept)
+    rows = masks.flatten(0, 1)
+    torch.testing.assert_close((rows > 0).float().mean(1), torch.full((4,), kept), atol=0.005, rtol=0)
+    assert float(rows.max()) == pytest.approx(1 / kept, rel=1e-3)
+    torch.testing.assert_close(rows.corrcoef(), torch.eye(4), atol=0.01, rtol=0)
 
 
 def test_a_python_counter_in_forward_keeps_counting(capsys):

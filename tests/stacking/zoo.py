@@ -119,6 +119,10 @@ STACKED = {
     "convnet": (convnet, (2, 8, 8)),
     "residual": (Residual, (2, 4, 4)),
     "transformer": (Transformer, (5,)),
+    "activations": (
+        lambda: Custom(lambda m, x: m.b(F.silu(F.gelu(m.a(x)).sigmoid() - 1, inplace=True))),
+        (6,),
+    ),
     "tied": (_tied, (6,)),
     "frozen": (_frozen, (6,)),
     "conv1d": (
