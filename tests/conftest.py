@@ -1,3 +1,8 @@
+import os
+
+# Test processes share cores, and torch's idle threads would spin on them. Read when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import settings

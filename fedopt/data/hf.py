@@ -226,7 +226,9 @@ def _saved(folder: Path) -> bool:
 def _load(origin: Path | str, subset: str | None) -> Mapping[str, Any]:
     """A data set's splits. A string is a name on the hub."""
     if not find_spec("datasets"):
-        raise SettingsError("data: hf needs more packages. Install them with: pip install 'fedopt[hf]'")
+        raise SettingsError(
+            "data: hf needs more packages. Install them with: pip install '.[hf]' in fedopt's checkout"
+        )
     import datasets
 
     if isinstance(origin, Path) and origin.is_file() and origin.suffix.lower() not in READERS:

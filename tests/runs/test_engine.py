@@ -1,0 +1,157 @@
+"""What holds for every simulation: exact evaluation, no leaks, and the same bits on any kind of worker."""
+
+import gc
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fedopt
+from fedopt.executors import local
+from fedopt.forks import Forks
+from tests.stacking import zoo
+from tests.support import assert_same_state, plain_fedavg, random_clients
+
+forks = pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available(), reason="workers are threads here"
+)
+
+
+@pytest.fixture
+def two_cores():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("stack", [True, False])
+def test_clients_of_0_1_5_and_100_examples_train_or_are_named(stack, caplog):
+    model, clients = nn.Linear(6, 3).double(), random_clients([0, 1, 5, 100])
+    client = {"optimizer": {"lr": 0.1, "momentum": 0.9}, "batch_size": 32, "shuffle": False}
+    result = fedopt.simulate(
+        model=model, clients=clients, algorithm="fedavg", rounds=2, client=client, stack=stack
+    )
+    sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    assert_same_state(result.model.cpu(), plain_fedavg(model, clients[1:], sgd, rounds=2, batch=32))
+    assert "client 0 is left out: it has no examples" in caplog.text
+
+
+def test_under_batch_norm_a_lone_last_example_sits_out_and_a_lone_client_is_named(caplog):
+    model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)).double()
+    result = fedopt.simulate(
+        model=model, clients=random_clients([1, 33]), rounds=1, client={"batch_size": 32}
+    )
+    assert result.history[0]["clients"] == 1 and "client 0 is left out: it has one example" in caplog.text
+
+
+def test_each_epoch_visits_every_example_once_in_a_new_order():
+    seen = []
+
+    def loss(outputs, targets):
+        seen.extend(targets.int().tolist())
+        return outputs.sum() * 0
+
+    clients = [(torch.zeros(23, 2), torch.arange(23.0))]
+    fedopt.simulate(
+        model=nn.Linear(2, 1), clients=clients, loss=loss, rounds=2, client={"epochs": 2, "batch_size": 5}
+    )
+    epochs = torch.tensor(seen[-4 * 23 :]).view(4, 23)
+    assert all(sorted(epoch) == list(range(23)) for epoch in epochs.tolist())
+    assert len(epochs.unique(dim=0)) == 4
+
+
+@pytest.mark.parametrize("name", ["convnet", "residual", "transformer", "mlp", "lstm"])
+def test_evaluation_equals_the_module_on_a_large_test_set(name):
+    make, shape = (zoo.STACKED | zoo.PLAIN)[name]
+    *clients, (x, y) = random_clients([8, 8, 1403], shape)
+    result = fedopt.simulate(model=make().double(), clients=clients, test=(x, y), rounds=1, device="cpu")
+    scores = result.model(x).detach()
+    assert result.history[0]["test_loss"] == pytest.approx(float(F.cross_entropy(scores, y)), abs=1e-10)
+    assert result.history[0]["test_accuracy"] == pytest.approx(float((scores.argmax(1) == y).double().mean()))
+
+
+def test_a_model_that_is_random_in_evaluation_still_repeats():
+    model = zoo.Custom(lambda m, x: m.b(m.a(x) + torch.randn_like(x))).double()
+    *clients, test = random_clients([8, 8, 2100])
+    first, second = (fedopt.simulate(model=model, clients=clients, test=test, rounds=1) for _ in range(2))
+    assert first.history[0]["test_loss"] == second.history[0]["test_loss"]
+
+
+@forks
+@pytest.mark.parametrize("algorithm", ["fedavg", "ida", "scaffold", "auto"])
+def test_forked_workers_give_the_same_bits_as_threads(algorithm, monkeypatch, two_cores):
+    def train(worth_forking):
+        monkeypatch.setattr(local, "WORTH_FORKING_SECONDS", worth_forking)
+        children = []
+        result = fedopt.simulate(
+            partition={"name": "dirichlet", "clients": 9},
+            algorithm=algorithm,
+            rounds=3,
+            callbacks=[lambda _: children.append(len(psutil.Process().children()))],
+        )
+        return result.model, children[-1]
+
+    (threaded, without), (forked, with_workers) = train(float("inf")), train(0)
+    assert with_workers == without + 2
+    assert_same_state(forked, threaded, tolerance=0)
+
+
+@forks
+def test_forks_keep_order_and_report_a_death():
+    def work(scale, job):
+        return torch.full((job[0],), scale.item()) if job[0] > 0 else psutil.Process().kill()
+
+    workers = Forks(2, work)
+    try:
+        sizes = [3000, 1, 5, 20_000, 2, 7, 1, 900]
+        results = list(workers.map(torch.tensor(2.0), [(size,) for size in sizes]))
+        assert [float(result.sum()) for result in results] == [2 * size for size in sizes]
+        with pytest.raises(fedopt.RunError, match="worker process died"):
+            list(workers.map(torch.tensor(2.0), [(1,), (-1,)]))
+    finally:
+        workers.close()
+
+
+def test_ten_runs_leave_no_thread_process_or_open_file_behind(tmp_path, monkeypatch, two_cores):
+    def census():
+        gc.collect()
+        us = psutil.Process()
+        return threading.active_count(), len(us.children()), us.num_fds(), torch.get_num_threads()
+
+    monkeypatch.setattr(local, "WORTH_FORKING_SECONDS", 0)
+    fedopt.simulate(model="linear", rounds=2, out=tmp_path / "first")
+    before = census()
+    for run in range(10):
+        fedopt.simulate(model="linear", rounds=2, out=tmp_path / str(run))
+    assert all(now <= then for now, then in zip(census(), before, strict=True)) and census()[3] == 2
+
+
+MEMORY = """
+import psutil, fedopt
+def peak(rounds, cohort, every):
+    seen = []
+    def note(row):
+        if row["round"] % every == 0:
+            us = psutil.Process()
+            workers = sum(child.memory_full_info().uss for child in us.children())
+            seen.append((us.memory_info().rss + workers) / 2**20)
+    fedopt.simulate(partition={"clients": 1000}, model={"hidden": [400, 400]}, algorithm="fedavg", rounds=rounds,
+                    server={"clients_per_round": cohort}, evaluate_every=0, device="cpu", callbacks=[note])
+    return seen
+long = peak(500, 10, 100)
+print(long[0], long[-1], max(peak(3, 1000, 1)))
+"""
+
+
+def test_memory_is_flat_over_500_rounds_and_from_10_to_1000_clients_a_round():
+    done = subprocess.run([sys.executable, "-c", MEMORY], capture_output=True, text=True, check=True)
+    early, late, crowded = map(float, done.stdout.split())
+    assert late - early < 30
+    assert crowded - late < 150  # the thousand updates together would be 730 MiB
