@@ -25,7 +25,7 @@ from fedopt.problem import prepare
 from fedopt.threads import Workers
 
 REPEATS = 3
-SLOW = 3  # seconds; what takes longer is timed once
+SLOW = 2  # seconds; what takes longer is timed once
 
 
 def best_time(run, make_input=lambda: None):
