@@ -142,8 +142,9 @@ def peak(rounds, cohort, every):
             us = psutil.Process()
             workers = sum(child.memory_full_info().uss for child in us.children())
             seen.append((us.memory_info().rss + workers) / 2**20)
-    fedopt.simulate(partition={"clients": 1000}, model={"hidden": [400, 400]}, algorithm="fedavg", rounds=rounds,
-                    server={"clients_per_round": cohort}, evaluate_every=0, device="cpu", callbacks=[note])
+    fedopt.simulate(partition={"clients": 1000}, model={"hidden": [400, 400]}, algorithm="fedavg",
+                    rounds=rounds, server={"clients_per_round": cohort}, evaluate_every=0, device="cpu",
+                    callbacks=[note])
     return seen
 long = peak(500, 10, 100)
 print(long[0], long[-1], max(peak(3, 1000, 1)))
