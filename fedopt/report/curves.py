@@ -107,6 +107,8 @@ def _curves(
     notes = [f"{quantity} against {cost.name}."]
     if any(len(group) > 1 for _, _, group, _ in lines):
         notes.append("Lines are means over seeds; bands are one standard deviation to either side.")
+    if view.results.scoring.stop_at_target:
+        notes.append("A line ends where its first seed stops.")
     if tested and view.has_target:
         notes.append("The grey dashes mark the target.")
     if any(group[0].outcome.status == "diverged" for _, _, group, _ in lines):

@@ -75,11 +75,19 @@ def headline_tables(view: View) -> Iterator[Table]:
         caption = f"{view.quantity}, {view.rule}. {view.seeds_note}"
         yield _grid(view, "scores", caption, view.quantity, lambda trials: _score(view, trials))
     if view.has_target:
-        targets = {trial.target * view.scale for trial in view.trials if trial.target is not None}
-        unit = "%" if view.scale == 100 else ""
-        goal = f"{min(targets):g}{unit}" if len(targets) == 1 else "the target"
-        caption = f"Rounds until the test {view.metric} first reaches {goal}. {view.seeds_note}"
-        yield _grid(view, "rounds-to-target", caption, "Rounds", lambda t: _rounds(view, t, len(targets) > 1))
+        caption = f"Rounds until the test {view.metric} first reaches {_goal(view)}. {view.seeds_note}"
+        yield _grid(view, "rounds-to-target", caption, "Rounds", lambda trials: _rounds(view, trials))
+
+
+def _goal(view: View) -> str:
+    unit = "%" if view.scale == 100 else ""
+    aims = [(t, f"{t.target * view.scale:g}{unit}") for t in view.trials if t.target is not None]
+    if len({goal for _, goal in aims}) == 1:
+        return aims[0][1]
+    goals = {(view.condition(trial), goal): None for trial, goal in aims}
+    if len(goals) > len({condition for condition, _ in goals}):
+        goals = {(f"{trial.variant} {view.condition(trial)}".strip(), goal): None for trial, goal in aims}
+    return f"the target ({'; '.join(f'{place}: {goal}' for place, goal in goals)})"
 
 
 def detail_tables(view: View) -> Iterator[Table]:
@@ -90,8 +98,8 @@ def detail_tables(view: View) -> Iterator[Table]:
 
         def chosen(trials: Sequence[Trial]) -> Entry:
             tried = candidates[trials[0].variant, view.condition(trials[0])]
-            values = [_tuned_value(trials[0], key, tried) if key in trials[0].tuned else "-" for key in keys]
-            return Entry(", ".join(values))
+            values = {key: _tuned_value(trials[0], key, tried) for key in keys if key in trials[0].tuned}
+            return Entry(", ".join(values.values()) if len(values) == len(keys) else label(values) or "-")
 
         caption = f"Chosen on validation data: {', '.join(keys)}. † marks the lowest or highest value tried."
         yield _grid(view, "tuning", caption, ", ".join(keys), chosen)
@@ -135,15 +143,15 @@ def _score(view: View, trials: Sequence[Trial]) -> Entry:
     return Entry(", ".join(others) or "not measured")
 
 
-def _rounds(view: View, trials: Sequence[Trial], name_target: bool) -> Entry:
-    if (target := trials[0].target) is None:
+def _rounds(view: View, trials: Sequence[Trial]) -> Entry:
+    if trials[0].target is None:
         return Entry("no target")
     rounds = [view.results.rounds_to_target(trial) for trial in trials]
     missed = [trial for trial, own in zip(trials, rounds, strict=True) if math.isnan(own)]
     mean, deviation = mean_and_deviation(rounds)
-    text = _plus_minus(mean, deviation, ".0f") + (f" to {target * view.scale:g}" if name_target else "")
+    text = _plus_minus(mean, deviation, ".0f")
     if not missed:
-        return Entry(text, -mean)
+        return Entry(text, -round(mean))
     if len(missed) < len(trials):
         return Entry(f"{text} ({len(trials) - len(missed)} of {len(trials)} seeds)")
     lengths = [len(trial.history) for trial in missed if trial.outcome.status == "done"]

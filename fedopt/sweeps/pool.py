@@ -55,7 +55,8 @@ class Pool:
                 running[line] = waiting.popleft()
                 with suppress(ConnectionError):  # `_receive` reports a worker that has died
                     line.send(running[line])
-            for ready in wait(list(running)):
+            # A signal that reaches another thread does not end the wait, and is handled only after it.
+            for ready in wait(list(running), timeout=0.2):
                 job = jobs[running.pop(ready)]
                 yield job, self._receive(ready, job)
         self.close()

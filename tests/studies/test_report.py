@@ -97,6 +97,14 @@ def test_tables_say_when_seeds_diverged_or_missed_the_target():
     assert r"steady & \textbf{75.00 $\pm$ 7.07} \\" in scores.latex()
 
 
+def test_the_caption_names_each_target():
+    easy, hard = trial("a", [0.6, 0.8]), trial("a", [0.6, 0.8])
+    easy.condition, hard.condition, hard.target = {"task": "easy"}, {"task": "hard"}, 0.75
+    _, rounds = tables.headline_tables(View(Results("", Scoring(), [easy, hard], None)))
+    assert "(easy: 50%; hard: 75%)" in rounds.caption
+    assert [entry.text for entry in rounds.rows[0]] == ["a", "1", "2"]
+
+
 def test_a_band_covers_the_rounds_that_every_seed_measured():
     trials = [trial("a", [0.2, None, 0.4, 0.9]), trial("a", [0.4, None, 0.8], seed=1)]
     seconds, mean, deviation = curves.band(trials, curves.SECONDS, "test_accuracy")

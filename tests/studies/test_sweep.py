@@ -2,6 +2,7 @@ import csv
 import os
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -177,6 +178,23 @@ def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_bits(run_study
     for ours, theirs in zip(resumed.trials, whole.trials, strict=True):
         assert timeless(ours.history) == timeless(theirs.history)
         assert len({Path(t.folder, "model.safetensors").read_bytes() for t in (ours, theirs)}) == 1
+
+
+def test_an_interrupt_that_reaches_another_thread_still_stops_the_sweep(run_study, tmp_path):
+    def interrupt():
+        while not list(tmp_path.glob("study/runs/*/metrics.jsonl")) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+    deadline = time.monotonic() + 60
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_study({"rounds": 5000}, workers=1)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert load_study(tmp_path / "study").runs["status"].tolist() == ["unfinished"]
 
 
 def alive(process):
