@@ -47,7 +47,9 @@ class Parcel:
             pb.Tensor(name=name, dtype=dtype, shape=shape) for name, dtype, shape in specs_of(tensors)
         )
         self._specs = pb.Down(tensors=described).SerializeToString()  # Up has the same field
-        self._chunks = [[_data_field(sum(map(len, chunk))), *chunk] for chunk in pack(tensors, CHUNK_BYTES)]
+        self._chunks: list[list[bytes | memoryview]] = [
+            [_data_field(sum(map(len, chunk))), *chunk] for chunk in pack(tensors, CHUNK_BYTES)
+        ]
         self.size = sum(tensor.nbytes for tensor in tensors.values())
 
     def frames(self, message: pb.Up | pb.Down) -> Iterator[bytes]:

@@ -104,7 +104,7 @@ class Hub:
         self._calls[name] += 1
 
     def call_ended(self, name: str, told_of_end: bool) -> None:
-        self._calls -= {name: 1}  # type: ignore[arg-type]
+        self._calls -= Counter([name])
         if told_of_end:
             self._told.add(name)
         if name not in self._calls:

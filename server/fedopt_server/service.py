@@ -154,7 +154,8 @@ class Call:
         ]
         missed = None
         try:
-            await asyncio.wait([*halves, link.dismissed], return_when=asyncio.FIRST_COMPLETED)
+            endings: list[asyncio.Future[Any]] = [*halves, link.dismissed]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             errors = [half.exception() for half in halves if half.done()]
             if link.dismissed.done():
                 raise link.dismissed.result()
