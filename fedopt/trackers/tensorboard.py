@@ -25,7 +25,7 @@ class TensorBoard(Tracker, name="tensorboard"):
     def check(self, config: Config) -> None:
         if find_spec("tensorboard") is None:
             raise SettingsError(
-                "trackers: tensorboard is not installed. Run: pip install 'fedopt[tensorboard]'"
+                "trackers: tensorboard is not installed. In fedopt's checkout: pip install '.[tensorboard]'"
             )
 
     @contextmanager
