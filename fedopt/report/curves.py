@@ -157,7 +157,8 @@ def score_charts(view: View) -> Iterator[style.Chart]:
             axes.errorbar(np.array(numbers)[order], mean[order], deviation[order], capsize=2, **look)
         else:
             shift = 0.7 * ((place + 0.5) / len(scores) - 0.5)
-            axes.errorbar(mean, np.arange(count) + shift, xerr=deviation, **look | {"linestyle": ""})
+            look["linestyle"] = ""
+            axes.errorbar(mean, np.arange(count) + shift, xerr=deviation, **look)
     if numbers:
         if min(numbers) > 0 and max(numbers) >= 20 * min(numbers):
             axes.set_xscale("log")
