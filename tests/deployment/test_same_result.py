@@ -16,10 +16,15 @@ SKEWED = ["rounds=3", "partition=dirichlet", "partition.clients=3", "model.hidde
 
 def assert_like_simulation(lab, tolerance=2e-5):
     torch.testing.assert_close(lab.model(), lab.model("simulated"), atol=tolerance, rtol=0)
+    assert_same_figures(lab)
+
+
+def assert_same_figures(lab):
     for deployed, simulated in zip(lab.rows(), lab.rows("simulated"), strict=True):
         assert deployed["bytes_up"] > 0 and deployed["bytes_down"] > 0
         for key in simulated.keys() - {"seconds", "bytes_up"}:
-            assert deployed[key] == pytest.approx(simulated[key], abs=1e-4), key
+            # AUC ranks scores that are rounded to float16, so rounding can make or break a tie.
+            assert deployed[key] == pytest.approx(simulated[key], abs=1e-3 if "auc" in key else 1e-4), key
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,13 @@ def test_sites_agree_on_a_table_and_one_is_added_to_the_running_server(lab):
     a = write_site(lab.folder / "sites/a.csv", 1, ["age", "colour", "outcome"], ["red", "green"])
     b = write_site(lab.folder / "sites/b.csv", 2, ["outcome", "colour", "age"], ["green", "blue"])
     test = write_site(lab.folder / "test.csv", 3, ["age", "colour", "outcome"], ["red", "blue"])
-    settings = ["data=table", "data.label=outcome", f"data.test_path={test}", "model=linear"]
+    settings = [
+        "data=table",
+        "data.label=outcome",
+        f"data.test_path={test}",
+        "model=linear",
+        "algorithm=fedavg",
+    ]
     lab.certify("b", "a")
     parties = [lab.server(*settings, "rounds=3"), lab.client("b", "--data", b), lab.client("a", "--data", a)]
     all_exit(lab.start("simulate", *settings, "rounds=3", "data.path=sites", "--out", "simulated"), *parties)
@@ -111,7 +122,7 @@ def test_sites_with_arrays_need_no_roster(lab):
     rng = np.random.default_rng(0)
     for name, labels in (("north", [0, 1]), ("south", [1, 2])):
         np.savez(lab.folder / f"sites/{name}.npz", x=rng.normal(size=(40, 5)), y=rng.choice(labels, 40))
-    settings = ["data=npz", "model=linear", "rounds=2", "deployment.clients=2"]
+    settings = ["data=npz", "algorithm=fedavg", "model=linear", "rounds=2", "deployment.clients=2"]
     clients = [lab.client(name, "--data", f"sites/{name}.npz") for name in ("south", "north")]
     simulation = lab.start("simulate", *settings, "data.path=sites", "--out", "simulated")
     all_exit(simulation, lab.server(*settings), *clients)
@@ -131,7 +142,12 @@ def test_four_hospitals_equal_the_simulation(lab):
         lab.server(config),
         *clients,
     )
-    assert_like_simulation(lab)
+    # Only the margin between the classes is determined: Muon magnifies rounding in what softmax ignores.
+    deployed, simulated = (
+        {k: t[1] - t[0] for k, t in lab.model(out).items()} for out in ("run", "simulated")
+    )
+    torch.testing.assert_close(deployed, simulated, atol=1e-3, rtol=0)
+    assert_same_figures(lab)
     assert lab.rows()[-1]["test_accuracy"] > 0.75
 
 
