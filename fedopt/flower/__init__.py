@@ -3,7 +3,9 @@
 from importlib.util import find_spec
 
 if find_spec("flwr") is None:
-    raise ModuleNotFoundError("Flower is not installed. Run: pip install 'fedopt[flower]'", name="flwr")
+    raise ModuleNotFoundError(
+        "Flower is not installed. In fedopt's checkout: pip install '.[flower]'", name="flwr"
+    )
 
 from fedopt.flower.client import client_app
 from fedopt.flower.server import server_app

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import psutil
 import pytest
+import ray
 import torch
 from ray.cluster_utils import Cluster
 from safetensors.torch import load_file
@@ -61,9 +62,7 @@ def witness_loss(folder, die_at=None):
     driver, calls = os.getpid(), []
 
     def loss(outputs, targets):
-        if os.getpid() != driver:
-            import ray
-
+        if os.getpid() != driver and ray.is_initialized():  # a local run's forks are not Ray's workers
             (folder / f"worker-{os.getpid()}.{ray.get_runtime_context().get_node_id()}").touch()
             calls.append(None)
             if len(calls) == die_at and not (folder / "killed").exists():

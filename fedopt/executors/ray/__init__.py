@@ -30,7 +30,7 @@ class Ray(Placement, name="ray"):
 
     def check(self, config: Config) -> None:
         if find_spec("ray") is None:
-            raise SettingsError("executor: Ray is not installed. Run: pip install 'fedopt[ray]'")
+            raise SettingsError("executor: Ray is not installed. In fedopt's checkout: pip install '.[ray]'")
         if self.gpus > 1:
             raise SettingsError("executor.gpus: a worker trains on one GPU, so give 1 or a fraction")
         if config.device not in ("auto", "cpu", "cuda"):

@@ -33,7 +33,8 @@ class RayExecutor(LocalExecutor):
             self._pool = Pool(settings, problem.config.device, cohort)
             stack.callback(self._pool.close)
             # This tries the model here first, and so imports the modules that it imports only when it runs.
-            super().__init__(problem, federation)
+            # Given a cohort, it forks no workers of its own.
+            super().__init__(problem, federation, cohort)
             stack.callback(super().close)
             size, clients_only = self._pool.size, replace(federation, test=None, validation=None)
             self._pool.start(
