@@ -15,6 +15,7 @@ from fedopt.optim.base import Decay, Optimizer, Step, matrices, norms
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315
 # Each iteration magnifies the rounding of a Gram matrix twelvefold; float32 bears five.
 ITERATIONS_PER_GRAM = 5
+CANCELLED = 0.003  # below this share of a matrix's norm, the part that its rows have in common is rounding
 
 
 class Muon(Optimizer, name="muon"):
@@ -50,6 +51,10 @@ class Muon(Optimizer, name="muon"):
     def _turn(self, matrix: Tensor) -> None:
         length = norms(matrix)
         turned = orthogonalise(matrix / length, self.iterations)
+        # The rows of a softmax layer's step add up to zero. The iterations magnify their sum's rounding
+        # 500-fold, and no gradient would ever take it back.
+        cancelled = norms(matrix.sum(1, keepdim=True)) < CANCELLED * math.sqrt(matrix.shape[1]) * length
+        turned.sub_(turned.mean(1, keepdim=True) * cancelled)
         if self.scale == "norm":
             torch.mul(turned, length / norms(turned), out=matrix)
         else:

@@ -121,6 +121,14 @@ def test_muon_keeps_each_tensors_step_length():
         assert_close(run.feed(-change[None])[0], x)
 
 
+def test_muon_does_not_magnify_the_rounding_in_a_softmax_layers_step():
+    change = randn(4, 6)
+    change -= change.mean(0)
+    exact, rounded = (Descent({"name": "muon", "lr": 1}, layout_of((4, 6))) for _ in range(2))
+    apart = exact.feed(change.view(1, -1).clone()) - rounded.feed((change + 1e-7 * randn(6)).view(1, -1))
+    assert apart.abs().max() < 1e-6
+
+
 def test_muon_scaled_by_shape_is_torchs_up_to_its_bfloat16():
     if not hasattr(torch.optim, "Muon"):
         pytest.skip("this torch has no Muon")
