@@ -60,7 +60,7 @@ class Loss(Part, kind="loss"):
 
     def _passes_labels(self, model: Any) -> bool:
         shifted_already = self._description.encoding.get("next_token")
-        return "labels" in argument_names(type(model)) and not shifted_already
+        return "labels" in argument_names(model) and not shifted_already
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
         """The loss of one client's batch, from whatever the model returned."""

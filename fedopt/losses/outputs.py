@@ -45,10 +45,15 @@ def best_classes(scores: Tensor) -> Tensor:
     return (scores.squeeze(-1) > 0).long() if scores.shape[-1] == 1 else scores.argmax(-1)
 
 
-@functools.cache
-def argument_names(model: type[Any]) -> list[str]:
+def argument_names(model: Any) -> list[str]:
+    """Those of a module's `forward`."""
+    return _argument_names(getattr(model.forward, "__func__", None))
+
+
+@functools.lru_cache(maxsize=64)
+def _argument_names(method: Any) -> list[str]:
     try:
-        arguments = list(inspect.signature(model.forward).parameters.values())[1:]
-    except (AttributeError, TypeError, ValueError):  # TorchScript has no signature
+        arguments = list(inspect.signature(method).parameters.values())[1:]
+    except (TypeError, ValueError):  # TorchScript has no signature
         return []
     return [argument.name for argument in arguments if argument.kind != argument.VAR_KEYWORD]

@@ -69,7 +69,7 @@ class ModelLoss(Loss, name="model"):
         return False
 
     def forward(self, model: Any, inputs: Any, targets: Any) -> Any:
-        names = argument_names(type(model))
+        names = argument_names(model)
         if isinstance(inputs, Mapping):
             return call_with_labels(model, inputs, targets) if "labels" in names else call(model, inputs)
         inputs = inputs if isinstance(inputs, tuple | list) else [inputs]

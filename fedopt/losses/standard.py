@@ -3,7 +3,6 @@
 from fedopt.data.description import Description
 from fedopt.losses.base import Loss
 from fedopt.losses.classification import CrossEntropy
-from fedopt.losses.outputs import IGNORED as IGNORED
 from fedopt.losses.regression import Squared
 
 
