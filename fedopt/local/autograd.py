@@ -61,11 +61,11 @@ class AutogradCopies(Copies):
                 view.copy_(gradient)
         return result
 
-    def descend(self, batch: Batch, lr: float | Tensor) -> Pass:
+    def descend(self, batch: Batch, lr: float) -> Pass:
         result, gradients = self._run(batch)
         used = [(view, g) for view, g in zip(self._views, gradients, strict=True) if g is not None]
         if used:
-            torch._foreach_add_([view for view, _ in used], [g for _, g in used], alpha=-float(lr))
+            torch._foreach_add_([view for view, _ in used], [g for _, g in used], alpha=-lr)
         return result
 
     def _run(self, batch: Batch) -> tuple[Pass, list[Tensor | None]]:

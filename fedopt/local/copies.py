@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,6 +15,10 @@ from fedopt.messages import weighted_sum
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
+
+
+# From each row's gradient norm, `[rows, 1]`, and loss to its rate, `[rows, 1]`.
+Rate = Callable[[Tensor, Tensor], Tensor]
 
 
 class Pass(NamedTuple):
@@ -49,8 +54,20 @@ class Copies(ABC):
         """Write the gradient of the batch's rows to `gradients`."""
 
     @abstractmethod
-    def descend(self, batch: Batch, lr: float | Tensor) -> Pass:
-        """Take a plain SGD step on the batch's rows, at one rate or at a rate for each."""
+    def descend(self, batch: Batch, lr: float) -> Pass:
+        """Take a plain SGD step on the batch's rows."""
+
+    def descend_by_norm(self, batch: Batch, rate: Rate) -> Pass:
+        """The same, at a rate that depends on the gradient's norm."""
+        result = self.backward(batch)
+        gradients = self.gradients[batch.rows]
+        norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
+        self.weights.parameters[batch.rows].addcmul_(gradients, rate(norms, result.loss), value=-1)
+        return result
+
+    def starting_point(self) -> Tensor:
+        """The parameters before the first step: a row for each client, or one for all."""
+        return self.weights.parameters
 
     def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
         """Add each row's gradient times its share to `total`: to its own row, or all to a single one."""

@@ -53,6 +53,13 @@ class LocalWork:
         """The client optimizer's `lr` after its schedule, for each local step, in float64."""
         return torch.tensor(self._rates(), dtype=torch.float64)
 
+    def fresh_state(self) -> Tensors:
+        """The client optimizer's, a row for each client."""
+        optimizer, count = self.problem.config.client.optimizer, len(self.clients)
+        x = self.copies.starting_point() if optimizer.along_gradient else self.copies.weights.parameters
+        state = optimizer.init(x, self.problem.layout)
+        return state if len(x) == count else {k: v.repeat_interleave(count, 0) for k, v in state.items()}
+
     def run_steps(
         self, adjust: Adjust | None = None, drift: Tensor | None = None, state: Tensors | None = None
     ) -> None:
@@ -67,8 +74,11 @@ class LocalWork:
         if optimizer.plain and not (adjust or settings.clip or svrg):
             self._loop(batches, partial(self._descend, rates, drift))
             return
+        own_state = self.fresh_state() if state is None else state
+        if optimizer.along_gradient and not (adjust or svrg) and drift is None:
+            self._loop(batches, partial(self._descend_by_norm, rates, own_state))
+            return
         x, gradient = copies.weights.parameters, copies.gradients
-        own_state = optimizer.init(x, layout) if state is None else state
         snapshot: list[Tensor] = []  # SVRG's point, and the full gradient there
         skipped: Counter[Slot] = Counter()
 
@@ -76,8 +86,7 @@ class LocalWork:
             if correction is not None:
                 slope.add_(correction)
             if settings.clip is not None:
-                norms = torch.linalg.vector_norm(slope, dim=1, keepdim=True)
-                slope.mul_((settings.clip / (norms + 1e-6)).clamp_(max=1))
+                slope.mul_(_shrinkage(torch.linalg.vector_norm(slope, dim=1, keepdim=True), settings.clip))
             if adjust is not None:
                 adjust(point, slope)
             return slope
@@ -140,6 +149,21 @@ class LocalWork:
             active = parts[-1].rows.stop
             self.copies.weights.parameters[:active].sub_(drift[:active], alpha=rates[number - 1])
         return passes
+
+    def _descend_by_norm(
+        self, rates: list[float], state: Tensors, number: int, parts: list[Batch]
+    ) -> list[Pass]:
+        settings = self.problem.config.client
+
+        def rate(rows: slice, norm: Tensor, loss: Tensor) -> Tensor:
+            own = {name: tensor[rows] for name, tensor in state.items()}
+            step = Step(number, rates[number - 1], self.problem.layout, loss)
+            if settings.clip is None:
+                return settings.optimizer.rate(norm, own, step)
+            shrinkage = _shrinkage(norm, settings.clip)
+            return shrinkage * settings.optimizer.rate(norm * shrinkage, own, step)
+
+        return [self.copies.descend_by_norm(batch, partial(rate, batch.rows)) for batch in parts]
 
     def _rates(self) -> list[float]:
         config, count = self.problem.config, int(self.steps[0])
@@ -236,6 +260,11 @@ class LocalWork:
                     {name: tensor[part] for name, tensor in state.items()},
                     replace(step, number=step.number - skipped[slot]),
                 )
+
+
+def _shrinkage(norms: Tensor, clip: float) -> Tensor:
+    """As in torch's `clip_grad_norm_`."""
+    return (clip / (norms + 1e-6)).clamp_(max=1)
 
 
 def _accuracy(result: Pass, batch: Batch) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedopt.layout import Layout
 from fedopt.messages import Tensors
-from fedopt.optim.base import Optimizer, Step, norms
+from fedopt.optim.base import Optimizer, Step, divisible, norms
 
 CATCH_UP = 0.03  # while the loss is far above what a step would remove, go this share of Polyak's way,
 GROWTH = 0.05  # but no further than this share of the parameters' norm
@@ -37,7 +37,14 @@ class AdaGradNorm(Optimizer, name="adagrad-norm"):
         return {"squares": x.new_zeros(len(x), 1), "growth": GROWTH * norms(x).clamp_(min=1)}
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        own = norms(gradient)
+        x.addcmul_(gradient, self.rate(norms(gradient), state, step), value=-1)
+
+    @property
+    def along_gradient(self) -> bool:
+        return True
+
+    def rate(self, norm: Tensor, state: Tensors, step: Step) -> Tensor:
+        own = divisible(norm, step.layout.size)
         squares = state["squares"].addcmul_(own, own)
         if "typical" in state:
             slope, loss = state["typical"].split(1, dim=1)
@@ -45,7 +52,7 @@ class AdaGradNorm(Optimizer, name="adagrad-norm"):
             rate *= (LARGEST_SLOPE * slope / own).clamp_(max=1)
         else:
             rate = self._rate(squares.sqrt(), own, step.loss.abs().unsqueeze(1), state["growth"], step.layout)
-        x.addcmul_(gradient, rate, value=-step.lr / self.lr)
+        return rate.mul_(step.lr / self.lr)
 
     def _rate(self, so_far: Tensor, slope: Tensor, loss: Tensor, growth: Tensor, layout: Layout) -> Tensor:
         units = sum(slot.shape[0] for slot in layout.parameters if len(slot.shape) > 1)

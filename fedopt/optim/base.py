@@ -66,6 +66,15 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
         return False
 
     @property
+    def along_gradient(self) -> bool:
+        """Whether a step is `x -= rate(...) * gradient`, so that the gradient need not be stored either."""
+        return self.plain
+
+    def rate(self, norm: Tensor, state: Tensors, step: Step) -> Tensor:
+        """Each row's rate from its gradient's norm, both `[rows, 1]`. It may update `state`."""
+        return torch.full_like(norm, step.lr)
+
+    @property
     def needs_gradients(self) -> bool:
         """Whether the server must get the gradient of the loss itself, and not a change of weights."""
         return self.needs_loss
@@ -92,8 +101,12 @@ def matrices(flat: Tensor, layout: Layout) -> Iterator[Tensor]:
 def norms(tensor: Tensor) -> Tensor:
     """Each row's L2 norm, shaped to broadcast, and kept just above zero so that it can divide."""
     lengths = torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim)), keepdim=True)
-    # Squares below the smallest float are lost, so a smaller result would say nothing of the true norm.
-    return lengths.clamp_(min=(tensor[0].numel() * torch.finfo(tensor.dtype).tiny) ** 0.5)
+    return divisible(lengths, tensor[0].numel())
+
+
+def divisible(lengths: Tensor, count: int) -> Tensor:
+    """Squares below the smallest float are lost, so a smaller norm of `count` numbers would say nothing."""
+    return lengths.clamp_(min=(count * torch.finfo(lengths.dtype).tiny) ** 0.5)
 
 
 def dots(a: Tensor, b: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ from fedopt.data.examples import Batch, map_tensors, tensors_in
 from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
 from fedopt.local.batches import LeadingBatch
-from fedopt.local.copies import Copies, Pass
+from fedopt.local.copies import Copies, Pass, Rate
 from fedopt.messages import weighted_sum
 from fedopt.models.base import clone
-from fedopt.stacking.dense import DenseWeight
+from fedopt.stacking.dense import DenseWeight, squared_norm
 from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.masks import QuickMasks, TorchMasks
 from fedopt.stacking.operation import Run
@@ -102,14 +102,18 @@ class StackedCopies(Copies):
     def backward(self, batch: Batch) -> Pass:
         return self._pass(batch, Run(batch.rows, self._dense))
 
-    def descend(self, batch: Batch, lr: float | Tensor) -> Pass:
-        if isinstance(batch, LeadingBatch) and not self._lent:
-            program = self._programs.get(batch.inputs)
-            if program and program.first_layer:
-                self._dense[program.first_layer].look_ahead(batch.coming.flatten(2))
-        if isinstance(lr, Tensor):
-            return self._pass(batch, Run(batch.rows, self._dense, lr=1), lr)
+    def descend(self, batch: Batch, lr: float) -> Pass:
+        self._look_ahead(batch)
         return self._pass(batch, Run(batch.rows, self._dense, lr=lr))
+
+    def descend_by_norm(self, batch: Batch, rate: Rate) -> Pass:
+        if self._programs.get(batch.inputs) is None:
+            return super().descend_by_norm(batch, rate)
+        self._look_ahead(batch)
+        return self._pass(batch, Run(batch.rows, self._dense, held=[]), rate=rate)
+
+    def starting_point(self) -> Tensor:
+        return self.weights.parameters if self._lent else self._start.parameters.unsqueeze(0)
 
     def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
         if self._programs.get(batch.inputs) is None:
@@ -144,6 +148,12 @@ class StackedCopies(Copies):
                 self._dense[slot.name].write_deferred_delta(slot.view(delta), weights)
         return delta
 
+    def _look_ahead(self, batch: Batch) -> None:
+        if isinstance(batch, LeadingBatch) and not self._lent:
+            program = self._programs.get(batch.inputs)
+            if program and program.first_layer:
+                self._dense[program.first_layer].look_ahead(batch.coming.flatten(2))
+
     def _materialized_columns(self) -> list[slice]:
         deferred = [slot for slot in self._dense_slots if self._dense[slot.name].start is not None]
         starts = [0, *(slot.stop for slot in deferred)]
@@ -177,9 +187,9 @@ class StackedCopies(Copies):
                 values[index] = values[index].to(slot.dtype)
         return values, program.forward(run, values)
 
-    def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None) -> Pass:
+    def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None, rate: Rate | None = None) -> Pass:
         if (program := self._programs.get(batch.inputs)) is None:
-            return self._pass_by_autograd(batch, run.lr if shares is None else shares)
+            return self._pass_by_autograd(batch, run.lr)
         binding, graph = self._bind(program, batch.rows), program.graph
         run.targets = run.targets or binding.gradients
         if program.draws:
@@ -194,7 +204,9 @@ class StackedCopies(Copies):
         unused = tuple(slot for slot, index in binding.loose if index not in found)
         used = [(slot.name, index) for slot, index in binding.loose if index in found]
         gradients = [found[index] for _, index in used]
-        if run.lr is not None and used:
+        if rate is not None:
+            _step_by_norm(run, [(values[index], found[index]) for _, index in used], rate, loss)
+        elif run.lr is not None and used:
             torch._foreach_add_([values[index] for _, index in used], gradients, alpha=-run.lr)
         elif run.adding:
             for (name, _), own in zip(used, gradients, strict=True):
@@ -212,17 +224,35 @@ class StackedCopies(Copies):
             )
         return Pass(loss, scores, unused)
 
-    def _pass_by_autograd(self, batch: Batch, lr: float | Tensor | None) -> Pass:
+    def _pass_by_autograd(self, batch: Batch, lr: float | None) -> Pass:
         plain = self._plain = self._plain or AutogradCopies(self._problem, "both")
         passes = []
         for place, row in enumerate(range(batch.rows.start, batch.rows.stop)):
             own, single = self.weights.rows(row), client_batch(batch, place)
             plain.load(own, 1)
-            rate = lr[place] if isinstance(lr, Tensor) else lr
-            passes.append(plain.backward(single) if rate is None else plain.descend(single, rate))
+            passes.append(plain.backward(single) if lr is None else plain.descend(single, lr))
             torch._foreach_copy_([*own, self._gradients[row]], [*plain.weights.rows(0), plain.gradients[0]])
         losses, scores, unused = zip(*passes, strict=True)
         return Pass(torch.cat(losses), torch.cat(scores), unused[0])
+
+
+def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, loss: Tensor) -> None:
+    """`explicit` pairs parameters with their gradients. Wide dense layers never form theirs."""
+    factored = []
+    for weight, x, gradient in run.held or ():
+        if (pair := weight.spell_out(x, gradient, run.rows)) is None:
+            factored.append((weight, x, gradient))
+        else:
+            explicit.append(pair)
+    squares = [squared_norm(x, gradient) for _, x, gradient in factored]
+    if explicit:
+        flat = torch.cat([gradient.reshape(len(loss), -1) for _, gradient in explicit], 1)
+        squares.append(torch.linalg.vecdot(flat, flat))
+    rates = rate(torch.stack(squares, 1).sum(1, keepdim=True).sqrt_(), loss)
+    for weight, x, gradient in factored:
+        weight.descend(x, gradient * rates.unsqueeze(2), run.rows, 1)
+    for parameter, gradient in explicit:
+        parameter.addcmul_(gradient, rates.view(-1, *[1] * (gradient.ndim - 1)), value=-1)
 
 
 def _remember(cache: dict[Any, Any], key: object, value: object) -> None:

@@ -22,6 +22,11 @@ def deferral_limit(shape: Sequence[int]) -> int:
     return int(DEFERRAL_SHARE * shape[0] * shape[1] / (shape[0] + shape[1]))
 
 
+def squared_norm(x: Tensor, gradient: Tensor) -> Tensor:
+    """Of each client's weight gradient G^T X, from the two Gram matrices."""
+    return product(x, x.mT).mul_(product(gradient, gradient.mT)).sum((1, 2)).clamp_(min=0)
+
+
 class DenseWeight:
     """One linear layer's weight for every client of a stack.
 
@@ -93,6 +98,13 @@ class DenseWeight:
             steps[rows.stop :], inputs[rows.stop :] = 0, 0
         self._filled = filled
 
+    def spell_out(self, x: Tensor, gradient: Tensor, rows: slice) -> tuple[Tensor, Tensor] | None:
+        """The rows' weights and their gradient, unless the batch is so small that its factors are cheaper."""
+        if x.shape[1] <= self._limit or self._ahead is not None:
+            return None
+        self.materialize()
+        return self._own[rows], product(gradient.mT, x)
+
     def materialize(self) -> None:
         if self._ahead is not None:
             self._ahead.apply(self._own)
@@ -163,6 +175,9 @@ class Linear(Operation):
 
     @staticmethod
     def _deliver(run: Run, name: str, x: Tensor, gradient: Tensor) -> None:
+        if run.held is not None:
+            run.held.append((run.dense[name], x, gradient))
+            return
         if run.lr is not None:
             run.dense[name].descend(x, gradient, run.rows, run.lr)
             return

@@ -22,8 +22,9 @@ class Run:
     rows: slice
     dense: dict[str, DenseWeight]
     masks: Masks | None = None  # if the model has dropout
-    # Dense layers deliver their own weight's gradient: as a step of this size on the weight itself, or else
-    # into `targets`, over what is there or added to it.
+    # Dense layers deliver their own weight's gradient in the first of these ways that is set: into `held`,
+    # as input and output gradient; as a step of size `lr`; into `targets`, over what is there or added to it.
+    held: list[tuple[DenseWeight, Tensor, Tensor]] | None = None
     lr: float | None = None
     targets: dict[str, Tensor] | None = None
     adding: bool = False

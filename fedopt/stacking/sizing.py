@@ -47,7 +47,7 @@ def lookahead(problem: Problem, program: Program, examples: int) -> int:
 
 def _descends(problem: Problem) -> bool:
     client = problem.config.client
-    return client.optimizer.plain and not (client.clip or client.svrg)
+    return client.optimizer.along_gradient and not client.svrg
 
 
 def _batch_and_total(problem: Problem, examples: int) -> tuple[int, int]:

@@ -129,6 +129,16 @@ def test_looking_ahead_in_a_wide_first_layer_changes_nothing(algorithm):
     assert_same_state(trained, train(model, clients, batch=7, algorithm=algorithm, stack=False))
 
 
+@pytest.mark.parametrize("name", ["mlp", "residual", "tied", "branches on one size", "wide"])
+@pytest.mark.parametrize("client", [{"optimizer": "adagrad-norm"}, {"optimizer": {"lr": 0.1}, "clip": 0.5}])
+def test_steps_sized_by_the_gradients_norm_agree_on_both_paths(name, client):
+    wide = lambda: nn.Sequential(nn.Linear(120, 100), nn.Tanh(), nn.Linear(100, 3)), (120,)
+    make, shape = zoo.STACKED.get(name, wide)
+    settings = {"model": build(make), "clients": random_clients([*SIZES, 70, 66, 60, 60, 60, 61], shape)}
+    settings |= {"algorithm": "fedavg", "rounds": 1, "client": client | {"batch_size": 4, "epochs": 2}}
+    assert_same_state(fedopt.simulate(**settings).model, fedopt.simulate(**settings, stack=False).model)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("name", zoo.STACKED | zoo.PLAIN)
