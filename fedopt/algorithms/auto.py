@@ -59,12 +59,12 @@ class Auto(Algorithm, name="auto"):
     def client_update(self, work: LocalWork) -> Tensors:
         if not self.shared_rate:
             return super().client_update(work)
-        x, typical = work.copies.weights.parameters, work.task.broadcast["typical"]
-        state = work.problem.config.client.optimizer.init(x, work.problem.layout)
+        state, typical = work.fresh_state(), work.task.broadcast["typical"]
+        squares = state["squares"][:, 0]
         if typical.all():
-            state["typical"] = typical.to(x).expand(len(x), 2)
+            state["typical"] = typical.to(squares).expand(len(squares), 2)
         work.run_steps(state=state)
-        square = state["squares"][:, 0] / torch.from_numpy(work.steps).to(x)
+        square = squares / torch.from_numpy(work.steps).to(squares)
         scale = torch.stack([square, work.stats["loss"].abs()], 1)
         return {"delta": work.delta(), **as_asked(work, {"scale": scale})}
 
