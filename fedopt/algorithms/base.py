@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedopt.errors import SettingsError
 from fedopt.layout import Layout, Weights
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 
 class Algorithm(Part, kind="algorithm", default="auto"):
+    # How many vectors of the model's size it holds for each client in training. Stacks shrink to suit.
+    vectors: ClassVar[int] = 0
+
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that the method implies. The user's own, which are `given`, are laid over them."""
         return {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,8 @@ class FedBN(Algorithm, name="fedbn"):
     A client is evaluated with its own. The server's model is that of a newcomer: the initial scales and
     shifts, with BatchNorm's statistics fitted to the inputs that the server holds.
     """
+
+    vectors: ClassVar[int] = 3
 
     def check(self, config: Config) -> None:
         self.refuse_section(config, "privacy", "the guarantee assumes that clients remember nothing")

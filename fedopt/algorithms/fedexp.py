@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from pydantic import PositiveFloat
@@ -25,6 +25,8 @@ class FedExP(Algorithm, name="fedexp"):
     """
 
     eps: PositiveFloat = 1e-3
+
+    vectors: ClassVar[int] = 2
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"server": {"averaging": {"last": 2}}}

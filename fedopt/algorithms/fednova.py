@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 class FedNova(Algorithm, name="fednova"):
     """Each update is divided by its effective steps a, and their mean times the mean a (Wang et al. 2020)."""
+
+    vectors: ClassVar[int] = 2
 
     def check(self, config: Config) -> None:
         optimizer = config.client.optimizer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
@@ -18,6 +18,8 @@ class FedProx(Algorithm, name="fedprox"):
     """FedAvg with g += mu (y - x) on clients, x being the server's model (Li et al. 2020)."""
 
     mu: NonNegativeFloat = 0.01
+
+    vectors: ClassVar[int] = 2
 
     @property
     def summable(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
@@ -24,6 +24,8 @@ class Scaffold(Algorithm, name="scaffold"):
     The correction stays outside any momentum. After K steps c_i += (x - y) / (K lr) - c, and the server adds
     the sum of those changes, divided by the number of all clients, to c.
     """
+
+    vectors: ClassVar[int] = 5
 
     def check(self, config: Config) -> None:
         optimizer, aggregator = config.client.optimizer, config.server.aggregator
