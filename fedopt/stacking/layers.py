@@ -60,10 +60,11 @@ class ReLU(Operation):
         return y, y
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        # Written in the layout of the forward pass, which the layer before wants.
-        return [
-            aten.threshold_backward.grad_input(gradients[0], saved, 0, grad_input=torch.empty_like(saved))
-        ]
+        (gradient,) = gradients
+        if gradient.is_contiguous() and not saved.is_contiguous():
+            # Into the images' layout, which the layer before wants. A copy does that faster than the kernel.
+            gradient = torch.empty_like(saved).copy_(gradient)
+        return [aten.threshold_backward.default(gradient, saved, 0)]
 
 
 class Activation(Operation):
