@@ -30,6 +30,7 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
             else slot.stop - slot.start
             for slot in layout.parameters
         )
+    numbers = max(numbers, problem.config.algorithm.vectors * layout.size)
     # A deep model's pass overflows the cache anyway, and has more calls whose cost a stack can share.
     budget = CACHE_BYTES * max(1, len(program.graph.nodes) // SHALLOW_CALLS)
     return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))

@@ -122,7 +122,8 @@ class _Recorder(TorchFunctionMode):
                 raise NotStackableError("it writes into a view of a constant tensor")
             before = self.define(first.clone(), constant=True)
             self._known[id(first)] = (before, first, first._version)
-        node = Node(name, func, *substitute((tuple(args), kwargs), Tensor, self.read), outputs=[])
+        arguments, keywords = substitute((tuple(args), kwargs), Tensor, self.read)
+        node = Node(name, func, arguments, keywords, outputs=[])
         version = first._version
         if name in DROPOUTS:
             _, chance, training = node.bind("input", p=0.5, training=True)
