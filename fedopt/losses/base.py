@@ -106,6 +106,8 @@ class Loss(Part, kind="loss"):
             return _as_built_in(given) or {"name": "python", "function": given}
         if isinstance(given, Mapping) and ".py:" in str(given.get("name")):
             return {**given, "name": "file", "function": given["name"]}
+        if isinstance(given, Mapping) and "class_weights" in given:
+            return {"name": "cross-entropy", **given}
         return given
 
 

@@ -165,7 +165,7 @@ def test_class_weights_by_name_and_by_count():
     outputs, targets = normal(3, 3), torch.arange(3)
 
     def value(weights):
-        loss = {"name": "cross-entropy", "class_weights": weights}
+        loss = {"class_weights": weights}  # cross-entropy, unless another is named
         return make(loss, 3, encoding={"label": {"counts": [10, 20, 30]}}).mean(outputs, targets)
 
     assert value({"b": 4}) == value([1, 4, 1])
