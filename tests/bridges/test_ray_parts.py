@@ -91,7 +91,8 @@ def test_the_pool_is_as_large_as_the_nodes_and_the_cohort_allow(monkeypatch, set
 
 def test_data_travels_once_and_a_worker_returns_one_sum():
     clients = random_clients([900, 1000, 1100], shape=(50,))
-    config = resolve({"data": {"name": "python", "clients": clients}, "model": "linear", "stack": False})
+    data = {"name": "python", "clients": clients}
+    config = resolve({"data": data, "model": "linear", "algorithm": "fedavg", "stack": False})
     federation = federate(config.data, config.partition, 0)
     problem = prepare(config, federation.description)
     parcel = pack((_without_data(problem), federation))
