@@ -10,6 +10,7 @@ from fedopt.algorithms.base import Algorithm
 from fedopt.config.files import anchor
 from fedopt.config.schema import Config
 from fedopt.errors import SettingsError
+from fedopt.models.base import Model
 from fedopt.parts import Settings
 from fedopt.usercode import load_file
 
@@ -26,6 +27,8 @@ def resolve(given: Mapping[str, Any]) -> Config:
     algorithm = validate(Algorithm, given.get("algorithm", {}), "algorithm")
     settings = _over(algorithm.preset(given), given)
     config = validate(Config, {**settings, "algorithm": algorithm, "plugins": plugins})
+    if "model" not in settings and config.data.default_model:
+        config = config.model_copy(update={"model": validate(Model, config.data.default_model)})
     config = config.model_copy(
         update={"data": config.data.suited_to(config.loss), "algorithm": algorithm.suited_to(config)}
     )

@@ -44,6 +44,7 @@ class Source(Part, kind="data", default="digits"):
     train_examples: PositiveInt | None = None  # use at most so many, drawn at random
     test_examples: PositiveInt | None = None
 
+    default_model: ClassVar[str | None] = None  # where the general default does not suit this data
     seeded: ClassVar[bool] = True  # False where `load` gives the same for every seed
 
     def load(self, seed: int) -> Corpus:

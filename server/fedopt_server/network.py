@@ -26,6 +26,8 @@ OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server on the port would silently get half of the clients
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.max_concurrent_streams", 16),
+    # Or each idle connection would keep a read buffer as large as its last upload.
+    ("grpc.experimental.tcp_max_read_buffer_size", 1 << 16),
     # gRPC turns calls away at random once a thousand wait to be accepted, as they do after a restart.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
