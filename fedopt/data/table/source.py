@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 class Table(TableSettings, name="table"):
     """Your own CSV, TSV, Parquet or Excel file, or a folder of one file a site."""
 
+    default_model = "linear"  # a network overfits the few hundred rows that sites often have
+
     def load(self, seed: int) -> Corpus:
         from fedopt.data.table.corpus import load_corpus
 
