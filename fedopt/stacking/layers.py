@@ -99,6 +99,20 @@ class Add(Operation):
         return [gradients[0] if needed else None for needed in self.needs]
 
 
+class AddNumber(Operation):
+    """As in BatchNorm's count of batches."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._number = node.args[1]
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        return None, inputs[0] + self._number
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        return gradients
+
+
 class Dropout(Operation):
     def __init__(self, node: Node) -> None:
         x, chance = node.bind("input", p=0.5)
@@ -152,18 +166,24 @@ class Convolution(Operation):
     def __init__(self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int) -> None:
         """`tensors` are the input, the weight and any bias; `geometry` is stride, padding and dilation."""
         super().__init__(tensors, node.outputs)
+        stride, padding, _ = geometry
+        # oneDNN's backward pass is slow for a strided 1 x 1 kernel, so that gets just the pixels it reads.
+        self._pixels: tuple[Any, ...] | None = None
+        if tensors[1].shape[2:] == (1, 1) and stride != [1, 1] and padding == [0, 0]:
+            self._pixels = (..., *(slice(None, None, step) for step in stride))
+            geometry = [[1, 1], *geometry[1:]]
         self._geometry, self._groups = (*geometry, False, [0, 0]), groups
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         clients = len(inputs[0])
-        x = merge_channels(inputs[0])
+        x = merge_channels(inputs[0][self._pixels] if self._pixels else inputs[0])
         weight = inputs[1].permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
         bias = inputs[2].flatten() if len(inputs) == 3 else None
         y = aten.convolution.default(x, weight, bias, *self._geometry, self._groups * clients)
-        return (x, weight), split_channels(y, clients)
+        return (x, weight, inputs[0].shape[3:]), split_channels(y, clients)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (x, weight), clients = saved, len(gradients[0])
+        (x, weight, sides), clients = saved, len(gradients[0])
         back, *others = aten.convolution_backward.default(
             merge_channels(gradients[0]),
             x,
@@ -173,6 +193,9 @@ class Convolution(Operation):
             self._groups * clients,
             [*self.needs, False][:3],
         )
+        if self._pixels and self.needs[0]:
+            read, back = back, back.new_zeros(len(x), *sides, x.shape[1]).permute(0, 3, 1, 2)
+            back[self._pixels] = read
         wanted = zip(others, self.needs[1:], strict=False)
         return [
             split_channels(back, clients) if self.needs[0] else None,

@@ -22,7 +22,7 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 # Their output is a new tensor that they do not save, so a ReLU may overwrite it.
 _FRESH = (Linear, layers.Convolution, layers.MaxPool, layers.BatchNorm, layers.Add)
 # vmap does as well on these, so they do not interrupt a run of mapped calls.
-_LIGHT = (layers.Reshape, layers.ReLU, layers.Activation, layers.Add)
+_LIGHT = (layers.Reshape, layers.ReLU, layers.Activation, layers.Add, layers.AddNumber)
 
 Tape = list[tuple[Operation, Any]]
 
@@ -37,6 +37,7 @@ class Program:
         self.dense: set[str] = set()  # the weights that their linear layer alone reads
         self.first_layer: str | None = None  # one of those, whose input is the batch itself
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
+        self.mapped_calls = 0
         self._uses = graph.uses()
         self._names = {value: name for name, value in graph.stored.items()}
         self._unchanged = set(graph.inputs if graph.takes_tensor else ())  # the batch, under any shape
@@ -87,6 +88,7 @@ class Program:
 
     def _add_mapped(self, nodes: list[Node]) -> None:
         if nodes:
+            self.mapped_calls += len(nodes)
             inside = Counter(value for node in nodes for value in node.inputs)
             outputs = [value for node in nodes for value in node.outputs if self._uses[value] > inside[value]]
             self._operations.append(Mapped(nodes, outputs))
@@ -104,9 +106,11 @@ class Program:
         defaults = len(node.args) == 1 and all(value in (False, "none") for value in node.kwargs.values())
         if name in layers.Activation.KERNELS and defaults:
             return layers.Activation(node)
-        if name == "add" and len(node.inputs) == len(node.args) == 2 and not node.kwargs:
+        if name == "add" and len(node.args) == 2 and not node.kwargs:
+            if isinstance(node.args[1], int | float):
+                return layers.AddNumber(node)
             alike = all((value.shape, value.dtype) == (output.shape, output.dtype) for value in node.inputs)
-            return layers.Add(node.inputs, node.outputs) if alike else None
+            return layers.Add(node.inputs, node.outputs) if alike and len(node.inputs) == 2 else None
         if name in DROPOUTS:
             return layers.Dropout(node)
         if name == "linear":

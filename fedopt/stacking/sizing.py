@@ -8,7 +8,7 @@ from fedopt.stacking.program import Program
 
 CACHE_BYTES = 24 << 20
 MOST_BYTES = 128 << 20
-SHALLOW_CALLS = 12
+FEW_CALLS = 12
 GPU_SHARE = 0.4  # of the free memory
 LOOKAHEAD = 100  # examples: enough for products at full speed, before their Gram matrix costs too much
 SMALL_BATCH = 24
@@ -31,8 +31,8 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
             for slot in layout.parameters
         )
     numbers = max(numbers, problem.config.algorithm.vectors * layout.size)
-    # A deep model's pass overflows the cache anyway, and has more calls whose cost a stack can share.
-    budget = CACHE_BYTES * max(1, len(program.graph.nodes) // SHALLOW_CALLS)
+    # A call through vmap costs more than a cache miss, and a stack shares it.
+    budget = CACHE_BYTES * (1 + program.mapped_calls // FEW_CALLS)
     return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))
 
 

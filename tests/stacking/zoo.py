@@ -117,10 +117,14 @@ def convnet():
 STACKED = {
     "mlp": (wide_mlp, (6,)),
     "convnet": (convnet, (2, 8, 8)),
+    "strided shortcut": (
+        lambda: nn.Sequential(nn.Conv2d(2, 3, 2), nn.Conv2d(3, 2, 1, (2, 3)), nn.Flatten(), nn.Linear(12, 3)),
+        (2, 6, 7),
+    ),
     "residual": (Residual, (2, 4, 4)),
     "transformer": (Transformer, (5,)),
     "activations": (
-        lambda: Custom(lambda m, x: m.b(F.silu(F.gelu(m.a(x)).sigmoid() - 1, inplace=True))),
+        lambda: Custom(lambda m, x: m.b(F.silu(F.gelu(m.a(x)).sigmoid() + -1, inplace=True))),
         (6,),
     ),
     "tied": (_tied, (6,)),
