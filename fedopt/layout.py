@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class Layout:
         self.buffers = _slots(floats)
         self.counters = _slots((name, tensor) for name, tensor in buffers if not _is_float(tensor))
         self.layers = {  # the kind of layer that owns each tensor
-            name: type(model.get_submodule(name.rpartition(".")[0])) for name, _ in trainable + buffers
+            name: type(owner_of(model, name)) for name, _ in trainable + buffers
         }
         # Half-precision tensors keep a float32 master copy, so that small steps are not rounded away.
         wide = any(real(tensor).dtype == torch.float64 for _, tensor in trainable + floats)
@@ -83,6 +84,11 @@ class Layout:
         tensors = named_tensors(model)
         for name, view in self.views(weights).items():
             real(tensors[name].detach()).copy_(view)
+
+
+def owner_of(model: nn.Module, name: str) -> nn.Module:
+    """The module that holds a tensor. Unlike `get_submodule`, it works on scripted models too."""
+    return functools.reduce(getattr, name.split(".")[:-1], model)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -13,7 +13,10 @@ def operations_per_round(work: Workload) -> float:
     """Those of the products and convolutions, forwards and backwards, in a plain loop."""
     x, y = (tensor[:4] for tensor in work.shares[0])
     # The counter sees into neither oneDNN's LSTM nor fused attention.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as counter:
+    with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        FlopCounterMode(display=False) as counter,
+    ):
         F.cross_entropy(work.model()(x), y).backward()
     with FlopCounterMode(display=False) as evaluation:
         work.model()(x)

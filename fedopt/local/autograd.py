@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedopt import seeds
 from fedopt.data.examples import Batch
-from fedopt.layout import Weights, named_tensors, real
+from fedopt.layout import Weights, named_tensors, owner_of, real
 from fedopt.local.copies import Copies, Pass
 from fedopt.losses.base import scores
 from fedopt.models.base import clone
@@ -35,13 +35,15 @@ class AutogradCopies(Copies):
         self._problem, self._randomness = problem, randomness
         self._model = clone(problem.model, share_frozen=True)
         slots = problem.layout.parameters
-        self._parameters = [self._model.get_parameter(slot.name) for slot in slots]
+        tensors = named_tensors(self._model)
+        self._parameters = [tensors[slot.name] for slot in slots]
         self._gradient_views = [slot.view(self._gradients[0]) for slot in slots]
         views = problem.layout.views(self._weights.rows(0))
         self._views = [views[slot.name] for slot in slots]
         # Held as owner and attribute, because a forward pass may rebind a buffer.
-        paths = ((name.rpartition("."), view) for name, view in views.items())
-        self._places = [(self._model.get_submodule(path), leaf, view) for (path, _, leaf), view in paths]
+        self._places = [
+            (owner_of(self._model, name), name.split(".")[-1], view) for name, view in views.items()
+        ]
         self._unsaved = [name for name, _ in problem.model.named_buffers() if name not in views]
 
     def load(self, start: Weights, count: int) -> None:

@@ -93,6 +93,6 @@ def _smallest_batch(problem: Problem, sample: Sample) -> int:
             single = sample.map(lambda tensor: tensor[:1].clone())
             model = clone(problem.model, share_frozen=True)
             problem.loss.mean(problem.loss.forward(model, *single[:2]), *single[1:])
-    except (ValueError, RuntimeError, IndexError):
+    except Exception:  # a larger batch has just worked, so the size is the cause
         return 2
     return 1

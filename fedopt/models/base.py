@@ -71,6 +71,9 @@ def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:
         ]
         memo.update((id(tensor), tensor.detach().clone()) for tensor in computed)
     twin = copy.deepcopy(model, memo)
+    if isinstance(model, torch.jit.ScriptModule):  # whose deepcopy gives parameters that are no leaves
+        for own, original in zip(twin.parameters(), model.parameters(), strict=True):
+            own.detach_().requires_grad_(original.requires_grad)
     for own, copied in zip(model.parameters(), twin.parameters(), strict=True):
         if copied is not own:  # deepcopy drops gradient hooks, such as pruning masks
             for hook in (own._backward_hooks or {}).values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,9 @@ def derive(problem: Problem, sample: Sample) -> tuple[Programs, bool]:
         return programs, trial.allows_padding()
     except NotStackableError:
         raise
+    except UserWarning as warning:
+        call = re.search(r"aten::\w+", str(warning))
+        raise NotStackableError(f"torch's vmap has no rule for {call[0] if call else 'a call'}") from None
     except Exception as error:
         raise NotStackableError(f"stacking it fails with {describe(error).splitlines()[0]:.160}") from error
 

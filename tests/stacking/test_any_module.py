@@ -94,6 +94,12 @@ def test_dropout_masks_are_unbiased_and_independent(kept):
     torch.testing.assert_close(rows.corrcoef(), torch.eye(4), atol=0.01, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_trains_as_its_source_does():
+    model, clients = build(zoo.STACKED["batch norm"][0]), random_clients(SIZES)
+    assert_same_state(train(torch.jit.script(model), clients), train(model, clients))
+
+
 def test_a_python_counter_in_forward_keeps_counting(capsys):
     def forward(self, x):
         self.calls += 1

@@ -163,6 +163,7 @@ PLAIN = {
     ),
     "branches on data": (lambda: Custom(lambda m, x: m.b(m.a(x) if x.sum() > 0 else x)), (6,)),
     "custom backward": (lambda: Custom(lambda m, x: m.b(Reversed.apply(m.a(x)))), (6,)),
+    "no vmap rule": (lambda: Custom(lambda m, x: m.b(m.cell(x, m.a(x))), cell=nn.GRUCell(6, 6)), (6,)),
     "backward hook": (_hooked, (6,)),
     "writes through a view": (lambda: Custom(_writes_through_a_view), (6,)),
     "constrains its weights": (lambda: Custom(_renormalizes), (6,)),
