@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import site
 import socket
@@ -58,9 +59,11 @@ def quiet_environment(home: Path) -> dict[str, str]:
 def _start(home: Path) -> None:
     # Workers run users' code, which expects its caches under the real home.
     real_home = dict.fromkeys(["HOME", "USERPROFILE"], str(Path.home()))
+    # Later Rays require a token, and would store their own under the scratch home, out of the workers' sight.
+    token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     # Ray read the loopback variable into this constant when it was imported.
     with (
-        patch.dict(os.environ, quiet_environment(home)),
+        patch.dict(os.environ, quiet_environment(home), RAY_AUTH_TOKEN=token),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         _init(
