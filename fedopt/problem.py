@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fedopt import seeds
-from fedopt.config.schema import Config
+from fedopt.config.schema import DEVICES, Config
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.errors import SettingsError
@@ -19,8 +19,6 @@ from fedopt.losses.base import Loss
 from fedopt.losses.standard import default_loss
 from fedopt.messages import Field
 from fedopt.models.base import clone
-
-DEVICES = r"cpu|mps|cuda(:\d+)?"
 
 
 @dataclass(frozen=True)

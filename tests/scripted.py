@@ -81,7 +81,7 @@ def aggregated(aggregator, uploads, **settings):
 
 @pytest.fixture(autouse=True)
 def one_thread():
-    """On operations this small, torch's thread pool only waits for cores that other tests hold."""
+    """All clients then share one stack, and tiny operations do not wait for cores that other tests hold."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield

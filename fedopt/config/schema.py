@@ -19,6 +19,8 @@ from fedopt.privacy.settings import Privacy
 from fedopt.trackers.base import Tracker
 from fedopt.transforms.base import Compression, Transform
 
+DEVICES = r"cpu|mps|cuda(:\d+)?"
+
 
 class Config(Settings):
     seed: NonNegativeInt = 0
@@ -37,7 +39,7 @@ class Config(Settings):
     evaluate_every: NonNegativeInt = 1
     checkpoint_seconds: NonNegativeFloat = 10
     gather_mib: PositiveFloat = 2048  # a round's updates beyond this wait for the aggregator on disk
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=f"^(auto|{DEVICES})$")
     stack: bool = True  # False: always plain autograd
     executor: Placement = Field(default={}, validate_default=True)
     trackers: tuple[Tracker, ...] = ()
