@@ -1,0 +1,46 @@
+"""What the cases share: their registry and two ways to time."""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+# Gets whether to take the large input, and an empty folder. Returns seconds, without the preparation.
+Measure = Callable[[bool, Path], float]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    small: str
+    large: str
+    measure: Measure
+
+
+CASES: list[Case] = []
+
+
+def case(name: str, small: str, large: str) -> Callable[[Measure], Measure]:
+    def register(measure: Measure) -> Measure:
+        CASES.append(Case(name, small, large, measure))
+        return measure
+
+    return register
+
+
+def timed(work: Callable[[], object], repeats: int = 1) -> float:
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds)
+
+
+def command(folder: Path, *words: object) -> float:
+    """The seconds of `fedopt WORDS`, from launch to exit."""
+    arguments = [sys.executable, "-m", "fedopt", *map(str, words)]
+    return timed(lambda: subprocess.run(arguments, cwd=folder, check=True, capture_output=True))
