@@ -23,6 +23,8 @@ DTYPES: dict[str, torch.dtype] = {
     )
     for name in names
 }
+# For the types that numpy lacks.
+_SAME_BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.float8_e5m2: torch.int8}
 
 
 class Spec(NamedTuple):
@@ -83,8 +85,8 @@ def unpack(specs: Sequence[Spec], packed: np.ndarray) -> Tensors:
 def _runs(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
     for tensor in tensors:
         if size := tensor.nbytes:
-            flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-            yield flat.view(torch.uint8).numpy().data
+            known = tensor.view(_SAME_BITS[tensor.dtype]) if tensor.dtype in _SAME_BITS else tensor
+            yield known.numpy(force=True).ravel().view(np.uint8).data
             yield memoryview(bytes(_padded(size) - size))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -24,9 +25,11 @@ GRPC_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 
-# Protobuf would copy each chunk twice more in each direction, so the `data` field is written and found here.
+# Protobuf would copy each chunk twice more in each direction, so the `data` field is written here, first
+# in its frame and with a length of four bytes, and is found here when it comes in that form.
 _DATA_TAG = pb.Up.DATA_FIELD_NUMBER << 3 | 2
 _DATA_START = 5
+_SHIFTS = (0, 7, 14, 21)
 
 Incoming = TypeVar("Incoming", pb.Up, pb.Down)
 
@@ -43,10 +46,7 @@ class Parcel:
     """Tensors made ready to send, any number of times. It holds views of them, so they must not change."""
 
     def __init__(self, tensors: Tensors) -> None:
-        described = (
-            pb.Tensor(name=name, dtype=dtype, shape=shape) for name, dtype, shape in specs_of(tensors)
-        )
-        self._specs = pb.Down(tensors=described).SerializeToString()  # Up has the same field
+        self._specs = _tensors_field(tuple(specs_of(tensors)))
         self._chunks: list[list[bytes | memoryview]] = [
             [_data_field(sum(map(len, chunk))), *chunk] for chunk in pack(tensors, CHUNK_BYTES)
         ]
@@ -55,10 +55,10 @@ class Parcel:
     def frames(self, message: pb.Up | pb.Down) -> Iterator[bytes]:
         """Serialized messages: `message` with the first chunk, then a chunk each."""
         # Serialized fields that follow one another read as one message.
-        head = message.SerializeToString() + self._specs
+        rest = message.SerializeToString() + self._specs
         for chunk in self._chunks or [[]]:
-            yield b"".join([head, *chunk])
-            head = b""
+            yield b"".join([*chunk, rest])
+            rest = b""
 
 
 class Stream(Generic[Incoming]):
@@ -73,6 +73,7 @@ class Stream(Generic[Incoming]):
         """`read` gives bytes, or anything else at the end."""
         self._incoming: type[Incoming] = incoming
         self._read, self._write = read, write
+        self._first_chunk = memoryview(b"")
 
     async def send(self, message: pb.Up | pb.Down, parcel: Parcel | None = None) -> None:
         for frame in parcel.frames(message) if parcel else [message.SerializeToString()]:
@@ -80,49 +81,48 @@ class Stream(Generic[Incoming]):
 
     async def receive(self, *kinds: str) -> Incoming:
         """The next message, which must be of one of these kinds."""
-        message = self._parse(await self._frame())
+        message, self._first_chunk = await self._next()
         if (kind := message.WhichOneof("kind")) not in kinds:
             raise ProtocolError(f"expected {' or '.join(kinds)}, got {kind or 'an unknown message'}")
         return message
 
-    async def chunks(self, message: Incoming, size: int) -> AsyncIterator[bytes | memoryview]:
-        """The `size` bytes that start in `message`. Reading stops at the first frame too many."""
-        chunk: bytes | memoryview = message.data
+    async def chunks(self, size: int) -> AsyncIterator[memoryview]:
+        """The `size` bytes that start in the last message. Reading stops at the first frame too many."""
+        chunk, self._first_chunk = self._first_chunk, memoryview(b"")
         while (size := size - len(chunk)) >= 0:
             yield chunk
             if not size:
                 return
-            if not (chunk := self._data(await self._frame())):
+            message, chunk = await self._next()
+            if not chunk or message.WhichOneof("kind"):
                 raise ProtocolError(f"the tensors end {size:,} bytes early")
         raise ProtocolError("more bytes came than the tensors hold")
 
     async def tensors(self, message: Incoming, largest: int) -> Tensors:
         specs, size = announced(message, largest)
-        return unpack(specs, await self.packed(message, size))
+        return unpack(specs, await self.packed(size))
 
-    async def packed(self, message: Incoming, size: int) -> np.ndarray:
+    async def packed(self, size: int) -> np.ndarray:
         packed, start = np.empty(size, np.uint8), 0
-        async for chunk in self.chunks(message, size):
+        async for chunk in self.chunks(size):
             packed.data[start : start + len(chunk)] = chunk
             start += len(chunk)
         return packed
 
-    async def _frame(self) -> bytes:
+    async def _next(self) -> tuple[Incoming, memoryview]:
+        """A message, and its `data`."""
         if not isinstance(frame := await self._read(), bytes):
             raise Closed
-        return frame
-
-    def _parse(self, frame: bytes) -> Incoming:
+        length = sum(
+            (byte & 0x7F) << shift for byte, shift in zip(frame[1:_DATA_START], _SHIFTS, strict=False)
+        )
+        in_our_form = frame.startswith(_data_field(length)) and _DATA_START + length <= len(frame)
+        end = _DATA_START + length if in_our_form else 0
         try:
-            return self._incoming.FromString(frame)
+            message = self._incoming.FromString(frame[end:])
         except DecodeError:
             raise ProtocolError("a message is malformed") from None
-
-    def _data(self, frame: bytes) -> bytes | memoryview:
-        if len(frame) > _DATA_START and frame.startswith(_data_field(len(frame) - _DATA_START)):
-            return memoryview(frame)[_DATA_START:]
-        message = self._parse(frame)
-        return b"" if message.WhichOneof("kind") else message.data
+        return message, memoryview(message.data) or memoryview(frame)[_DATA_START:end]
 
 
 def announced(message: pb.Up | pb.Down, largest: int) -> tuple[list[Spec], int]:
@@ -144,7 +144,13 @@ def printable(text: Iterable[str], longest: int = 500) -> str:
     return "".join(c if c.isprintable() else " " for c, _ in zip(text, range(longest), strict=False))
 
 
+@lru_cache(8)  # each round repeats the last one's
+def _tensors_field(specs: tuple[Spec, ...]) -> bytes:
+    described = (pb.Tensor(name=name, dtype=dtype, shape=shape) for name, dtype, shape in specs)
+    return pb.Down(tensors=described).SerializeToString()  # Up has the same field
+
+
 def _data_field(length: int) -> bytes:
     """The field's tag, then its length as a varint of four bytes."""
-    groups = [length >> shift & 0x7F for shift in (0, 7, 14, 21)]
+    groups = [length >> shift & 0x7F for shift in _SHIFTS]
     return bytes([_DATA_TAG, *(group | 0x80 for group in groups[:-1]), groups[-1]])

@@ -71,10 +71,10 @@ class Job:
     async def receive(self, stream: Stream[pb.Up], message: pb.Up) -> Upload:
         specs, size = announced(message, self.largest)
         if self.room.is_set() or not size:
-            return Upload(specs, size, await stream.packed(message, size))
+            return Upload(specs, size, await stream.packed(size))
         file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
         try:
-            async for chunk in stream.chunks(message, size):
+            async for chunk in stream.chunks(size):
                 file.write(chunk)
             file.flush()
         except BaseException:

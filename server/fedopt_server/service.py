@@ -214,7 +214,7 @@ class Call:
             self._hub.caught_up(member)
         elif job is None or job.reply is None or job.order.ticket != message.result.ticket:
             _, size = announced(message, self._terms.largest_reply)
-            async for _ in self._stream.chunks(message, size):  # late or repeated
+            async for _ in self._stream.chunks(size):  # late or repeated
                 pass
         elif message.result.failure:
             job.close(Missed(printable(message.result.failure)))

@@ -67,6 +67,7 @@ def client(
     tune_libraries()
 
     from fedopt.usercode import load_file
+    from fedopt.wire.loop import new_event_loop
     from fedopt.wire.settings import Own
     from fedopt_client.client import Client
 
@@ -75,4 +76,5 @@ def client(
     own = Own(data, partition, model, loss, device, overrides)
     own.check()
     gc.freeze()
-    asyncio.run(Client(server, name, proof, own, state, patience, save and save.expanduser()).run())
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(Client(server, name, proof, own, state, patience, save and save.expanduser()).run())
