@@ -13,20 +13,12 @@ from typing import Any
 import grpc
 
 from fedopt.errors import InputError, RunError, SettingsError
+from fedopt.text import printable
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.addresses import NAME_RULE, is_name, split_address
 from fedopt.wire.credentials import Credentials
 from fedopt.wire.settings import Own
-from fedopt.wire.stream import (
-    GRPC_OPTIONS,
-    LARGEST_DOWN,
-    PROTOCOL,
-    SERVICE,
-    Closed,
-    ProtocolError,
-    Stream,
-    printable,
-)
+from fedopt.wire.stream import GRPC_OPTIONS, LARGEST_DOWN, PROTOCOL, SERVICE, Closed, ProtocolError, Stream
 from fedopt_client.call import Call
 from fedopt_client.diagnosis import diagnose
 from fedopt_client.state import claim_folder, default_folder

@@ -60,11 +60,12 @@ def play(server: list, clients: list[list], port: int, folder: Path) -> int:
     raise SystemExit((folder / "errors").read_text())
 
 
-def measure(peer: str, case: str, settings: list[str]) -> dict[str, float]:
+def measure(peer: str, case: str, settings: list[str], rounds: int | None) -> dict[str, float]:
     size, _, tls = case.partition("-")
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
-    address, rounds, names = f"127.0.0.1:{port}", ROUNDS[peer][size], [f"c{i}" for i in range(CLIENTS)]
+    address, names = f"127.0.0.1:{port}", [f"c{i}" for i in range(CLIENTS)]
+    rounds = rounds or ROUNDS[peer][size]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         certs = ["certs", "--hosts", "127.0.0.1", "--clients", ",".join(names), "--out", scratch]
@@ -105,14 +106,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for fedopt server")
+    parser.add_argument("--rounds", type=int, help="in place of each case's own number")
     parser.add_argument("--alone", action="store_true", help="leave Flower out")
     arguments = parser.parse_args()
     if set(arguments.cases) - set(CASES):
         parser.error(f"the cases are {', '.join(CASES)}")
     for case in arguments.cases or CASES:
-        result: dict = {"case": case, "fedopt": measure("fedopt", case, arguments.set)}
+        result: dict = {"case": case, "fedopt": measure("fedopt", case, arguments.set, arguments.rounds)}
         if not arguments.alone:
-            result["flower"] = measure("flower", case, [])
+            result["flower"] = measure("flower", case, [], arguments.rounds)
             result["flower_over_fedopt"] = {
                 k: result["flower"][k] / own for k, own in result["fedopt"].items()
             }

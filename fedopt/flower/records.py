@@ -12,10 +12,10 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedopt.errors import SettingsError
 from fedopt.messages import Tensors
+from fedopt.text import printable
 
 FORMAT = 1
 HEADER, TENSORS = "fedopt", "fedopt.tensors"
-LONGEST_REASON = 500
 
 Value = TypeVar("Value")
 
@@ -34,7 +34,7 @@ def field(message: Message, key: str, kind: type[Value]) -> Value:
     if header is None or header.get("format") != FORMAT:
         raise ValueError("its message is not from this version of fedopt")
     if "failure" in header:
-        raise ValueError(_printable(str(header["failure"])))
+        raise ValueError(printable(str(header["failure"])))
     if not isinstance(value := header.get(key), kind):
         raise ValueError(f"its message has no '{key}'")
     return value
@@ -56,7 +56,7 @@ def from_record(records: RecordDict, key: str = TENSORS) -> Tensors:
 
 
 def reason_of(message: Message) -> str:
-    return _printable(message.error.reason or f"Flower reports error {message.error.code}")
+    return printable(message.error.reason or f"Flower reports error {message.error.code}")
 
 
 def words_in(config: Mapping[str, Any], key: str) -> list[str]:
@@ -69,7 +69,3 @@ def words_in(config: Mapping[str, Any], key: str) -> list[str]:
         if "=" not in word:
             raise SettingsError(f"{key}: expected KEY=VALUE, not '{word}'")
     return words
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in text[:LONGEST_REASON])

@@ -19,6 +19,7 @@ from fedopt.report import style
 from fedopt.report.sources import client_rows, holdings_of, settings_of
 from fedopt.report.view import View
 from fedopt.sweeps.records import Trial
+from fedopt.text import printable
 
 MOST_CLIENTS, MOST_COLUMNS, MOST_DOTS = 100, 200, 200
 MEANS = ("mean", "plain-mean")
@@ -89,7 +90,7 @@ def spread_charts(view: View) -> Iterator[style.Chart]:
             figure, grid = style.panels(list(scores), min(12, 0.5 + 0.3 * len(view.variants)), sharey=True)
             for axes, own in zip(grid, scores.values(), strict=True):
                 _draw_spread(axes, own)
-                axes.set_yticks(range(len(own)), [style.printable(name, 28) for name in view.variants])
+                axes.set_yticks(range(len(own)), [printable(name, 28) for name in view.variants])
                 axes.set_ylim(len(own) - 0.5, -0.5)
             style.label_edges(grid, view.quantity, "")
             caption = (
@@ -183,4 +184,4 @@ def _title(view: View, trial: Trial) -> str:
 
 def _name_ticks(axis: Axis, names: Sequence[str], most: int) -> None:
     places = range(0, len(names), -(-len(names) // most))
-    axis.set_ticks(places, [style.printable(names[place], 16) for place in places])
+    axis.set_ticks(places, [printable(names[place], 16) for place in places])

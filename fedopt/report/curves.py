@@ -16,6 +16,7 @@ from fedopt.report.sources import column, traffic
 from fedopt.report.view import View
 from fedopt.sweeps.records import Trial
 from fedopt.sweeps.scores import direction
+from fedopt.text import printable
 
 MOST_POINTS = 500
 
@@ -164,11 +165,13 @@ def score_charts(view: View) -> Iterator[style.Chart]:
             axes.set_xscale("log")
         axes.set_xticks(numbers, [f"{number:g}" for number in numbers])
         axes.minorticks_off()
-        axes.set(xlabel=style.printable(view.results.axes[0]), ylabel=view.quantity)
+        axes.set(xlabel=printable(view.results.axes[0], style.LONGEST_LABEL), ylabel=view.quantity)
         axes.grid()
     else:
         figure.set_size_inches(style.PAGE_INCHES, 0.9 + count * min(0.8, 0.2 + 0.065 * len(scores)))
-        axes.set_yticks(range(count), [style.printable(condition) for condition in view.conditions])
+        axes.set_yticks(
+            range(count), [printable(condition, style.LONGEST_LABEL) for condition in view.conditions]
+        )
         axes.set(xlabel=view.quantity, ylim=(count - 0.5, -0.5))
         axes.tick_params(axis="y", length=0)
         for place in range(0, count, 2):

@@ -16,6 +16,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from fedopt.text import printable
+
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#999933")
 DASHES = ("-", "--", ":", "-.")
@@ -102,12 +104,6 @@ def add_legend(figure: Figure, variants: Sequence[str], markers: bool = False) -
     rows = math.ceil(len(names) / fit)
     figure.legend(lines, names, loc="outside upper center", ncols=math.ceil(len(names) / rows))
     figure.set_figheight(figure.get_figheight() + 0.19 * (rows - 1))
-
-
-def printable(name: str, longest: int = LONGEST_LABEL) -> str:
-    """Control characters would make an SVG invalid."""
-    text = "".join(letter if letter.isprintable() else " " for letter in name)
-    return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
 def render(figure: Figure, formats: Iterable[str]) -> dict[str, bytes]:

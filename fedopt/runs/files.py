@@ -1,16 +1,35 @@
-"""Files that are either whole or absent, whenever the process dies."""
+"""Files that are whole or absent whenever the process dies, in folders that one process writes at a time."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import filelock
 import safetensors
-import safetensors.torch
-from torch import Tensor, nn
 
 from fedopt.errors import InputError
-from fedopt.messages import Tensors
+
+if TYPE_CHECKING:  # reports read runs, and do not wait for torch
+    from torch import nn
+
+    from fedopt.messages import Tensors
+
+
+def claim(folder: Path, user: str, patience: float = 0) -> filelock.BaseFileLock:
+    """Make the folder, and hold it until the lock is released. `user` is what else may be holding it."""
+    lock = filelock.FileLock(folder / ".lock", timeout=patience, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"{folder} is in use by {user} that is still going") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    return lock
 
 
 @contextmanager
@@ -29,14 +48,18 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    from safetensors.torch import save_file
+
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # safetensors ignores the umask
-        safetensors.torch.save_file({k: v.cpu().contiguous() for k, v in tensors.items()}, partial, metadata)
+        save_file({k: v.cpu().contiguous() for k, v in tensors.items()}, partial, metadata)
         partial.chmod(mode)
 
 
 def write_model(path: Path, model: nn.Module) -> None:
+    from torch import Tensor
+
     state = model.state_dict().items()
     # Cloned, so that tied weights stand under each of their names.
     tensors = {name: value.to("cpu", copy=True) for name, value in state if isinstance(value, Tensor)}

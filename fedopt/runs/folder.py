@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.metadata import version
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import filelock
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from fedopt.config.files import dump, read_file
 from fedopt.errors import InputError, SettingsError
-from fedopt.local import memory
-from fedopt.messages import Tensors
-from fedopt.problem import Problem
-from fedopt.runs.files import read_tensors, write_model, write_tensors, write_text
+from fedopt.runs.files import claim, read_tensors, write_model, write_tensors, write_text
+
+if TYPE_CHECKING:  # reports read runs, and do not wait for torch
+    from torch import nn
+
+    from fedopt.config.schema import Config
+    from fedopt.messages import Tensors
+    from fedopt.problem import Problem
 
 FORMAT = 1
 CONFIG, MANIFEST = "config.yaml", "run.json"
@@ -48,16 +50,7 @@ class RunFolder:
 
     def __init__(self, path: str | Path, resume: bool) -> None:
         self.path = Path(path).expanduser()
-        self._lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"{self.path} is in use by a run that is still going") from None
-        except OSError as error:
-            raise InputError(
-                f"cannot write to {self.path}: {error.strerror}. Choose another --out."
-            ) from None
+        self._lock = claim(self.path, "a run")
         self._logs: dict[str, BinaryIO] = {}
         self._writer = ThreadPoolExecutor(1, "fedopt-checkpoint")
         self._writing: Future[None] | None = None
@@ -83,23 +76,17 @@ class RunFolder:
             "tensors": {slot.name: [list(slot.shape), str(slot.dtype)] for g in layout.groups for slot in g},
             **facts,
         }
-        settings = problem.config.dump()
         state, lengths = None, {}
         if (self.path / MANIFEST).exists():
-            self._check_same_run(settings, identity)
+            self._check_same_run(problem.config, identity)
         if (self.path / CHECKPOINT).exists():
             state, metadata = read_tensors(self.path / CHECKPOINT)
             lengths = json.loads(metadata["logs"])
             if (done := int(state["progress"][0])) > problem.config.rounds:
                 raise SettingsError(f"rounds: the run in {self.path} has already done {done}")
-        versions = {
-            "fedopt": version("fedopt"),
-            "torch": str(torch.__version__),
-            "python": platform.python_version(),
-        }
-        manifest = {"format": FORMAT, "versions": versions, "payload": problem.payload(), **identity}
+        manifest = {"format": FORMAT, "versions": _versions(), "payload": problem.payload(), **identity}
         write_text(self.path / MANIFEST, json.dumps(manifest))
-        write_text(self.path / CONFIG, dump(settings))
+        write_text(self.path / CONFIG, dump(problem.config.dump()))
         for name in (METRICS, CLIENTS):
             log = self._logs[name] = (self.path / name).open("ab")
             if log.tell() < lengths.get(name, 0):
@@ -140,21 +127,27 @@ class RunFolder:
         self._lock.release()
 
     def _write_checkpoint(self, state: Tensors, lengths: dict[str, int]) -> None:
+        from fedopt.local import memory
+
         memory.sync(self.path)
         for log in self._logs.values():
             os.fsync(log.fileno())
         write_tensors(self.path / CHECKPOINT, state, {"format": str(FORMAT), "logs": json.dumps(lengths)})
 
-    def _check_same_run(self, settings: dict[str, Any], identity: dict[str, Any]) -> None:
-        manifest = read_manifest(self.path)
+    def _check_same_run(self, config: Config, identity: dict[str, Any]) -> None:
+        manifest = {key: value for key, value in read_manifest(self.path).items() if key in identity}
         if (self.path / CONFIG).exists():
-            for key, before, now in _differences(read_file(self.path / CONFIG), settings):
+            arguments = {key for group in config.walk() for key in group.model_extra or ()}
+            for key, before, now in _differences(read_file(self.path / CONFIG), config.dump(), arguments):
                 if not any(f"{key}.".startswith(f"{free}.") for free in FREE_ON_RESUME):
                     raise SettingsError(
                         f"{key}: the run in {self.path} has {before!r}, not {now!r}. "
                         f"Resume it with {self.path / CONFIG}, or choose another --out."
                     )
-        for key, before, now in _differences(manifest, json.loads(json.dumps(identity))):
+        # The checkpoint's vectors are flat, so the tensors must also come in the same order.
+        names = zip_longest(manifest["tensors"], identity["tensors"])
+        moved = ((f"tensor {place}", old, new) for place, (old, new) in enumerate(names, 1) if old != new)
+        for key, before, now in chain(moved, _differences(manifest, json.loads(json.dumps(identity)))):
             raise InputError(
                 f"the run in {self.path} had other data or another model: "
                 f"{key} was {before!r:.80}, now {now!r:.80}"
@@ -178,6 +171,11 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
 
 
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {"fedopt": version("fedopt"), "torch": version("torch"), "python": platform.python_version()}
+
+
 def _to_json(line: Mapping[str, Any]) -> str:
     try:
         return json.dumps(line, allow_nan=False)
@@ -185,11 +183,14 @@ def _to_json(line: Mapping[str, Any]) -> str:
         return json.dumps(json.loads(json.dumps(line), parse_constant=lambda _: None))
 
 
-def _differences(before: Any, now: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Keys that only one side has do not count: a later release may have added them."""
+def _differences(
+    before: Any, now: Any, arguments: Collection[str] = (), path: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    """A new key counts only if it is one of the user's own `arguments`: a later release may add others."""
     if isinstance(before, dict) and isinstance(now, dict):
-        for key in now:
-            if key in before:
-                yield from _differences(before[key], now[key], f"{path}.{key}" if path else str(key))
+        for key in now | before:
+            if key in before or key in arguments:
+                inner = f"{path}.{key}" if path else str(key)
+                yield from _differences(before.get(key), now.get(key), arguments, inner)
     elif before != now:
         yield path, before, now

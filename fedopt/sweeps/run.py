@@ -9,17 +9,16 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from fedopt.config.files import read_file
 from fedopt.config.resolve import validate
 from fedopt.errors import InputError, SettingsError
 from fedopt.problem import choose_device
 from fedopt.runs.display import headline
+from fedopt.runs.files import claim
 from fedopt.sweeps.job import shelf
 from fedopt.sweeps.plan import Plan
 from fedopt.sweeps.pool import PlaysRuns, Pool
-from fedopt.sweeps.records import INDEX, RUNS, read_history, read_stored
+from fedopt.sweeps.records import INDEX, read_history, read_stored
 from fedopt.sweeps.results import Results, load_study
 from fedopt.sweeps.study import Study, flatten
 
@@ -100,14 +99,7 @@ def _claimed(folder: Path) -> Iterator[None]:
         (name for name in ("run.json", "results.csv", "summary.csv") if (folder / name).exists()), None
     ):
         raise InputError(f"{folder} holds a {clash} that is not a study's; choose another --out.")
-    lock = filelock.FileLock(folder / ".lock", timeout=2)  # a killed sweep's workers take a moment to go
-    try:
-        (folder / RUNS).mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"{folder} is in use by a sweep that is still going") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    lock = claim(folder, "a sweep", patience=2)  # a killed sweep's workers take a moment to go
     try:
         yield
     finally:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
@@ -137,11 +137,6 @@ def announced(message: pb.Up | pb.Down, largest: int) -> tuple[list[Spec], int]:
     if size > largest:
         raise ProtocolError(f"a message announces {size:,} bytes, and the model allows {largest:,}")
     return specs, size
-
-
-def printable(text: Iterable[str], longest: int = 500) -> str:
-    """Another party's text, safe for one line of a log."""
-    return "".join(c if c.isprintable() else " " for c, _ in zip(text, range(longest), strict=False))
 
 
 @lru_cache(8)  # each round repeats the last one's

@@ -12,6 +12,7 @@ from cryptography import x509
 
 from fedopt.data.sites import Summary
 from fedopt.errors import describe
+from fedopt.text import printable
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.addresses import NAME_RULE, is_name
 from fedopt.wire.contents import read_object, signature_difference
@@ -19,7 +20,7 @@ from fedopt.wire.credentials import common_name
 from fedopt.wire.host import site_source, wants_summaries
 from fedopt.wire.participant import wrong_kind_of_client
 from fedopt.wire.settings import shared_settings
-from fedopt.wire.stream import PROTOCOL, Closed, ProtocolError, Stream, announced, printable
+from fedopt.wire.stream import PROTOCOL, Closed, ProtocolError, Stream, announced
 from fedopt_server.hub import Ending, Hub, Link, Member, Refusal, Terms
 from fedopt_server.jobs import Job, Missed, Turns
 from fedopt_server.roster import fingerprint

@@ -1,12 +1,11 @@
 """Clients and servers that fail, stall and come back."""
 
 import signal
-import time
 
 import pytest
 import torch
 
-from tests.deployment.lab import PLUGIN, all_exit, steered
+from tests.deployment.lab import PLUGIN, SECONDS, all_exit, steered, until
 from tests.deployment.relay import cutting_relay
 
 
@@ -86,17 +85,17 @@ def test_a_slow_client_is_sampled_again_once_it_has_stopped(lab):
     assert counted(lab)[0] == ["c0"] and counted(lab)[-1] == ["c0", "c1"]
 
 
-@pytest.mark.parametrize(("idle", "cuts"), [(0.4, 4), pytest.param(15, 6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("idle", "cuts"), [(0.4, 4), pytest.param(15, 4, marks=pytest.mark.slow)])
 def test_long_training_counts_through_a_relay_that_cuts_idle_connections(lab, idle, cuts):
     lab.certify("c0")
     hold, server = lab.hold(0, 1), lab.server(*steered(1, "rounds=2"))
     with cutting_relay(lab.port, idle) as (address, cut):
         client = lab.client(0, address=address)
         lab.holds(0, 1)
-        time.sleep(idle * (cuts + 1))
+        until(lambda: len(cut) >= cuts, f"{cuts} cuts", SECONDS + 2 * idle * cuts)
         hold.unlink()
         all_exit(server, client)
-    assert len(cut) >= 2 and counted(lab) == [["c0"], ["c0"]]
+    assert counted(lab) == [["c0"], ["c0"]]
     assert (lab.folder / "trained").read_text().split() == ["0-1", "0-2"]
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -155,3 +156,26 @@ def test_odd_buffers_and_frozen_weights_keep_every_bit_through_a_checkpoint(tmp_
         assert torch.equal(saved[name], before) != name.startswith("b.")
     uploaded = 8 * (21 + 2 + 3)  # the second layer and the buffers
     assert json.loads((tmp_path / "run.json").read_text())["payload"]["up"] == uploaded
+
+
+@pytest.mark.parametrize("layers", ["ba", "ac", "abc"])
+def test_a_model_with_moved_renamed_or_added_layers_cannot_resume(tmp_path, layers):
+    def model(names):
+        return nn.Sequential(OrderedDict((name, nn.Linear(6, 6)) for name in names)).double()
+
+    settings = {"clients": random_clients([5, 9]), "algorithm": "fedavg", "out": tmp_path, "resume": True}
+    fedopt.simulate(model=model("ab"), rounds=1, **settings)
+    with pytest.raises(fedopt.InputError, match=r"another model: tensor \d was"):
+        fedopt.simulate(model=model(layers), rounds=2, **settings)
+
+
+@pytest.mark.parametrize(("first", "then"), [({}, {"rate": 0.5}), ({"rate": 0.5}, {})])
+def test_an_argument_of_a_model_file_cannot_come_or_go_on_resuming(tmp_path, first, then):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def build(rate=0.0): return nn.Sequential(nn.Flatten(), nn.Dropout(rate), nn.Linear(64, 10))\n"
+    )
+    model, settings = {"name": f"{tmp_path}/net.py:build"}, {"out": tmp_path / "run", "resume": True}
+    fedopt.simulate(model=model | first, rounds=1, **settings)
+    with pytest.raises(fedopt.SettingsError, match=r"model\.rate: the run"):
+        fedopt.simulate(model=model | then, rounds=2, **settings)
