@@ -1,1 +1,1 @@
-"""Data: sources, partitions, and the examples that each client holds."""
+"""Data: a source (`sources/`) loads a corpus, and a partition deals it out to the clients of a federation."""

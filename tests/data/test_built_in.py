@@ -11,7 +11,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import fedopt
-from fedopt.data.mnist import FILES, MNIST, FashionMNIST
+from fedopt.data.sources.mnist import FILES, MNIST, FashionMNIST
 from tests.data.helpers import everything, load
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 28, 28), dtype=np.uint8)

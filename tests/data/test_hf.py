@@ -8,7 +8,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.data.hf import HuggingFace
+from fedopt.data.sources.hf import HuggingFace
 from fedopt.problem import prepare
 from tests.data.helpers import everything, load
 from tests.support import assert_same_state

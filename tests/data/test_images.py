@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import fedopt
-from fedopt.data.images import Images
+from fedopt.data.sources.images import Images
 from tests.data.helpers import everything, load, write_pictures
 
 RAMP = np.add.outer(np.arange(16) * 10, np.arange(24) * 4).astype(np.uint8)
@@ -105,7 +105,7 @@ def test_a_damaged_picture_is_named(sites, keep):
 
 
 def test_a_huge_picture_is_refused(sites, monkeypatch):
-    monkeypatch.setattr("fedopt.data.pixels.MOST_PIXELS", 300)
+    monkeypatch.setattr("fedopt.data.reading.pixels.MOST_PIXELS", 300)
     with pytest.raises(fedopt.InputError, match="limit of 300 pixels"):
         corpus(sites)
 

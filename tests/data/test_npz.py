@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import fedopt
-from fedopt.data.npz import Npz
+from fedopt.data.sources.npz import Npz
 from tests.data.helpers import everything, load
 
 RNG = np.random.default_rng(0)

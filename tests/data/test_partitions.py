@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 import fedopt
 from fedopt.config.resolve import validate
-from fedopt.data.digits import Digits
 from fedopt.data.federation import federate
 from fedopt.data.holdings import holdings
 from fedopt.data.holdout import split_local_test
 from fedopt.data.partition import Partition
+from fedopt.data.sources.digits import Digits
 from tests.data.helpers import everything, load, numbered_corpus
 from tests.support import fedopt_command
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedopt.data.table import delimited, reading, sheet
+from fedopt.data.sources.table import delimited, reading, sheet
 from fedopt.errors import InputError
 from tests.tables.support import clinic, feature, save, table, tensors
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedopt
-from fedopt.data.table.schema import Moments, pooled_scale
+from fedopt.data.sources.table.schema import Moments, pooled_scale
 from fedopt.errors import InputError
 from tests.tables.support import clinic, feature, save, sites, table, tensors
 

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedopt.data.arrays import as_tensors, common_length
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, PixelExamples, Sample, TensorExamples
-from fedopt.data.files import FileSource, Holding, checked
 from fedopt.data.inputs import Inputs, array_inputs
-from fedopt.data.outline import Outline
-from fedopt.data.picture_source import channels_first, holds_pictures, picture_inputs
-from fedopt.data.records import Records, outline_of, read_targets
+from fedopt.data.reading.arrays import as_tensors, common_length
+from fedopt.data.reading.outline import Outline
+from fedopt.data.reading.records import Records, outline_of, read_targets
+from fedopt.data.sources.file_source import FileSource, Holding, checked
+from fedopt.data.sources.picture_source import channels_first, holds_pictures, picture_inputs
 from fedopt.errors import FedoptError, InputError, describe, suggest
 
 LARGEST_BYTES = 1 << 34

@@ -8,10 +8,10 @@ import torch
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample
-from fedopt.data.table.column import Column
-from fedopt.data.table.schema import MOST_CELLS, Feature, Scale, Schema
-from fedopt.data.table.sheet import Sheet
-from fedopt.data.table.words import listed, name_key, value_key
+from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.schema import MOST_CELLS, Feature, Scale, Schema
+from fedopt.data.sources.table.sheet import Sheet
+from fedopt.data.sources.table.words import listed, name_key, value_key
 
 BLOCK_ROWS = 16384  # written a column at a time, so they should stay in the cache
 

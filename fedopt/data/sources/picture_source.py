@@ -13,12 +13,12 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.data.files import FileSource, existing
 from fedopt.data.inputs import Inputs, array_inputs
-from fedopt.data.outline import Outline, describe_targets
-from fedopt.data.picture_folders import list_pictures
-from fedopt.data.pixels import Augmented, Pictures, Scaled, cached
-from fedopt.data.records import Records
+from fedopt.data.reading.outline import Outline, describe_targets
+from fedopt.data.reading.picture_folders import list_pictures
+from fedopt.data.reading.pixels import Augmented, Pictures, Scaled, cached
+from fedopt.data.reading.records import Records
+from fedopt.data.sources.file_source import FileSource, existing
 from fedopt.errors import InputError
 
 LARGEST_DEFAULT_SIDE = 64

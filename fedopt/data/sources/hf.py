@@ -13,16 +13,16 @@ import numpy as np
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
-from fedopt.data.arrays import as_tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
-from fedopt.data.files import Holding, checked, existing
 from fedopt.data.inputs import Inputs, array_inputs
-from fedopt.data.outline import Outline
-from fedopt.data.picture_source import PictureSource, holds_pictures, picture_inputs
-from fedopt.data.pixels import Pictures, typical_shape
-from fedopt.data.records import Records, outline_of, read_targets
-from fedopt.data.tokens import TokenExamples, tokenizer_recipe
+from fedopt.data.reading.arrays import as_tensors
+from fedopt.data.reading.outline import Outline
+from fedopt.data.reading.pixels import Pictures, typical_shape
+from fedopt.data.reading.records import Records, outline_of, read_targets
+from fedopt.data.reading.tokens import TokenExamples, tokenizer_recipe
+from fedopt.data.sources.file_source import Holding, checked, existing
+from fedopt.data.sources.picture_source import PictureSource, holds_pictures, picture_inputs
 from fedopt.errors import InputError, SettingsError, describe, suggest
 
 READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json"}

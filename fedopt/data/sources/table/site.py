@@ -14,11 +14,11 @@ from fedopt import seeds
 from fedopt.data.description import Description
 from fedopt.data.examples import TensorExamples
 from fedopt.data.population import grouped
-from fedopt.data.table import disclosure
-from fedopt.data.table.column import Column
-from fedopt.data.table.encoding import encode, encode_weights
-from fedopt.data.table.reading import read_sheet
-from fedopt.data.table.schema import (
+from fedopt.data.sources.table import disclosure
+from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.encoding import encode, encode_weights
+from fedopt.data.sources.table.reading import read_sheet
+from fedopt.data.sources.table.schema import (
     MOST_CATEGORIES,
     MOST_GUESSED_CLASSES,
     ColumnSummary,
@@ -27,9 +27,9 @@ from fedopt.data.table.schema import (
     Scale,
     SiteSummary,
 )
-from fedopt.data.table.settings import TableSettings
-from fedopt.data.table.sheet import Request, Sheet
-from fedopt.data.table.words import in_order, is_number, listed, name_key, value_key
+from fedopt.data.sources.table.settings import TableSettings
+from fedopt.data.sources.table.sheet import Request, Sheet
+from fedopt.data.sources.table.words import in_order, is_number, listed, name_key, value_key
 
 _SPLITS = {"train": 0, "training": 0, "test": 1, "testing": 1}
 _TOTALS = {"total", "totals", "grand total", "sum", "total:", "sum:"}

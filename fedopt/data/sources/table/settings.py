@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedopt.data.sites import SiteSource
-from fedopt.data.table.schema import MOST_CATEGORIES, Scale
-from fedopt.data.table.words import Text, name_key, value_key
+from fedopt.data.sources.table.schema import MOST_CATEGORIES, Scale
+from fedopt.data.sources.table.words import Text, name_key, value_key
 
 Texts = Annotated[
     tuple[Text, ...],

@@ -13,8 +13,8 @@ import torch
 from fedopt.data.description import Description
 from fedopt.data.examples import PixelExamples
 from fedopt.data.inputs import Inputs
-from fedopt.data.picture_source import picture_inputs
 from fedopt.data.source import Corpus, Source
+from fedopt.data.sources.picture_source import picture_inputs
 from fedopt.errors import InputError, describe
 
 FILES = (

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from fedopt.data.arrays import as_tensors, common_length, unpack
-from fedopt.data.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.joined import concatenate, form, join
-from fedopt.data.outline import Task, describe_targets
 from fedopt.data.population import Numbered
-from fedopt.data.records import Records, outline_of, read_targets
+from fedopt.data.reading.arrays import as_tensors, common_length, unpack
+from fedopt.data.reading.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
+from fedopt.data.reading.outline import Task, describe_targets
+from fedopt.data.reading.records import Records, outline_of, read_targets
 from fedopt.data.source import Corpus, Source
 from fedopt.errors import InputError, SettingsError
 

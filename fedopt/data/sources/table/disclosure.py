@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from fedopt.data.table.column import Column
-from fedopt.data.table.numerals import DATE
-from fedopt.data.table.schema import MOST_CATEGORIES, Moments
-from fedopt.data.table.words import in_order, name_key
+from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.numerals import DATE
+from fedopt.data.sources.table.schema import MOST_CATEGORIES, Moments
+from fedopt.data.sources.table.words import in_order, name_key
 
 _KEYS = {"id", "uuid", "guid", "mrn", "ssn"}
 _PEOPLE = {"patient", "subject", "participant", "person", "customer", "user", "member", "employee"}

@@ -14,14 +14,14 @@ from pydantic import Field, ValidationError, field_validator
 from fedopt import seeds
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.data.given import Labelled
 from fedopt.data.holdout import split_local_test
 from fedopt.data.joined import join
-from fedopt.data.outline import Outline, describe_targets
 from fedopt.data.population import Population
-from fedopt.data.records import Records
+from fedopt.data.reading.outline import Outline, describe_targets
+from fedopt.data.reading.records import Records
 from fedopt.data.sites import Site, SiteSource, Summary
 from fedopt.data.source import Corpus
+from fedopt.data.sources.given import Labelled
 from fedopt.errors import InputError, SettingsError
 
 DEFAULT_TEST_FRACTION = 0.2

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fedopt.data.table.words import name_key, tidy
+from fedopt.data.sources.table.words import name_key, tidy
 
 SEARCHED_ROWS = 100
 

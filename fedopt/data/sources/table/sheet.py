@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedopt.data.table.column import Column
-from fedopt.data.table.header import Header, find_header
-from fedopt.data.table.numerals import decimal_marks, joined
-from fedopt.data.table.schema import MOST_CELLS, MOST_COLUMNS, MisfitError
-from fedopt.data.table.settings import TableSettings
-from fedopt.data.table.words import GAP_SPELLINGS, LONGEST_NAME, listed, name_key
+from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.header import Header, find_header
+from fedopt.data.sources.table.numerals import decimal_marks, joined
+from fedopt.data.sources.table.schema import MOST_CELLS, MOST_COLUMNS, MisfitError
+from fedopt.data.sources.table.settings import TableSettings
+from fedopt.data.sources.table.words import GAP_SPELLINGS, LONGEST_NAME, listed, name_key
 from fedopt.errors import suggest
 from fedopt.threads import Done, Job
 

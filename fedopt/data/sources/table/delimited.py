@@ -13,9 +13,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 
-from fedopt.data.table.header import SEARCHED_ROWS, widest_row
-from fedopt.data.table.sheet import Request, Sheet
-from fedopt.data.table.words import GAP_SPELLINGS
+from fedopt.data.sources.table.header import SEARCHED_ROWS, widest_row
+from fedopt.data.sources.table.sheet import Request, Sheet
+from fedopt.data.sources.table.words import GAP_SPELLINGS
 
 DELIMITERS = "\t;|,"  # the comma is last because it may also stand inside a number
 LONGEST_ROW = 4 << 20

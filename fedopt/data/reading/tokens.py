@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedopt.data.datasets import shifted
 from fedopt.data.examples import Examples, Sample
 from fedopt.data.population import offsets_of
+from fedopt.data.reading.datasets import shifted
 from fedopt.errors import InputError, describe
 from fedopt.losses.outputs import IGNORED
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedopt.data.description import Description
-from fedopt.data.table.schema import (
+from fedopt.data.sources.table.schema import (
     MOST_CATEGORIES,
     MOST_GUESSED_CLASSES,
     ColumnSummary,
@@ -20,8 +20,8 @@ from fedopt.data.table.schema import (
     first_problem,
     pooled_scale,
 )
-from fedopt.data.table.settings import TableSettings
-from fedopt.data.table.words import in_order, listed, name_key, tidy, value_key
+from fedopt.data.sources.table.settings import TableSettings
+from fedopt.data.sources.table.words import in_order, listed, name_key, tidy, value_key
 from fedopt.errors import InputError, SettingsError, suggest
 
 _YES_OR_NO = ({"yes", "no"}, {"true", "false"}, {"y", "n"})

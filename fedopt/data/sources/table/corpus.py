@@ -12,13 +12,13 @@ import torch
 from fedopt.data.examples import Sample, TensorExamples, map_tensors
 from fedopt.data.population import Population
 from fedopt.data.source import Corpus
-from fedopt.data.table.reading import SUFFIXES
-from fedopt.data.table.site import TableSite
-from fedopt.data.table.words import listed
+from fedopt.data.sources.table.reading import SUFFIXES
+from fedopt.data.sources.table.site import TableSite
+from fedopt.data.sources.table.words import listed
 from fedopt.errors import InputError, SettingsError
 
 if TYPE_CHECKING:
-    from fedopt.data.table.source import Table
+    from fedopt.data.sources.table.source import Table
 
 log = logging.getLogger(__name__)
 

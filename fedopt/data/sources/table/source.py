@@ -14,10 +14,10 @@ from fedopt.data.examples import Examples, Sample, TensorExamples
 from fedopt.data.inputs import Inputs
 from fedopt.data.sites import Site, Summary
 from fedopt.data.source import Corpus
-from fedopt.data.table import agreement
-from fedopt.data.table.schema import Schema
-from fedopt.data.table.settings import TableSettings
-from fedopt.data.table.words import name_key
+from fedopt.data.sources.table import agreement
+from fedopt.data.sources.table.schema import Schema
+from fedopt.data.sources.table.settings import TableSettings
+from fedopt.data.sources.table.words import name_key
 from fedopt.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Table(TableSettings, name="table"):
     default_model = "linear"  # a network overfits the few hundred rows that sites often have
 
     def load(self, seed: int) -> Corpus:
-        from fedopt.data.table.corpus import load_corpus
+        from fedopt.data.sources.table.corpus import load_corpus
 
         return load_corpus(self, seed)
 
@@ -45,8 +45,8 @@ class Table(TableSettings, name="table"):
         )
 
     def open_site(self, path: Path, name: str, seed: int) -> Site:
-        from fedopt.data.table.corpus import own_file
-        from fedopt.data.table.site import TableSite
+        from fedopt.data.sources.table.corpus import own_file
+        from fedopt.data.sources.table.site import TableSite
 
         return TableSite(self, own_file(path), name, seed)
 
@@ -66,8 +66,8 @@ class Table(TableSettings, name="table"):
         if self.test_path is None:
             return None
 
-        from fedopt.data.table.encoding import encode
-        from fedopt.data.table.site import TableSite
+        from fedopt.data.sources.table.encoding import encode
+        from fedopt.data.sources.table.site import TableSite
 
         sheet = TableSite(self, self.test_path, None, 0).sheet
         if not len(sheet):
@@ -75,9 +75,9 @@ class Table(TableSettings, name="table"):
         return TensorExamples(*encode(sheet, description, [np.arange(len(sheet))]))
 
     def read_inputs(self, given: Any, description: Description) -> Inputs:
-        from fedopt.data.table.encoding import encode_features
-        from fedopt.data.table.reading import frame_sheet, read_sheet
-        from fedopt.data.table.sheet import Request
+        from fedopt.data.sources.table.encoding import encode_features
+        from fedopt.data.sources.table.reading import frame_sheet, read_sheet
+        from fedopt.data.sources.table.sheet import Request
 
         schema = Schema.of(description)
         wanted = [feature.name for feature in schema.features]

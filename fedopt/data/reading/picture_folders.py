@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedopt.data.outline import folded
-from fedopt.data.pixels import SUFFIXES
+from fedopt.data.reading.outline import folded
+from fedopt.data.reading.pixels import SUFFIXES
 from fedopt.errors import InputError
 
 MOST_FILES = 10_000_000

@@ -1,5 +1,5 @@
 """Users' own tables. Every run imports this, so the modules that need pyarrow load on first use."""
 
-from fedopt.data.table.source import Table
+from fedopt.data.sources.table.source import Table
 
 __all__ = ["Table"]

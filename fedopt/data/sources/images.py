@@ -10,10 +10,9 @@ import numpy as np
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.data.files import Holding
 from fedopt.data.inputs import Inputs
-from fedopt.data.outline import Outline, folded
-from fedopt.data.picture_folders import (
+from fedopt.data.reading.outline import Outline, folded
+from fedopt.data.reading.picture_folders import (
     TEST_FOLDERS,
     Listing,
     by_folder,
@@ -21,9 +20,10 @@ from fedopt.data.picture_folders import (
     list_pictures,
     train_and_test,
 )
-from fedopt.data.picture_source import PictureSource, picture_inputs
-from fedopt.data.pixels import Pictures, typical_shape
-from fedopt.data.records import Records
+from fedopt.data.reading.pixels import Pictures, typical_shape
+from fedopt.data.reading.records import Records
+from fedopt.data.sources.file_source import Holding
+from fedopt.data.sources.picture_source import PictureSource, picture_inputs
 from fedopt.errors import InputError
 
 

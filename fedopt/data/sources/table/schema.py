@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from fedopt.data.description import Description
-from fedopt.data.table.words import Text
+from fedopt.data.sources.table.words import Text
 from fedopt.errors import InputError
 from fedopt.parts import Settings
 

@@ -10,8 +10,8 @@ import torch
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
 from fedopt.data.inputs import Inputs
-from fedopt.data.picture_source import picture_inputs
 from fedopt.data.source import Corpus, Source
+from fedopt.data.sources.picture_source import picture_inputs
 
 
 class Digits(Source, name="digits"):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, tensors_in
-from fedopt.data.outline import MOST_CLASSES, Outline, Task
+from fedopt.data.reading.outline import MOST_CLASSES, Outline, Task
 from fedopt.errors import InputError
 from fedopt.losses.outputs import IGNORED
 

@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedopt.data.table import numerals
-from fedopt.data.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind, MisfitError
-from fedopt.data.table.words import GAP_SPELLINGS, MISSING, is_number, name_key, spelling, value_key
+from fedopt.data.sources.table import numerals
+from fedopt.data.sources.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind, MisfitError
+from fedopt.data.sources.table.words import GAP_SPELLINGS, MISSING, is_number, name_key, spelling, value_key
 
 if TYPE_CHECKING:
-    from fedopt.data.table.sheet import Sheet
+    from fedopt.data.sources.table.sheet import Sheet
 
 SAMPLED = 1_000  # cells that decide a column's kind
 
