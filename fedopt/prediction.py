@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedopt.config.files import anchor, read_file
-from fedopt.config.resolve import validate
+from fedopt.config.validation import validate
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, tensors_in
 from fedopt.data.source import Source

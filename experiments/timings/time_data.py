@@ -11,7 +11,7 @@ from PIL import Image
 from stopwatch import case, command, timed
 
 import fedopt
-from fedopt.config.resolve import validate
+from fedopt.config.validation import validate
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
 from fedopt.data.federation import federate
