@@ -34,11 +34,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         app(prog_name="fedopt")
-    except FedoptError as error:
+    except (FedoptError, OSError) as error:
         print(f"fedopt: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
-    except OSError as error:
-        print(f"fedopt: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(error.exit_status if isinstance(error, FedoptError) else 1)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

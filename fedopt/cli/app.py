@@ -1,5 +1,6 @@
 """The command group, and the arguments that several commands share."""
 
+import gc
 import itertools
 import time
 from pathlib import Path
@@ -24,6 +25,16 @@ Words = Annotated[
 ]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs/.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Carry on with the run in --out, or start it.")]
+
+
+def import_torch() -> None:
+    """Hide torch's objects from the collector, whose passes at exit would take a fifth of a short run.
+
+    Call it before any of the user's code, whose objects must still be finalised.
+    """
+    import torch  # noqa: F401
+
+    gc.freeze()
 
 
 def run_folder(out: Path | None, resume: bool) -> Path:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fedopt.cli.app import app
+from fedopt.cli.app import app, import_torch
 from fedopt.errors import SettingsError, suggest
 
 
@@ -16,6 +16,7 @@ def list_parts(
     ] = None,
 ) -> None:
     """Show every named part, with its settings and defaults."""
+    import_torch()
     import fedopt.config.schema  # noqa: F401 (it opens every kind)
     from fedopt.parts import KINDS
     from fedopt.usercode import load_file

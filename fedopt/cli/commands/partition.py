@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedopt.cli.app import Words, app
+from fedopt.cli.app import Words, app, import_torch
 from fedopt.errors import InputError
 
 MOST_ROWS, MOST_COLUMNS = 20, 12
@@ -24,6 +24,7 @@ def partition(
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out: {out} should end in .png, .svg or .pdf")
 
+    import_torch()
     from fedopt.config.resolve import resolve
     from fedopt.data.federation import federate
     from fedopt.data.holdings import holdings
@@ -52,9 +53,7 @@ def _table(held: dict[str, Any]) -> str:
     """A column for each class or, where there are many, each client's largest."""
     classes, wide = held["classes"], len(held["classes"]) > MOST_COLUMNS
     rows = [["client", "examples", *(["classes", "largest"] if wide else classes)]]
-    for name, size, counts in list(zip(held["names"], held["sizes"], held["counts"], strict=True))[
-        :MOST_ROWS
-    ]:
+    for name, size, counts in zip(held["names"][:MOST_ROWS], held["sizes"], held["counts"], strict=False):
         cells = [f"{count:,}" if count else "." for count in counts]
         if wide:
             top = sorted(zip(counts, classes, strict=True), reverse=True)[:3]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fedopt.cli.app import app
+from fedopt.cli.app import app, import_torch
 
 
 @app.command()
@@ -19,6 +19,7 @@ def predict(
     device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
 ) -> None:
     """Apply a run's model to new input. Writes CSV to standard output."""
+    import_torch()
     from fedopt import prediction
     from fedopt.spreadsheet import to_csv
 

@@ -1,4 +1,4 @@
-from fedopt.cli.app import Out, Resume, Words, app, run_folder, run_settings
+from fedopt.cli.app import Out, Resume, Words, app, import_torch, run_folder, run_settings
 
 
 @app.command()
@@ -7,6 +7,7 @@ def simulate(words: Words = None, out: Out = None, resume: Resume = False) -> No
     folder = run_folder(out, resume)
     settings = run_settings(words, folder, resume)
 
+    import_torch()
     from fedopt.config.resolve import resolve
     from fedopt.simulation import run
 
