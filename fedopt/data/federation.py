@@ -50,6 +50,7 @@ def federate(
     corpus = corpus or source.load(seed)
     if not len(corpus.train):
         raise InputError("no client has any training examples")
+    description = _counted(corpus)
     partition = partition or (IID() if corpus.owners is None else Natural())
     if (own := corpus.local_test) is not None and not isinstance(partition, Natural):
         # The data's clients are dissolved, so what they held out becomes the server's.
@@ -64,15 +65,20 @@ def federate(
         train, local_test = split_local_test(train, partition.local_test, corpus.labels, seed)
         if not len(local_test.order):
             raise SettingsError("partition.local_test: the clients are too small to spare an example")
-    return Federation(
-        corpus.description, partition, train, local_test, corpus.test, validation, corpus.labels
-    )
+    return Federation(description, partition, train, local_test, corpus.test, validation, corpus.labels)
 
 
 def limit_test(test: Examples | None, source: Source, seed: int) -> Examples | None:
     if test is None or (source.test_examples or len(test)) >= len(test):
         return test
     return test.select(_draw(len(test), source.test_examples, seed, "test subset"))
+
+
+def _counted(corpus: Corpus) -> Description:
+    if corpus.labels is None:
+        return corpus.description
+    counts = np.bincount(corpus.labels, minlength=len(corpus.description.classes))
+    return corpus.description.model_copy(update={"class_counts": tuple(counts.tolist())})
 
 
 def _subset(corpus: Corpus, source: Source, seed: int) -> Corpus:

@@ -48,7 +48,7 @@ def test_a_site_reads_what_a_simulation_gives_it(sites, memory_mb):
     description = source.agree(
         {name: json.loads(json.dumps(site.summary())) for name, site in opened.items()}
     )
-    assert description == dealt.description
+    assert description.dump() == dealt.description.dump()
     for own, pooled in zip(
         opened["south"].examples(description), (dealt.train, dealt.local_test), strict=True
     ):
