@@ -23,7 +23,9 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def _defused(values: pd.Series[Any]) -> pd.Series[Any]:
-    texts = values.astype("string").fillna("")
+    codes, distinct = values.astype("string").fillna("").factorize()
+    texts = distinct.to_series()
     risky = texts.str.match(f"(?:{_FORMULA})") & ~texts.str.fullmatch(_NUMBER)
     # A bare carriage return would be written unquoted, and start a row of its own.
-    return texts.mask(risky, "'" + texts).str.replace(r"\r\n?", "\n", regex=True)
+    safe = texts.mask(risky, "'" + texts).str.replace(r"\r\n?", "\n", regex=True)
+    return safe.take(codes).set_axis(values.index)

@@ -22,6 +22,10 @@ class Sample(NamedTuple):
     def map(self, change: Callable[[Tensor], Any]) -> Sample:
         return Sample(*(map_tensors(change, part) for part in self))
 
+    def to(self, device: torch.device | None, dtype: torch.dtype) -> Sample:
+        """On `device`, with floats as `dtype`."""
+        return self.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+
 
 @dataclass(slots=True)
 class Batch:
@@ -76,7 +80,7 @@ class TensorExamples(Examples):
         return self.whole.map(lambda tensor: tensor.index_select(0, index.to(tensor.device)))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        return TensorExamples(_deliver(self.whole, device, dtype))
+        return TensorExamples(self.whole.to(device, dtype))
 
     def select(self, rows: np.ndarray) -> Examples:
         return TensorExamples(self.take(torch.from_numpy(rows)))
@@ -103,7 +107,7 @@ class PixelExamples(Examples):
         return Sample(images, self._targets.index_select(0, index))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        targets = _deliver(Sample(None, self._targets), device, dtype).targets
+        targets = Sample(None, self._targets).to(device, dtype).targets
         return PixelExamples(self._pixels.to(device), targets, dtype)
 
     def select(self, rows: np.ndarray) -> Examples:
@@ -147,15 +151,13 @@ class _Delivered(Examples):
         return len(self._source)
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        return _deliver(self._source.take(index.cpu(), seed), self._device, self._dtype)
-
-
-def _deliver(sample: Sample, device: torch.device, dtype: torch.dtype) -> Sample:
-    return sample.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+        return self._source.take(index.cpu(), seed).to(self._device, self._dtype)
 
 
 def map_tensors(change: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply `change` to each tensor in nested tuples, lists and mappings, and to its twins in `others`."""
+    if tree is None:  # common, and slow to fall through the checks below
+        return None
     if isinstance(tree, Tensor):
         return change(tree, *others)
     if isinstance(tree, Mapping):

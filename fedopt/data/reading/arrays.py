@@ -45,8 +45,8 @@ def as_tensors(tree: Any, party: str) -> Any:
 
 
 def common_length(tree: Any, party: str, *others: int) -> int:
-    lengths = [*(len(tensor) for tensor in tensors_in(tree)), *others]
-    if len(set(lengths)) != 1:
+    lengths = list(dict.fromkeys([*(tensor.shape[0] for tensor in tensors_in(tree)), *others]))
+    if len(lengths) != 1:
         raise InputError(f"{party}: inputs and targets must have one row an example, but have {lengths} rows")
     return lengths[0]
 

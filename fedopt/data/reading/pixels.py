@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -100,7 +99,7 @@ def _opened(source: Any) -> Iterator[Image]:
             yield source
             return
         # Given a path, Pillow maps the file, which garbles a TIFF that is stored on its side.
-        file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
+        file = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115, PTH123
         with file, Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it is over the limit of {MOST_PIXELS:,} pixels")
@@ -125,9 +124,7 @@ class Scaled(Examples):
         return len(self.source)
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        sample = self.source.take(index.cpu()).map(
-            lambda tensor: tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
-        )
+        sample = self.source.take(index.cpu()).to(self.device, self.dtype)
         return sample._replace(
             inputs=sample.inputs.to(self.dtype).mul_(torch.tensor(1 / 255, dtype=self.dtype))
         )

@@ -69,11 +69,14 @@ class Column:
             numerals.joined(self._cells[start : start + SAMPLED // 10] for start in starts)
         )
         if len(values) < SAMPLED // 10 < len(self._cells) // 10:
-            values = self._present(self._cells)[:SAMPLED]
+            values = numerals.joined([self._present(self._cells)[:SAMPLED]])
         if not len(values):
             return "empty"
-        shares = [pc.mean(numerals.look_numeric(cells)).as_py() for cells in (values, values.unique())]
-        return "number" if max(shares) >= 0.5 else "text"
+        distinct = values.dictionary_encode()
+        numeric = np.asarray(numerals.look_numeric(distinct.dictionary))
+        return (
+            "number" if max(numeric.mean(), numeric[np.asarray(distinct.indices)].mean()) >= 0.5 else "text"
+        )
 
     @cached_property
     def numbers(self) -> np.ndarray:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from fedopt.data.examples import Sample, TensorExamples, map_tensors
+from fedopt.data.joined import join
 from fedopt.data.population import Population
 from fedopt.data.source import Corpus
 from fedopt.data.sources.table.reading import SUFFIXES
@@ -39,8 +38,8 @@ def load_corpus(table: Table, seed: int) -> Corpus:
         raise InputError(f"{table.path} has no rows to train on")
     description = table.declared() or table.agree({name: site.summary() for name, site in sites.items()})
     trains, tests = zip(*(site.examples(description) for site in sites.values()), strict=True)
-    train, own_test = _joined(trains), _joined(tests) if any(tests) else None
-    labels = train.whole.targets.numpy() if description.classes else None
+    train, own_test = join(trains), join([test for test in tests if test]) if any(tests) else None
+    labels = np.concatenate([part.whole.targets.numpy() for part in trains]) if description.classes else None
     test = table.server_test(description)
 
     if not folder and table.site_column is None:
@@ -79,10 +78,3 @@ def _site_files(folder: Path, test_path: Path | None) -> dict[str, Path]:
         if files.setdefault(path.stem, path) != path:
             raise InputError(f"{files[path.stem]} and {path.name} would both be site {path.stem!r}. Keep one")
     return dict(sorted(files.items()))
-
-
-def _joined(parts: tuple[TensorExamples | None, ...]) -> TensorExamples:
-    wholes = [part.whole for part in parts if part is not None]
-    if len(wholes) == 1:
-        return TensorExamples(wholes[0])
-    return TensorExamples(Sample(*map_tensors(lambda *tensors: torch.cat(tensors), *wholes)))
