@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -28,6 +28,8 @@ class Auto(Algorithm, name="auto"):
 
     shared_rate: bool = True  # turned off under privacy, and by any other client optimizer
 
+    sums: ClassVar[bool] = True
+
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         preset: dict[str, Any] = {
             "client": {} if _chooses_optimizer(given, "client") else {"optimizer": AdaGradNorm.name},
@@ -44,10 +46,6 @@ class Auto(Algorithm, name="auto"):
         possible = isinstance(config.client.optimizer, AdaGradNorm) and config.privacy is None
         return self.model_copy(update={"shared_rate": self.shared_rate and possible})
 
-    @property
-    def summable(self) -> bool:
-        return True
-
     def fields(self, layout: Layout) -> dict[str, Field]:
         return super().fields(layout) | ({"scale": Field((2,), layout.dtype)} if self.shared_rate else {})
 
@@ -59,10 +57,12 @@ class Auto(Algorithm, name="auto"):
     def client_update(self, work: LocalWork) -> Tensors:
         if not self.shared_rate:
             return super().client_update(work)
-        state, typical = work.fresh_state(), work.task.broadcast["typical"]
+        optimizer, typical = work.problem.config.client.optimizer, work.task.broadcast["typical"]
+        assert isinstance(optimizer, AdaGradNorm)
+        state = work.fresh_state()
         squares = state["squares"][:, 0]
         if typical.all():
-            state["typical"] = typical.to(squares).expand(len(squares), 2)
+            optimizer.plan(state, typical.to(squares), int(work.steps.max()), work.problem.layout)
         work.run_steps(state=state)
         square = squares / torch.from_numpy(work.steps).to(squares)
         scale = torch.stack([square, work.stats["loss"].abs()], 1)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class Algorithm(Part, kind="algorithm", default="auto"):
     # How many vectors of the model's size it holds for each client in training. Stacks shrink to suit.
     vectors: ClassVar[int] = 0
+    # Whether its own `client_update` heeds `work.task.summed`, as `work.delta()` and `as_asked` do.
+    sums: ClassVar[bool] = False
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that the method implies. The user's own, which are `given`, are laid over them."""
@@ -37,8 +39,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
 
     @property
     def summable(self) -> bool:
-        """Whether `client_update` heeds `work.task.summed`, as `work.delta()` and `as_asked` do."""
-        return type(self).client_update is Algorithm.client_update
+        return self.sums or type(self).client_update is Algorithm.client_update
 
     def fields(self, layout: Layout) -> dict[str, Field]:
         """What each client uploads."""
@@ -72,7 +73,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
             )
 
     def refuse_section(self, config: Config, key: str, reason: str) -> None:
-        if getattr(config, key, None) is not None:
+        if getattr(config, key) is not None:
             raise SettingsError(f"{key}: it does not combine with {self.name}, because {reason}.")
 
 

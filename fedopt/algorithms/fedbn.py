@@ -31,14 +31,11 @@ class FedBN(Algorithm, name="fedbn"):
     shifts, with BatchNorm's statistics fitted to the inputs that the server holds.
     """
 
+    sums: ClassVar[bool] = True
     vectors: ClassVar[int] = 3
 
     def check(self, config: Config) -> None:
         self.refuse_section(config, "privacy", "the guarantee assumes that clients remember nothing")
-
-    @property
-    def summable(self) -> bool:
-        return True
 
     def fields(self, layout: Layout) -> dict[str, Field]:
         shared = zip(UPLOADS, _columns(layout, own=False), layout.dtypes, strict=True)
@@ -61,9 +58,10 @@ class FedBN(Algorithm, name="fedbn"):
         own = zip(Weights._fields, copies.weights, _columns(layout, own=True), strict=True)
         work.memory.update((f"own_{name}", _take(rows, columns)) for name, rows, columns in own)
         work.memory["has_trained"] = torch.ones(len(work.clients), 1, dtype=torch.bool)
-        changes = (copies.delta(), *copies.buffer_changes())
-        shared = zip(UPLOADS, changes, _columns(layout, own=False), strict=True)
-        return as_asked(work, {name: _take(rows, columns) for name, rows, columns in shared})
+        buffers, counters = copies.buffer_changes()
+        changes = {"delta": work.delta(), **as_asked(work, {"buffers": buffers, "counters": counters})}
+        shared = zip(UPLOADS, _columns(layout, own=False), strict=True)
+        return {name: _take(changes[name], columns) for name, columns in shared}
 
     def widen(self, change: Tensors, layout: Layout) -> Tensors:
         whole = {}

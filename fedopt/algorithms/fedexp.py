@@ -26,6 +26,7 @@ class FedExP(Algorithm, name="fedexp"):
 
     eps: PositiveFloat = 1e-3
 
+    sums: ClassVar[bool] = True
     vectors: ClassVar[int] = 2
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,10 +39,6 @@ class FedExP(Algorithm, name="fedexp"):
         self.require_part("server.aggregator", server.aggregator, means, "its rule holds for means only")
         self.refuse_section(config, "privacy", "the guarantee would not cover the updates' norms")
         self.refuse_section(config, "compression", "what is dropped would pass for disagreement")
-
-    @property
-    def summable(self) -> bool:
-        return True
 
     def fields(self, layout: Layout) -> dict[str, Field]:
         return {**super().fields(layout), "square": Field((1,), layout.dtype)}

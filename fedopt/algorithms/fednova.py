@@ -21,16 +21,13 @@ if TYPE_CHECKING:
 class FedNova(Algorithm, name="fednova"):
     """Each update is divided by its effective steps a, and their mean times the mean a (Wang et al. 2020)."""
 
+    sums: ClassVar[bool] = True
     vectors: ClassVar[int] = 2
 
     def check(self, config: Config) -> None:
         optimizer = config.client.optimizer
         self.require_part("client.optimizer", optimizer, ["sgd"], "only SGD's effective steps are known")
         self.refuse_section(config, "privacy", "the guarantee would not cover the clients' step counts")
-
-    @property
-    def summable(self) -> bool:
-        return True
 
     def fields(self, layout: Layout) -> dict[str, Field]:
         return {**super().fields(layout), "steps": Field((1,), layout.dtype)}
@@ -39,9 +36,10 @@ class FedNova(Algorithm, name="fednova"):
         optimizer = work.problem.config.client.optimizer
         assert isinstance(optimizer, SGD)
         work.run_steps()
-        delta = work.copies.delta()
-        steps = torch.from_numpy(effective_steps(work.steps, optimizer)).to(delta).unsqueeze(1)
-        return as_asked(work, {"delta": delta.div_(steps), "steps": steps})
+        steps = torch.from_numpy(effective_steps(work.steps, optimizer))
+        column = steps.to(work.task.weights.parameters).unsqueeze(1)
+        delta = work.copies.delta(work.examples / steps) if work.task.summed else work.delta().div_(column)
+        return {"delta": delta, **as_asked(work, {"steps": column})}
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
         return {**aggregate.tensors, "delta": aggregate.tensors["delta"] * aggregate.tensors["steps"]}

@@ -19,11 +19,8 @@ class FedProx(Algorithm, name="fedprox"):
 
     mu: NonNegativeFloat = 0.01
 
+    sums: ClassVar[bool] = True
     vectors: ClassVar[int] = 2
-
-    @property
-    def summable(self) -> bool:
-        return True
 
     def client_update(self, work: LocalWork) -> Tensors:
         anchor = self.mu * work.task.weights.parameters

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedopt.algorithms.base import Algorithm
 from fedopt.errors import SettingsError
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class FedSGD(Algorithm, name="fedsgd"):
     """Clients send their full gradient, summed over batches; the step size is `server.optimizer.lr`."""
 
+    sums: ClassVar[bool] = True
+
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"client": {"batch_size": 1024}, "server": {"optimizer": {"name": "sgd", "lr": 0.1}}}
 
@@ -24,10 +26,6 @@ class FedSGD(Algorithm, name="fedsgd"):
         for key in ("epochs", "steps"):
             if (getattr(config.client, key) or 1) > 1:
                 raise SettingsError(f"client.{key}: fedsgd's clients send one gradient and take no steps")
-
-    @property
-    def summable(self) -> bool:
-        return True
 
     def client_update(self, work: LocalWork) -> Tensors:
         return {"delta": work.full_gradient()}

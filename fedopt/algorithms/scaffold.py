@@ -25,6 +25,7 @@ class Scaffold(Algorithm, name="scaffold"):
     the sum of those changes, divided by the number of all clients, to c.
     """
 
+    sums: ClassVar[bool] = True
     vectors: ClassVar[int] = 5
 
     def check(self, config: Config) -> None:
@@ -43,10 +44,6 @@ class Scaffold(Algorithm, name="scaffold"):
         if optimizer.lr == 0:
             raise SettingsError("client.optimizer.lr: scaffold divides by it, so it must be above 0")
 
-    @property
-    def summable(self) -> bool:
-        return True
-
     def fields(self, layout: Layout) -> dict[str, Field]:
         control, unit = Field((layout.size,), layout.dtype), Field((1,), layout.dtype)
         return {**super().fields(layout), "control": control, "unit": unit}
@@ -64,8 +61,10 @@ class Scaffold(Algorithm, name="scaffold"):
         work.run_steps(drift=correction)
         delta = work.copies.delta()
         rates = work.rates().cumsum(0)[work.steps - 1].to(delta).unsqueeze(1)  # K lr, whatever the schedule
+        change = torch.addcdiv(-shared, delta, rates, out=correction)
         # A client whose schedule has reached zero has learnt nothing about its gradient.
-        change = torch.div(delta, rates, out=correction).sub_(shared).masked_fill_(rates == 0, 0)
+        if not rates.all():
+            change.masked_fill_(rates == 0, 0)
         work.memory["control"] += change
         # Every client counts the same in c, so the weight that the aggregator will give is divided out.
         by_size = work.problem.config.server.aggregator.name == "mean"

@@ -33,7 +33,6 @@ class AdaGradNorm(Optimizer, name="adagrad-norm"):
     needs_loss: ClassVar[bool] = True
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
-        """A caller may add `typical`, a norm(g) and |loss| for each row, to stand in for every step's own."""
         return {"squares": x.new_zeros(len(x), 1), "growth": GROWTH * norms(x).clamp_(min=1)}
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
@@ -43,16 +42,22 @@ class AdaGradNorm(Optimizer, name="adagrad-norm"):
     def along_gradient(self) -> bool:
         return True
 
+    def plan(self, state: Tensors, typical: Tensor, steps: int, layout: Layout) -> None:
+        """Size the coming steps by a `typical` norm(g) and |loss|, in place of each step's own."""
+        slope, loss = typical
+        so_far = torch.arange(1, steps + 1, dtype=typical.dtype, device=typical.device).sqrt_().mul_(slope)
+        rates = self._rate(so_far.expand(len(state["growth"]), -1), slope, loss, state["growth"], layout)
+        state["steepest"] = (LARGEST_SLOPE * slope).expand(len(rates), 1)
+        state["longest"] = rates.mul_(state["steepest"])  # each step's length for a gradient that is clipped
+
     def rate(self, norm: Tensor, state: Tensors, step: Step) -> Tensor:
         own = divisible(norm, step.layout.size)
         squares = state["squares"].addcmul_(own, own)
-        if "typical" in state:
-            slope, loss = state["typical"].split(1, dim=1)
-            rate = self._rate(slope * math.sqrt(step.number), slope, loss, state["growth"], step.layout)
-            rate *= (LARGEST_SLOPE * slope / own).clamp_(max=1)
+        if "longest" in state:
+            rate = state["longest"].narrow(1, step.number - 1, 1) / torch.maximum(own, state["steepest"])
         else:
             rate = self._rate(squares.sqrt(), own, step.loss.abs().unsqueeze(1), state["growth"], step.layout)
-        return rate.mul_(step.lr / self.lr)
+        return rate if step.lr == self.lr else rate.mul_(step.lr / self.lr)
 
     def _rate(self, so_far: Tensor, slope: Tensor, loss: Tensor, growth: Tensor, layout: Layout) -> Tensor:
         units = sum(slot.shape[0] for slot in layout.parameters if len(slot.shape) > 1)

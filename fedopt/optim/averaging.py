@@ -32,19 +32,14 @@ class Averaging(Settings):
         if round <= self.start or not kept:
             return latest, [latest]
         if self.last is None:
-            average = self.update(kept[0], latest, round)
+            share = (self.power + 1) / (round - self.start + 1 + self.power)
+            average = _blend(kept[0], latest, share if self.decay is None else max(share, 1 - self.decay))
             return average, [average]
         kept = [*kept, latest][-self.last :]
         average = kept[0]
         for count, model in enumerate(kept[1:], 2):
             average = _blend(average, model, 1 / count)
         return average, kept
-
-    def update(self, average: Weights, latest: Weights, round: int) -> Weights:
-        if round <= self.start:
-            return latest
-        share = (self.power + 1) / (round - self.start + 1 + self.power)
-        return _blend(average, latest, share if self.decay is None else max(share, 1 - self.decay))
 
 
 def _blend(average: Weights, latest: Weights, share: float) -> Weights:

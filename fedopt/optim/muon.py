@@ -10,6 +10,7 @@ from torch import Tensor
 from fedopt.layout import Layout
 from fedopt.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Step, matrices, norms
+from fedopt.stacking.products import product
 
 # An odd quintic that lifts small singular values quickly, and leaves the others between 0.7 and 1.2.
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315
@@ -71,17 +72,17 @@ def orthogonalise(x: Tensor, iterations: int) -> Tensor:
     tall = x.shape[1] > x.shape[2]
     at_once = ITERATIONS_PER_GRAM if 2 * long > 3 * short else 1
     for done in range(0, iterations, at_once):
-        gram = x.mT @ x if tall else x @ x.mT
-        product = factor = _polynomial(gram)
+        gram = product(x.mT, x) if tall else product(x, x.mT)
+        factors = factor = _polynomial(gram)
         for _ in range(min(at_once, iterations - done) - 1):
-            gram = factor @ gram @ factor
+            gram = product(product(factor, gram), factor)
             factor = _polynomial(gram)
-            product = factor @ product
-        x = x @ product.mT if tall else product @ x
+            factors = product(factor, factors)
+        x = product(x, factors.mT) if tall else product(factors, x)
     return x
 
 
 def _polynomial(gram: Tensor) -> Tensor:
-    factor = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
+    factor = product(gram, gram).mul_(QUINTIC).add_(gram, alpha=CUBIC)
     factor.diagonal(dim1=1, dim2=2).add_(LINEAR)
     return factor

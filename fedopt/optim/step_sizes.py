@@ -11,7 +11,7 @@ from torch import Tensor
 from fedopt.errors import SettingsError
 from fedopt.layout import Layout
 from fedopt.messages import Tensors
-from fedopt.optim.base import Decay, Optimizer, Side, Step, dots
+from fedopt.optim.base import Decay, Optimizer, Side, Step, dots, norms
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config
@@ -134,8 +134,17 @@ class Polyak(_SelfTuning, name="polyak"):
             )
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        gap, slope = step.loss.unsqueeze(1) - self.best, self.c * dots(gradient, gradient) + self.eps
-        x.addcmul_(gradient, torch.clamp(gap / slope, 0, step.lr, out=state["rate"]), value=-1)
+        x.addcmul_(gradient, self.rate(norms(gradient), state, step), value=-1)
+
+    @property
+    def along_gradient(self) -> bool:
+        return True
+
+    def rate(self, norm: Tensor, state: Tensors, step: Step) -> Tensor:
+        gap, slope = step.loss.unsqueeze(1) - self.best, self.c * norm.square() + self.eps
+        rate = (gap / slope).clamp_(0, step.lr)
+        state["rate"].copy_(rate)
+        return rate
 
 
 class L4(_Directed, name="l4"):
