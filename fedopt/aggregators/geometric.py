@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from fedopt.aggregators.base import Aggregate, Aggregator
 from fedopt.aggregators.rows import Cohort, Rows
 from fedopt.errors import SettingsError
-from fedopt.stacking.dense import product
+from fedopt.stacking.products import product
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
 
 CLOSEST = 1e-7  # of the median length: inner products in float64 resolve no smaller distance
+FAR_APART = 0.05  # of the lengths: those in float32 give larger distances in full,
+SHORTEST = 1e-10  # unless the squares in them underflow
 LONGEST = 1e150  # longer rows overflow in the formulas, and get no weight
 
 
@@ -99,24 +102,27 @@ class GeometricMedian(_Weighing, name="geometric-median"):
 
     def weigh(self, rows: Rows, name: str) -> Tensor:
         # Every iterate is a weighted mean of the rows, so their inner products are all that is needed.
-        # float64 holds those of huge updates, and resolves the small distances that get the most weight.
-        gram = rows.total(lambda block: _inner_products(block.double())).numpy()
-        usable = gram.diagonal() < LONGEST**2
-        weights = np.zeros(rows.count)
-        if usable.any():
-            weights[usable] = self._weiszfeld(gram[np.ix_(usable, usable)])
+        gram = rows.total(_inner_products).numpy()
+        weights = self._weights(gram)
+        if rows.dtype != torch.float64 and not _resolved(gram, weights):
+            # Four times slower, it holds huge updates, and the small distances that get the most weight.
+            weights = self._weights(rows.total(lambda block: _inner_products(block.double())).numpy())
         return torch.from_numpy(weights)
 
+    def _weights(self, gram: np.ndarray) -> np.ndarray:
+        usable, weights = gram.diagonal() < LONGEST**2, np.zeros(len(gram))
+        if usable.any():
+            weights[usable] = self._weiszfeld(gram[np.ix_(usable, usable)])
+        return weights
+
     def _weiszfeld(self, gram: np.ndarray) -> np.ndarray:
-        squares = gram.diagonal()
-        lengths = np.sqrt(squares)
+        lengths = np.sqrt(gram.diagonal())
         typical = np.sort(lengths)[(len(lengths) - 1) // 2]
         if not typical:
             return np.asarray((lengths == 0) / (lengths == 0).sum())
         weights = _inverse_shares(np.maximum(lengths, typical))
         for _ in range(self.iterations):
-            products = gram @ weights
-            distances = np.maximum(squares - 2 * products + weights @ products, (CLOSEST * typical) ** 2)
+            distances = np.maximum(_squared_distances(gram, weights), (CLOSEST * typical) ** 2)
             before, weights = weights, _inverse_shares(np.sqrt(distances))
             if (abs(weights - before) <= self.tolerance * weights).all():
                 break
@@ -132,13 +138,28 @@ class NormClip(_Weighing, name="norm-clip"):
     norm: PositiveFloat | None = None
 
     def weigh(self, rows: Rows, name: str) -> Tensor:
-        lengths = rows.total(lambda block: block.double().square().sum(1)).sqrt()
+        lengths = rows.total(lambda block: vector_norm(block, dim=1, dtype=torch.float64).square_()).sqrt()
         bound = self.norm if self.norm and name == "delta" else min(float(lengths.median()), LONGEST)
         return torch.where(lengths > bound, bound / lengths, 1) / rows.count
 
 
 def _inner_products(block: Tensor) -> Tensor:
     return product(block, block.T)
+
+
+def _squared_distances(gram: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """From each row to the rows' weighted mean."""
+    products = gram @ weights
+    return np.asarray(gram.diagonal() - 2 * products + weights @ products)
+
+
+def _resolved(gram: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether inner products in float32 are exact enough for these weights."""
+    if not np.isfinite(gram).all():
+        return False
+    lengths = np.sqrt(gram.diagonal())
+    least = np.maximum(FAR_APART * (lengths + weights @ lengths), SHORTEST)
+    return bool((_squared_distances(gram, weights) > least**2).all())
 
 
 def _inverse_shares(distances: np.ndarray) -> np.ndarray:

@@ -49,4 +49,4 @@ class IDA(Aggregator, name="ida"):
 
 
 def _distances_from_mean(block: torch.Tensor) -> torch.Tensor:
-    return (block - block.mean(0)).abs_().sum(1)
+    return block.sub_(block.mean(0)).abs_().sum(1)

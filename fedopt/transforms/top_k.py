@@ -15,7 +15,8 @@ from fedopt.transforms.base import Compression
 if TYPE_CHECKING:
     from fedopt.local.work import LocalWork
 
-PAGE = 256  # a position travels as one byte within its page, beside a count for each page
+PAGE_BITS = 8  # a position travels as one byte within its page, beside a count for each page
+PAGE = 1 << PAGE_BITS
 
 
 class TopK(Compression, name="top-k"):
@@ -47,10 +48,10 @@ class TopK(Compression, name="top-k"):
         if self.error_feedback:
             work.memory["residual"] = rows.scatter_add_(1, positions, -values.to(rows.dtype))
         counts = positions.new_zeros(len(rows), -(-size // PAGE))
-        counts.scatter_add_(1, positions // PAGE, torch.ones_like(positions))
+        counts.scatter_add_(1, positions >> PAGE_BITS, torch.ones_like(positions))
         return {
             "delta_values": values,
-            "delta_offsets": (positions % PAGE).to(torch.uint8),
+            "delta_offsets": (positions & (PAGE - 1)).to(torch.uint8),
             "delta_counts": counts.to(torch.int16),
         }
 
@@ -58,8 +59,10 @@ class TopK(Compression, name="top-k"):
         values, counts = packed["delta_values"], packed["delta_counts"].long()
         if (counts < 0).any() or (counts.sum(1) != values.shape[1]).any():
             raise ValueError("its top-k counts do not add up to its values")
-        pages = torch.repeat_interleave(counts.flatten()).view(values.shape) % counts.shape[1]
-        positions = pages * PAGE + packed["delta_offsets"]
+        starts = torch.arange(0, delta.shape[0], PAGE, device=counts.device).repeat(len(counts))
+        positions = (
+            starts.repeat_interleave(counts.flatten()).view(values.shape).add_(packed["delta_offsets"])
+        )
         if (positions.diff() <= 0).any() or (positions[:, -1] >= delta.shape[0]).any():
             raise ValueError("its top-k positions are repeated, out of order or outside the model")
         rows = torch.zeros(len(values), *delta.shape, dtype=delta.dtype, device=values.device)

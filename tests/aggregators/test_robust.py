@@ -115,3 +115,12 @@ def test_multi_krum_learns_through_an_attack_that_ruins_the_mean():
 
     assert accuracy("mean", 0.2) < 0.3
     assert accuracy("multi-krum", 0.2) > accuracy("mean", 0) - 0.02 > 0.85
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+@pytest.mark.parametrize("spread", [1, 0.1, 1e-4])
+def test_geometric_median_of_float32_updates_is_that_of_float64(scale, spread):
+    rows = torch.from_numpy(scale * (1 + spread * updates(9, 500))).float()
+    single = aggregated("geometric-median", rows, model=Vector(500, torch.float32))
+    exact = aggregated("geometric-median", rows.double())
+    torch.testing.assert_close(single.double(), exact, rtol=0, atol=2e-6 * scale)
