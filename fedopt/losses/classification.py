@@ -50,7 +50,7 @@ class Classification(Loss):
         return given.tolist() if isinstance(given, Tensor | np.ndarray) else given
 
     def check(self, config: Config) -> None:
-        if self.class_weights == "balanced" and getattr(config, "privacy", None):
+        if self.class_weights == "balanced" and config.privacy:
             raise SettingsError(
                 "loss.class_weights: privacy does not cover the class counts; list the weights"
             )
@@ -100,7 +100,7 @@ class Classification(Loss):
         counted = shares.sum(2)
         if batch is not None and batch.weights is not None:
             # The weights of a padded batch make up for a mean over its whole width, which this is not.
-            sizes = torch.from_numpy(batch.sizes).to(shares).unsqueeze(1)
+            sizes = torch.from_numpy(batch.sizes).to(shares.device, non_blocking=True).unsqueeze(1)
             counted *= torch.arange(width, device=shares.device) < sizes
             shares *= (batch.weights * sizes / width).unsqueeze(2)
         shares = shares.div_(counted.sum(1).clamp_(min=1).view(-1, 1, 1)).view(labels.shape)
