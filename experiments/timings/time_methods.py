@@ -1,0 +1,69 @@
+"""A step of each optimizer, and a round under each aggregator, algorithm, compression and privacy."""
+
+import statistics
+from contextlib import closing
+from functools import partial
+
+import torch
+from stopwatch import case, timed
+from torch import nn
+
+import fedopt
+from fedopt.layout import Layout
+from fedopt.optim.base import Step
+from fedopt.threads import Workers
+from fedopt.transforms.base import Compression
+
+LINEAR, MLP = [784, 10], [784, 200, 200, 10]  # widths of layers
+STACK, STEPS, ROUNDS = 5, 10, 4
+
+
+def step_seconds(settings, side, large, folder):
+    """The mean over steps that include one of Shampoo's refreshes, on one thread's stack or on the server."""
+    widths = MLP if large else LINEAR
+    layout = Layout(nn.Sequential(*map(nn.Linear, widths, widths[1:])))
+    optimizer, rows = fedopt.Optimizer.model_validate(settings), STACK if side == "client" else 1
+    torch.manual_seed(0)
+    x, noise = torch.randn(2, rows, layout.size)
+    state, gradient, seconds = optimizer.init(x, layout), torch.empty_like(x), []
+    with closing(Workers(x.device, jobs=torch.get_num_threads())) as workers:
+        spread = workers.map if side == "server" and large else map
+        for number in [1, *range(STEPS + 1, 2 * STEPS + 1)]:
+            torch.add(x, noise, out=gradient)  # of a quadratic
+            loss = gradient.square().sum(1) / 2
+            step = Step(number, optimizer.lr, layout, loss, spread=spread)
+            seconds.append(timed(partial(optimizer.step, x, gradient, state, step)))
+    return statistics.mean(seconds[1:])
+
+
+def round_seconds(settings, large, folder):
+    cohort, size = (200, 20) if large else (10, 600)
+    torch.manual_seed(0)
+    clients = [(torch.rand(size, MLP[0]), torch.randint(MLP[-1], (size,))) for _ in range(cohort)]
+    settings = {"model": "mlp", "algorithm": "fedavg", **settings}
+    server = {"clients_per_round": cohort, **settings.pop("server", {})}
+    client = {} if settings["algorithm"] == "fedsgd" else {"batch_size": 10}
+    result = fedopt.simulate(clients=clients, rounds=ROUNDS, client=client, server=server, **settings)
+    return statistics.median(row["seconds"] for row in result.history[1:])
+
+
+def add_round(name, **settings):
+    inputs = "`mlp`, 10 clients of 600", "`mlp`, 200 clients of 20"
+    case(f"Round, {name}", *inputs)(partial(round_seconds, settings))
+
+
+for side, whose in {"client": f"{STACK} clients", "server": "the server"}.items():
+    for name, optimizer in sorted(fedopt.Optimizer.registered().items()):
+        if optimizer.only_on in (None, side):
+            name = "torch.optim.NAdam" if name == "torch" else name
+            case(f"Step of {whose}, `{name}`", "`linear`", "`mlp`")(partial(step_seconds, name, side))
+for name in sorted(fedopt.Algorithm.registered()):
+    add_round(
+        f"`{name}`", algorithm=name, model={"name": "mlp", "norm": "batch"} if name == "fedbn" else "mlp"
+    )
+for name in sorted(fedopt.Aggregator.registered().keys() - {"mean", "ida"}):  # which are algorithms above
+    add_round(f"aggregator `{name}`", server={"aggregator": name})
+for name in sorted(Compression.registered()):
+    add_round(f"compression `{name}`", compression=name)
+add_round("privacy", privacy={"noise_multiplier": 1})
+add_round("secret privacy", privacy={"noise_multiplier": 1, "secret": True})
