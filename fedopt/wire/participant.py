@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from fedopt.config.schema import Config
 from fedopt.data.description import Description
-from fedopt.data.federation import federate, split_local_test
+from fedopt.data.examples import Examples
+from fedopt.data.federation import federate
+from fedopt.data.holdout import split_local_test
 from fedopt.data.population import Population
 from fedopt.data.sites import Summary
 from fedopt.errors import InputError, SettingsError
@@ -24,7 +27,13 @@ from fedopt.wire.settings import Own
 
 log = logging.getLogger(__name__)
 
-Shares = tuple[Population, Population | None]  # one client's training and test examples
+
+class Share(NamedTuple):
+    """One client's examples."""
+
+    description: Description
+    train: Population
+    test: Population | None
 
 
 class Holdings:
@@ -42,40 +51,42 @@ class Holdings:
             raise InputError("the server asks for a summary, and this client has no data of its own")
         return self._site.summary()
 
-    def shares(self, description: Description, number: int) -> Shares:
+    def share(self, description: Description, number: int) -> Share:
         config = self.config
         if self._site is None:
             federation = federate(config.data, config.partition, config.seed)
             if federation.description.dump() != description.dump() or number >= len(federation.train):
                 raise InputError(f"this machine's {config.data.name} data is not the server's")
             held = federation.local_test
-            return federation.train.only(number), None if held is None else held.only(number)
-        train, test = (
-            None
-            if examples is None
-            else Population(
-                examples, np.arange(len(examples)), np.array([0, len(examples)]), [self._name], number
+            # Its own description also has the class counts, which do not travel.
+            return Share(
+                federation.description,
+                federation.train.only(number),
+                None if held is None else held.only(number),
             )
-            for examples in self._site.examples(description)
-        )
-        assert train is not None
+
+        def alone(examples: Examples) -> Population:
+            size = len(examples)
+            return Population(examples, np.arange(size), np.array([0, size]), [self._name], number)
+
+        train, test = self._site.examples(description)
         if test is None and config.partition and (fraction := config.partition.local_test):
-            labels = None
-            if description.classes:
-                pieces = torch.arange(len(train.examples)).split(
-                    256
-                )  # pictures may be decoded as they are taken
-                targets = torch.cat([train.examples.take(piece).targets for piece in pieces])
-                labels = targets.long().numpy() if targets.ndim == 1 else None
-            return split_local_test(train, fraction, labels, config.seed)
-        return train, test
+            labels = _labels(train) if description.classes else None
+            return Share(description, *split_local_test(alone(train), fraction, labels, config.seed))
+        return Share(description, alone(train), None if test is None else alone(test))
+
+
+def _labels(examples: Examples) -> np.ndarray | None:
+    pieces = torch.arange(len(examples)).split(256)  # pictures may be decoded as they are taken
+    targets = torch.cat([examples.take(piece).targets for piece in pieces])
+    return targets.long().numpy() if targets.ndim == 1 else None
 
 
 class Participant:
     """Keeps nothing between tasks. `memory` is what `train` gave with the last update that counted."""
 
     def __init__(self, holdings: Holdings, description: Description, number: int) -> None:
-        train, test = holdings.shares(description, number)
+        description, train, test = holdings.share(description, number)
         self.number, self.examples = number, len(train.order)
         self.problem = problem = prepare(holdings.config, description, train.examples)
         self.has_test = test is not None and len(test.order) > 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fedopt.data.digits import Digits
+from fedopt.data.sources.digits import Digits
 from fedopt.wire.credentials import Credentials
 from fedopt.wire.settings import Own
 from fedopt_client.client import Client
