@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from fedopt.config.resolve import validate
+from fedopt.config.validation import validate
 from fedopt.data.description import Description
 from fedopt.errors import describe
 from fedopt.messages import Failure, Task, Tensors

@@ -13,7 +13,8 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedopt.config.files import parse, read_file
-from fedopt.config.resolve import resolve, validate
+from fedopt.config.resolve import resolve
+from fedopt.config.validation import validate
 from fedopt.data.description import Description
 from fedopt.errors import SettingsError
 from fedopt.flower.records import content, field, from_record, to_record, words_in

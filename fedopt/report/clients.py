@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedopt.report import style
 from fedopt.report.sources import client_rows, holdings_of, settings_of
-from fedopt.report.view import View
+from fedopt.report.view import MOST_PANELS, View
 from fedopt.sweeps.records import Trial
 from fedopt.text import printable
 
@@ -40,7 +40,7 @@ SHARE_TICKS = {
 def partition_charts(view: View) -> Iterator[style.Chart]:
     distinct: dict[str, tuple[Trial, dict[str, Any]]] = {}
     for trials in view.results.cells():
-        if len(distinct) < style.MOST_PANELS and (held := holdings_of(trials[0])):
+        if len(distinct) < MOST_PANELS and (held := holdings_of(trials[0])):
             distinct.setdefault(json.dumps(held), (trials[0], held))
     if distinct:
         by_condition = len({view.condition(trial) for trial, _ in distinct.values()}) == len(distinct)
@@ -103,13 +103,13 @@ def spread_charts(view: View) -> Iterator[style.Chart]:
 def weight_charts(view: View) -> Iterator[style.Chart]:
     cells = (view.cell(variant, condition) for variant in view.variants for condition in view.conditions)
     firsts = [trials[0] for trials in cells if trials]
-    if len(firsts) > style.MOST_PANELS:
+    if len(firsts) > MOST_PANELS:
         # The weights of a mean only repeat the partition.
         firsts = [trial for trial in firsts if not _takes_a_mean(trial)] or firsts
     logs = ((trial, client_rows(trial, "weights")) for trial in firsts)
     weighted = ((_title(view, trial), relative_weights(rows)) for trial, rows in logs if rows)
-    room = style.MOST_PANELS - style.MOST_PANELS % len(view.conditions)  # whole variants
-    shown = dict(itertools.islice(weighted, room or style.MOST_PANELS))
+    room = MOST_PANELS - MOST_PANELS % len(view.conditions)  # whole variants
+    shown = dict(itertools.islice(weighted, room or MOST_PANELS))
     if not shown:
         return
     with np.errstate(divide="ignore"):
@@ -130,7 +130,7 @@ def weight_charts(view: View) -> Iterator[style.Chart]:
     bar.set_label("Weight, in equal shares")
     caption = (
         "Each client's weight in the aggregate, for the first seed: red is less than an equal share, blue is "
-        f"more, and grey means that it did not take part. At most {style.MOST_PANELS} runs and the "
+        f"more, and grey means that it did not take part. At most {MOST_PANELS} runs and the "
         f"{MOST_CLIENTS} most frequent clients are shown."
     )
     yield style.Chart("weights", caption, figure)

@@ -12,10 +12,10 @@ from typing import Any
 import jinja2
 
 from fedopt.config.files import dump
-from fedopt.config.resolve import validate
+from fedopt.config.validation import validate
 from fedopt.errors import InputError, SettingsError, suggest
 from fedopt.report import clients, curves, sources, style, tables
-from fedopt.report.view import MOST_PAGES, View
+from fedopt.report.view import MOST_PAGES, MOST_PANELS, View
 from fedopt.sweeps.study import Scoring
 
 FORMATS = ("pdf", "png", "svg")
@@ -108,7 +108,7 @@ def _section(view: View, prefix: str, formats: Sequence[str], files: dict[str, b
 def _facts(view: View, common: dict[str, Any]) -> dict[str, object]:
     trials = view.results.trials
     statuses = Counter(trial.outcome.status for trial in trials if trial.outcome.status != "done")
-    drawn = MOST_PAGES * style.MOST_PANELS
+    drawn = MOST_PAGES * MOST_PANELS
     facts = {
         **{
             key.capitalize(): common.get(key, {}).get("name")

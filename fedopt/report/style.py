@@ -23,7 +23,6 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#3
 DASHES = ("-", "--", ":", "-.")
 MARKERS = "osD^vP<>"
 PAGE_INCHES = 7.2  # the text width of a two-column paper
-MOST_PANELS = 12
 LONGEST_LABEL = 40
 _STYLE: Any = {
     "font.size": 8.5,
@@ -108,9 +107,12 @@ def add_legend(figure: Figure, variants: Sequence[str], markers: bool = False) -
 
 def render(figure: Figure, formats: Iterable[str]) -> dict[str, bytes]:
     """The same bytes for the same figure."""
+    layout = figure.get_layout_engine()
+    assert layout is not None
+    layout.execute(figure)
+    figure.set_layout_engine(None)  # with one, saving draws everything twice
     files = {}
     for kind in formats:
         figure.savefig(buffer := io.BytesIO(), format=kind, metadata=_UNDATED.get(kind))
-        figure.set_layout_engine("none")  # laying out again would take as long as drawing
         files[kind] = buffer.getvalue()
     return files

@@ -6,11 +6,10 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from fedopt.report.style import MOST_PANELS
 from fedopt.sweeps.records import Trial
 from fedopt.sweeps.results import Results
 
-MOST_PAGES = 4
+MOST_PANELS, MOST_PAGES = 12, 4
 
 
 class View:

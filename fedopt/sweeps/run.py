@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedopt.config.files import read_file
-from fedopt.config.resolve import validate
+from fedopt.config.validation import validate
 from fedopt.errors import InputError, SettingsError
 from fedopt.problem import choose_device
 from fedopt.runs.display import headline

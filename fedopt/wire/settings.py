@@ -15,8 +15,8 @@ from typing import Any, ClassVar, get_args
 
 from fedopt.aggregators.base import Aggregator
 from fedopt.config.files import override
-from fedopt.config.resolve import validate
 from fedopt.config.schema import Config
+from fedopt.config.validation import validate
 from fedopt.errors import SettingsError
 from fedopt.parts import KINDS, Part, Settings
 from fedopt.problem import choose_device

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -155,3 +156,8 @@ def test_wrong_folders_and_foreign_pages_are_refused(study, tmp_path):
         write_report(study, out=tmp_path / "mine.html")
     with pytest.raises(InputError, match="Did you mean 'accuracy'"):
         write_report(study, metric="acuracy")
+
+
+def test_reading_results_needs_no_torch():
+    code = "import sys, fedopt.report.page; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

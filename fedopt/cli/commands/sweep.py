@@ -21,7 +21,10 @@ def sweep(
     report: Annotated[bool, typer.Option(help="Write report.html and the figures at the end.")] = True,
 ) -> None:
     """Run a study on every core. Run it again to carry on where it stopped."""
+    import fedopt
     from fedopt.config.files import read_arguments
+    from fedopt.report.tables import headline_tables
+    from fedopt.report.view import View
     from fedopt.sweeps import run
     from fedopt.sweeps.study import Study
 
@@ -32,13 +35,9 @@ def sweep(
     out = out or Path("runs", run.study_name(study))
     results = run.sweep(study, out=out, workers=workers, overrides=given, progress=True, **keys)
 
-    from fedopt.report.page import write_report
-    from fedopt.report.tables import headline_tables
-    from fedopt.report.view import View
-
     for table in headline_tables(View(results)):
         typer.echo(table.markdown())
-    page = f", and its report is {write_report(out)}" if report else ""
+    page = f", and its report is {fedopt.write_report(out)}" if report else ""
     typer.echo(f"The study is in {out}{page}", err=True)
     if failed := [trial for trial in results.trials if trial.outcome.status == "failed"]:
         raise RunError(
