@@ -130,9 +130,12 @@ class Classification(Loss):
             if len(weights) != count:
                 raise SettingsError(f"loss.class_weights: there are {count} classes, not {len(weights)}")
             return list(weights)
-        counts = description.encoding.get("label", {}).get("counts")
+        counts = description.class_counts or description.encoding.get("label", {}).get("counts")
         if not counts:
-            raise SettingsError("loss.class_weights: this data does not count its classes; list the weights")
+            raise SettingsError(
+                "loss.class_weights: the classes cannot be counted here. List the weights, or for tables at "
+                "sites set data.share_class_counts"
+            )
         return [sum(counts) / (np.count_nonzero(counts) * max(1, count)) for count in counts]
 
 
