@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fedopt
 from fedopt.data.sources.table.schema import Moments, pooled_scale
-from fedopt.errors import InputError
+from fedopt.errors import InputError, SettingsError
 from tests.tables.support import clinic, feature, save, sites, table, tensors
 
 DECLARED = {
@@ -114,10 +114,10 @@ def test_a_site_that_does_not_fit_is_named(tmp_path, odd, settings, cause):
         table(sites(tmp_path, a=clinic(), b=clinic(seed=1), c=odd), **settings).load(0)
 
 
-def test_the_part_of_a_refusal_that_may_leave_holds_no_cell(tmp_path):
+def test_a_refusal_that_quotes_a_cell_is_not_of_the_kind_that_a_site_passes_on(tmp_path):
     with pytest.raises(InputError, match="Smith") as refusal:
         summary_of(tmp_path, clinic().astype(str).assign(age=["50"] * 39 + ["Smith"]))
-    assert refusal.value.public == "a value in its column 'age' is not a plain number"
+    assert not isinstance(refusal.value, SettingsError)
 
 
 def test_spellings_of_yes_and_no_must_be_joined(tmp_path):

@@ -121,16 +121,12 @@ class HuggingFace(PictureSource, name="hf"):
             raise SettingsError(
                 f"data.test_split: {origin} has no such split. {suggest(self.test_split, splits)}"
             )
-        test = splits.get(self.test_split)
-        return Holding(
-            self._records(train, origin),
-            None
-            if test is None or test is train
-            else self._records(test, f"{origin}, split '{self.test_split}'"),
-            None
-            if client is None
-            else checked(np.array(_column(train, client, "client", origin).to_pylist()), origin),
-        )
+        records, held, owners = self._records(train, origin), None, None
+        if (test := splits.get(self.test_split, train)) is not train:
+            held = self._records(test, f"{origin}, split '{self.test_split}'")
+        if client is not None:
+            owners = checked(np.array(_column(train, client, "client", origin).to_pylist()), origin)
+        return Holding(records, held, owners)
 
     def _records(self, table: Any, origin: str) -> Records:
         examples, outline = self._inputs(table, origin)

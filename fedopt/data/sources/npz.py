@@ -36,11 +36,10 @@ class Npz(FileSource, name="npz"):
     def read(self, path: Path) -> Holding:
         with _opened(path) as arrays:
             train, test = (self._records(arrays, split, str(path)) for split in ("train", "test"))
-            if train is None and test is None:
-                raise _missing(arrays, self.inputs or "x", "inputs", path)
             if train is None:
                 train, test = test, None
-            assert train is not None
+            if train is None:
+                raise _missing(arrays, self.inputs or "x", "inputs", path)
             if self.client is None:
                 return Holding(train, test)
             key = _find(arrays, (self.client,), "train")

@@ -142,9 +142,8 @@ def _holds_numbers(name: str, columns: Mapping[str, ColumnSummary]) -> bool:
 def _union(name: str, columns: Mapping[str, ColumnSummary]) -> tuple[str, ...]:
     """Each value once, as most sites spell it."""
     spellings: dict[str, str] = {}
-    for value, _ in Counter(
-        value for column in columns.values() for value in column.categories
-    ).most_common():
+    sites_using = Counter(value for column in columns.values() for value in column.categories)
+    for value, _ in sites_using.most_common():
         spellings.setdefault(value_key(value), value)
     if len(spellings) > MOST_CATEGORIES:
         widest = max(columns, key=lambda site: len(columns[site].categories))

@@ -14,8 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedopt.data.sources.table import numerals
-from fedopt.data.sources.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind, MisfitError
+from fedopt.data.sources.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind
 from fedopt.data.sources.table.words import GAP_SPELLINGS, MISSING, is_number, name_key, spelling, value_key
+from fedopt.errors import InputError
 
 if TYPE_CHECKING:
     from fedopt.data.sources.table.sheet import Sheet
@@ -48,13 +49,10 @@ class Column:
         if self._is_label:
             self._listed.update(settings.class_places(settings.classes or ()))
 
-    def refusal(self, row: int, problem: str, advice: str) -> MisfitError:
+    def refusal(self, row: int, problem: str, advice: str) -> InputError:
         value = self._cells[row].as_py()
         cell = "an empty cell" if value is None else f"{value!r:.80}"
-        return self._request.refusal(
-            f"{self._place(row)}, column {self.name!r}: {cell} {problem}. {advice}",
-            f"a value in its column {self.name!r} {problem}",
-        )
+        return self._request.refusal(f"{self._place(row)}, column {self.name!r}: {cell} {problem}. {advice}")
 
     @cached_property
     def kind(self) -> Kind:

@@ -112,11 +112,3 @@ class Schema(Settings):
 def first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     return f"{'.'.join(map(str, problem['loc']))!r:.100}: {problem['msg']:.100}"
-
-
-class MisfitError(InputError):
-    """A site's table does not fit. `public` says so without a path or a cell, and may leave the site."""
-
-    def __init__(self, message: str, public: str = "its table cannot be read") -> None:
-        super().__init__(message)
-        self.public = public

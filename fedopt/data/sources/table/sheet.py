@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.header import Header, find_header
 from fedopt.data.sources.table.numerals import decimal_marks, joined
-from fedopt.data.sources.table.schema import MOST_CELLS, MOST_COLUMNS, MisfitError
+from fedopt.data.sources.table.schema import MOST_CELLS, MOST_COLUMNS
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.words import GAP_SPELLINGS, LONGEST_NAME, listed, name_key
-from fedopt.errors import suggest
+from fedopt.errors import InputError, suggest
 from fedopt.threads import Done, Job
 
 _GAPS = pa.array(GAP_SPELLINGS)
@@ -34,8 +34,8 @@ class Request:
     origin: str  # how messages name it
     wanted: Sequence[str]
 
-    def refusal(self, problem: str, public: str = "its table cannot be read") -> MisfitError:
-        return MisfitError(f"{self.origin}: {problem}", public)
+    def refusal(self, problem: str) -> InputError:
+        return InputError(f"{self.origin}: {problem}")
 
     @property
     def labelled(self) -> bool:
@@ -50,16 +50,14 @@ class Request:
             forms.append(tuple(name for name in names if name_key(name) != label))
         return find_header(rows, wanted, forms)
 
-    def no_header(self, seen: list[str]) -> MisfitError:
+    def no_header(self, seen: list[str]) -> InputError:
         if not seen:
-            return self.refusal("it is empty", "its table is empty")
+            return self.refusal("it is empty")
         if names := self.settings.names:
             return self.refusal(f"its rows have {len(seen)} cells, but data.names lists {len(names)}")
-        problem = f"it has no column {self.wanted[0]!r}"
         return self.refusal(
-            f"{problem}. Its header seems to be {listed(seen, 30)}. "
-            "If it has none, list its columns under data.names",
-            problem,
+            f"it has no column {self.wanted[0]!r}. Its header seems to be {listed(seen, 30)}. "
+            "If it has none, list its columns under data.names"
         )
 
     def check_size(self, rows: int, columns: int) -> None:
@@ -100,11 +98,13 @@ class Sheet:
     def column(self, name: str) -> Column:
         key = name_key(name)
         if key in self._repeated:
-            problem = f"it has two columns named {name!r}"
-            raise self.request.refusal(f"{problem}. Rename one, or list it under data.ignore", problem)
+            raise self.request.refusal(
+                f"it has two columns named {name!r}. Rename one, or list it under data.ignore"
+            )
         if key not in self.names:
-            problem = f"it has no column {name!r}"
-            raise self.request.refusal(f"{problem}. {suggest(name, self.names.values()):.600}", problem)
+            raise self.request.refusal(
+                f"it has no column {name!r}. {suggest(name, self.names.values()):.600}"
+            )
         if key not in self._columns:
             self._columns[key] = Column(self, self.names[key], self.cells(key))
         return self._columns[key]

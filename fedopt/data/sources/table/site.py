@@ -54,15 +54,16 @@ class TableSite:
         settings, sheet = self._settings, self.sheet
         if sheet.unnamed and settings.features is None:
             log.warning("%s: leaving out %d column(s) without a name", self._origin, sheet.unnamed)
-        weights = None if settings.weight is None else sheet.column(settings.weight).weights()
+        weight = None
+        if settings.weight is not None:
+            weights = sheet.column(settings.weight).weights()
+            weight = disclosure.moments(weights, self._training, settings.min_count)
         features = self._features()
         summaries = zip(features, sheet.map(self._column_summary, features), strict=True)
         summary = SiteSummary(
             label=self._label_summary(),
             columns={column.name: own for column, own in summaries},
-            weight=None
-            if weights is None
-            else disclosure.moments(weights, self._training, settings.min_count),
+            weight=weight,
             ignored=tuple(name for name in settings.ignore if name_key(name) in sheet.names),
         )
         return summary.dump()
@@ -220,8 +221,9 @@ class TableSite:
             moments = disclosure.moments(column.numbers, self._training, settings.min_count)
         if self._discrete and not names:
             if column.boundless or len(column.coded.keys) > MOST_CATEGORIES:
-                problem = f"the label {column.name!r} has over {MOST_CATEGORIES:,} classes"
-                raise self.sheet.request.refusal(f"{problem}. Is it the right column?", problem)
+                raise self.sheet.request.refusal(
+                    f"the label {column.name!r} has over {MOST_CATEGORIES:,} classes. Is it the right column?"
+                )
             names = disclosure.classes(column, settings.min_count)
             if kind == "text" and (rare := disclosure.rare(column, settings.min_count)):
                 log.warning("%s: few rows have the class %s. Is it misspelt?", self._origin, listed(rare))
