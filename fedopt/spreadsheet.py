@@ -23,8 +23,10 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def _defused(values: pd.Series[Any]) -> pd.Series[Any]:
+    import pandas as pd
+
     codes, distinct = values.astype("string").fillna("").factorize()
-    texts = distinct.to_series()
+    texts = pd.Series(distinct)
     risky = texts.str.match(f"(?:{_FORMULA})") & ~texts.str.fullmatch(_NUMBER)
     # A bare carriage return would be written unquoted, and start a row of its own.
     safe = texts.mask(risky, "'" + texts).str.replace(r"\r\n?", "\n", regex=True)
