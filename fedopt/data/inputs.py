@@ -11,6 +11,7 @@ import torch
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
+from fedopt.data.reading.arrays import as_tensors
 from fedopt.errors import InputError, describe
 
 
@@ -26,14 +27,14 @@ def array_inputs(given: Any, description: Description) -> Inputs:
         if isinstance(given, str | PathLike):
             with Path(given).expanduser().open("rb") as file:
                 given = np.lib.format.read_array(file)
-        inputs = _tensors(given)
+        inputs = as_tensors(given, "the input")
     except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
         raise InputError(f"this run predicts from arrays or a .npy file ({describe(error)})") from None
     if len({tensor.shape[:1] for tensor in tensors_in(inputs)}) != 1:
         raise InputError("each of the inputs must have one row an example")
     shape = description.input_shape
     if isinstance(inputs, torch.Tensor) and shape:
-        if inputs.ndim == 0 or inputs.shape[1:].numel() != np.prod(shape) or _reordered(inputs, shape):
+        if inputs.shape[1:].numel() != np.prod(shape) or _reordered(inputs, shape):
             raise InputError(f"the input has shape {list(inputs.shape)}; expected [examples, *{list(shape)}]")
         inputs = inputs.reshape(len(inputs), *shape)
     return Inputs(TensorExamples(Sample(inputs, None)))
@@ -42,11 +43,3 @@ def array_inputs(given: Any, description: Description) -> Inputs:
 def _reordered(inputs: torch.Tensor, shape: tuple[int, ...]) -> bool:
     """Flat rows and a missing channel axis can be reshaped; channels in another place cannot."""
     return inputs.ndim > 2 and [n for n in inputs.shape[1:] if n != 1] != [n for n in shape if n != 1]
-
-
-def _tensors(given: Any) -> Any:
-    if isinstance(given, Mapping):
-        return {name: _tensors(value) for name, value in given.items()}
-    if isinstance(given, tuple):
-        return tuple(map(_tensors, given))
-    return given if isinstance(given, torch.Tensor) else torch.from_numpy(np.array(given, order="C"))

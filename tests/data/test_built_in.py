@@ -95,3 +95,12 @@ def test_speakers(tmp_path, text):
     assert spelled(everything(dealt.test).targets) == "acba\nz\nzzz"
     with pytest.raises(fedopt.InputError, match="min_characters"):
         load(data={"name": "speakers", "path": path})
+
+
+def test_balanced_class_weights_on_a_named_set():
+    counts = np.bincount(load(data="synthetic").labels, minlength=10)
+    balanced, listed = (
+        fedopt.simulate(data="synthetic", model="linear", rounds=1, loss={"class_weights": weights}).model
+        for weights in ("balanced", counts.sum() / (10 * counts))
+    )
+    torch.testing.assert_close(balanced.state_dict(), listed.state_dict())

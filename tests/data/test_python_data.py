@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import (
@@ -16,6 +17,7 @@ from torch.utils.data import (
 )
 
 import fedopt
+from fedopt.errors import InputError
 from tests.data.helpers import everything, load
 from tests.support import assert_same_state, plain_fedavg, random_clients
 
@@ -254,3 +256,21 @@ def test_one_data_set_is_partitioned(form):
 def test_mistakes_are_named(clients, message):
     with pytest.raises(fedopt.InputError, match=message):
         fedopt.simulate(clients=clients, rounds=1)
+
+
+def test_a_frames_columns_are_matched_by_name_in_prediction(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=["age", "dose", 7])
+    fedopt.simulate(data=(frame, frame.age > 0), model="linear", rounds=1, out=tmp_path)
+    expected = fedopt.predict(tmp_path, frame.to_numpy())
+    for given in (frame[[7, "dose", "age"]], pd.DataFrame(frame.to_numpy()), sparse.csr_array(frame)):
+        pd.testing.assert_frame_equal(fedopt.predict(tmp_path, given), expected)
+    with pytest.raises(InputError, match=r"columns differ .* \['dose', 'mass'\]"):
+        fedopt.predict(tmp_path, frame.rename(columns={"dose": "mass"}))
+
+
+def test_class_counts_stay_out_of_the_run_folder(tmp_path):
+    clients = [(torch.zeros(617, 2), torch.full((617,), label)) for label in (0, 1, 1)]
+    privacy = {"epsilon": 8, "delta": 1e-5, "clip": 1}
+    result = fedopt.simulate(clients=clients, model="linear", rounds=1, privacy=privacy, out=tmp_path)
+    assert result.description.class_counts == (617, 1234)
+    assert "1234" not in (tmp_path / "run.json").read_text()

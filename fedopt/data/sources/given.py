@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from pydantic import Field
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
+from fedopt.data.inputs import Inputs
 from fedopt.data.joined import concatenate, form, join
 from fedopt.data.population import Numbered
 from fedopt.data.reading.arrays import as_tensors, common_length, unpack
@@ -69,18 +71,23 @@ class Given(Labelled, name="python"):
         if len(shapes) > 1:  # which only a built-in model is sure to mind
             seen = [f"{party} has {list(shape)}" for shape, party in list(shapes.items())[:2]]
             description = _noting(description, shapes=" and ".join(seen))
-        every = None if any(each is None for each in labels) else np.concatenate(labels)
-        if every is not None:  # for balanced class weights
-            counts = np.bincount(every, minlength=len(description.classes)).tolist()
-            description = _noting(description, label={"counts": counts})
+        if columns is not None:
+            description = _noting(description, columns=columns)
         return Corpus(
             join(parts),
             test[0].encode(description)[0] if test else None,
             description,
-            every,
+            None if any(each is None for each in labels) else np.concatenate(labels),
             None if names is None else np.repeat(np.arange(len(held)), [len(each) for each in held]),
             names,
         )
+
+    def read_inputs(self, given: Any, description: Description) -> Inputs:
+        columns = description.encoding.get("columns")
+        # A frame that shares no name with the training data's, such as a wrapped array, goes by position.
+        if columns and hasattr(given, "columns") and set(_column_names(given)) & set(columns):
+            given = _aligned(given, columns, "the input")
+        return super().read_inputs(given, description)
 
     def _parties(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
         if self.clients is None and self.pooled is None:
@@ -107,12 +114,12 @@ class Given(Labelled, name="python"):
             )
         return names, {f"client {name}": client for name, client in zip(names, clients, strict=True)}
 
-    def _open_test(self, columns: list[Any] | None) -> Arrays | DatasetExamples:
+    def _open_test(self, columns: list[str] | None) -> Arrays | DatasetExamples:
         if not len(test := self._open(self.test, "test", columns)):
             raise InputError("test: it has no examples")
         return test
 
-    def _open(self, given: Any, party: str, columns: list[Any] | None) -> Arrays | DatasetExamples:
+    def _open(self, given: Any, party: str, columns: list[str] | None) -> Arrays | DatasetExamples:
         if isinstance(given, list | tuple) and not given:
             return DatasetExamples.of(given, party)
         if not is_dataset(given):
@@ -127,7 +134,7 @@ class Given(Labelled, name="python"):
 
     def _records(self, held: Mapping[str, Arrays | DatasetExamples]) -> list[Records]:
         arrays = [each for each in held.values() if isinstance(each, Arrays)]
-        if len(arrays) == len(held) > 1 and all(each.form == arrays[0].form for each in arrays):
+        if len(arrays) == len(held) > 1 and all(a == b for a, b in pairwise(each.form for each in arrays)):
             # One outline for all, which matters with many thousands of clients.
             return [Arrays.pool(arrays).records(self.task)]
         return [each.records(self.task) for each in held.values()]
@@ -150,7 +157,6 @@ class Arrays:
             targets = as_tensors(targets, party)
         elif self._size or len(targets):
             self.targets, targets = read_targets(targets, task, party), None
-            common_length(inputs, party, len(self.targets))
         else:
             targets = None
         if weights is not None:
@@ -161,17 +167,15 @@ class Arrays:
                     "Several inputs go in a tuple or dict of their own: ((a, b), targets)."
                 )
         self.sample = Sample(inputs, targets, weights)
-        common_length(self.sample, party)
+        common_length(self.sample, party, self._size if self.targets is None else len(self.targets))
 
     def __len__(self) -> int:
         return self._size
 
     @property
     def form(self) -> Any:
-        return form(self.sample), None if self.targets is None else (
-            self.targets.dtype.kind,
-            self.targets.shape[1:],
-        )
+        targets = None if self.targets is None else (self.targets.dtype.kind, self.targets.shape[1:])
+        return form(self.sample), targets
 
     @staticmethod
     def pool(parts: Sequence[Arrays]) -> Arrays:
@@ -205,18 +209,22 @@ def _require_own_loss(task: Task, party: str) -> None:
         )
 
 
-def _first_columns(parties: Iterable[Any]) -> list[Any] | None:
+def _column_names(frame: Any) -> list[str]:
+    return list(map(str, frame.columns))
+
+
+def _first_columns(parties: Iterable[Any]) -> list[str] | None:
     frames = (given[0] for given in parties if isinstance(given, tuple | list) and given)
-    return next((list(frame.columns) for frame in frames if hasattr(frame, "columns")), None)
+    return next((_column_names(frame) for frame in frames if hasattr(frame, "columns")), None)
 
 
-def _aligned(inputs: Any, columns: list[Any] | None, party: str) -> Any:
+def _aligned(inputs: Any, columns: list[str] | None, party: str) -> Any:
     """A DataFrame's columns in the order of the first client's."""
-    if columns is None or not hasattr(inputs, "columns") or list(inputs.columns) == columns:
+    if columns is None or not hasattr(inputs, "columns") or (names := _column_names(inputs)) == columns:
         return inputs
-    if odd := set(inputs.columns) ^ set(columns):
-        raise InputError(f"{party}: its columns differ from the first client's in {sorted(map(str, odd))}")
-    return inputs[columns]
+    if odd := set(names) ^ set(columns):
+        raise InputError(f"{party}: its columns differ from the first client's in {sorted(odd)}")
+    return inputs.set_axis(names, axis=1)[columns]
 
 
 def _check_inputs(every: Sequence[Records]) -> None:
