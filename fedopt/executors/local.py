@@ -17,9 +17,11 @@ from fedopt.local.memory import ClientMemory
 from fedopt.local.trainer import Outcome, Trainer
 from fedopt.messages import Reply, Task, Tensors, Updates
 from fedopt.problem import Problem
+from fedopt.stacking import products
 from fedopt.threads import Workers
 
 WORTH_FORKING_SECONDS = 0.2  # of training still to come
+WORTH_BATCHING = 200_000  # parameters in a cohort
 WIDE_PARAMETERS = 1_000_000  # smaller models gain nothing from several cores for one client
 
 Recall = Callable[[list[int]], Tensors]  # these clients' memory, a row each
@@ -47,10 +49,13 @@ class LocalExecutor(Executor):
             self._workers.close()
             raise
         self._evaluator = Evaluator(problem)
-        # Threads and processes give the same bits. Lazy data may hold open files, so it stays with threads.
+        # Lazy data may hold open files, so it stays with threads.
         self._may_fork = (
             whole_rounds and self._workers.count > 1 and federation.train.examples.uniform and can_fork()
         )
+        # Batched kernels round differently, so a run that is to use them forks at once, and not by the clock.
+        large = cohort * problem.layout.size >= WORTH_BATCHING and products.can_batch()
+        self._trainer.alone = self._workers.count == 1 or (self._may_fork and large)
         self._forks: Forks | None = None
         self._submitted_at = self._last_seconds = 0.0
         self._memory = ClientMemory(problem.config.executor.memory_mib)
@@ -65,7 +70,8 @@ class LocalExecutor(Executor):
 
     def submit(self, task: Task, clients: np.ndarray) -> None:
         rounds_left = self._problem.config.rounds - task.round + 1
-        if self._may_fork and self._last_seconds * rounds_left > WORTH_FORKING_SECONDS:
+        worthwhile = self._trainer.alone or self._last_seconds * rounds_left > WORTH_FORKING_SECONDS
+        if self._may_fork and worthwhile:
             trainer, self._may_fork = self._trainer, False
             self._forks = Forks(self._workers.count, lambda task, job: trainer.train(task, *job))
         self._submitted_at = time.perf_counter()

@@ -22,12 +22,6 @@ class Batching:
     padding: bool = False  # short batches may be filled up with examples that weigh nothing
     smallest: int = 1  # 2 where a batch of one fails, as under BatchNorm
     prefetch: int = 1  # how many examples are worth gathering in one call
-    lookahead: int = 0  # if set, how many of each client's examples to gather, led by a LeadingBatch
-
-
-@dataclass(slots=True)
-class LeadingBatch(Batch):
-    coming: torch.Tensor  # `[clients, examples, ...]`: its inputs, then those of the next steps
 
 
 def batches_per_epoch(sizes: np.ndarray, batch_size: int | str, smallest: int = 1) -> np.ndarray:
@@ -88,13 +82,10 @@ class Batches:
         changes = np.flatnonzero((self.sizes[1:] != self.sizes[:-1]).any(1)) + 1
         for first, stop in zip([0, *changes.tolist()], [*changes.tolist(), len(self.sizes)], strict=True):
             runs = self._runs(self.sizes[first])
-            lookahead = self._batching.lookahead // int(self.sizes[first].max()) if len(runs) == 1 else 0
-            ahead = lookahead or max(1, self._batching.prefetch // int(self.sizes[first].sum()))
+            ahead = max(1, self._batching.prefetch // int(self.sizes[first].sum()))
             for start in range(first, stop, ahead):
                 steps = slice(start, min(start + ahead, stop))
-                yield from map(
-                    list, zip(*(self._gather(steps, rows, lookahead > 0) for rows in runs), strict=True)
-                )
+                yield from map(list, zip(*(self._gather(steps, rows) for rows in runs), strict=True))
 
     def _runs(self, sizes: np.ndarray) -> list[slice]:
         active = int(np.count_nonzero(sizes))
@@ -103,26 +94,18 @@ class Batches:
         edges = [0, *(np.flatnonzero(np.diff(sizes[:active])) + 1).tolist(), active]
         return list(map(slice, edges, edges[1:]))
 
-    def _gather(self, steps: slice, rows: slice, led: bool) -> list[Batch]:
+    def _gather(self, steps: slice, rows: slice) -> list[Batch]:
         sizes = self.sizes[steps.start, rows]
         width = int(sizes.max())
         index = self._index[steps, rows, :width]
-        led = led and len(index) > 2
-        stored = index.transpose(0, 1) if led else index
-        gathered = self._examples.take(stored.flatten()).map(lambda tensor: tensor.unflatten(0, stored.shape))
-        inputs, targets, weights = gathered.map(lambda tensor: tensor.transpose(0, 1)) if led else gathered
+        gathered = self._examples.take(index.flatten())
+        inputs, targets, weights = gathered.map(lambda tensor: tensor.unflatten(0, index.shape))
         if sizes.min() < width:
             scale = self._real[steps, rows, :width] * (width / self._sizes[steps, rows, None])
             weights = scale if weights is None else scale * weights
         parts = (_unbind(part, len(index)) for part in (inputs, targets, weights))
         steps_ahead = zip(*parts, self._seeds[steps, rows], strict=True)
-        batches = [Batch(rows, x, y, w, sizes, seeds) for x, y, w, seeds in steps_ahead]
-        if led:
-            first, coming = batches[0], gathered.inputs.flatten(1, 2)
-            batches[0] = LeadingBatch(
-                rows, first.inputs, first.targets, first.weights, sizes, first.seeds, coming
-            )
-        return batches
+        return [Batch(rows, x, y, w, sizes, seeds) for x, y, w, seeds in steps_ahead]
 
     def _read_by_client(self, step: int) -> list[Batch]:
         sizes, seeds = self.sizes[step], self._seeds[step]

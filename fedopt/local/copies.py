@@ -27,6 +27,14 @@ class Pass(NamedTuple):
     unused: tuple[Slot, ...] = ()  # parameters that got no gradient, which torch's optimizers would skip
 
 
+class Piece(NamedTuple):
+    """One tensor's numbers in any fixed order, as contiguous `[clients, numbers]`."""
+
+    slot: Slot
+    x: Tensor
+    gradient: Tensor
+
+
 class Copies(ABC):
     """Working copies of the model, a row for each client of a stack. One thread reuses them all run."""
 
@@ -49,9 +57,13 @@ class Copies(ABC):
     def gradients(self) -> Tensor:
         return self._gradients[: self._count]
 
+    def pieces(self) -> list[Piece] | None:
+        """In place of `weights` and `gradients`, if passes are quicker on tensors that lie apart."""
+        return None
+
     @abstractmethod
     def backward(self, batch: Batch) -> Pass:
-        """Write the gradient of the batch's rows to `gradients`."""
+        """Write the gradient of the batch's rows to `gradients` or `pieces`, whichever was asked for."""
 
     @abstractmethod
     def descend(self, batch: Batch, lr: float) -> Pass:

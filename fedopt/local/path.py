@@ -62,11 +62,7 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
     return Path(
         f"stacked, up to {capacity} client(s) at once",
         capacity,
-        replace(
-            batching,
-            padding=padding and len(index) == TRIAL_EXAMPLES,
-            lookahead=sizing.lookahead(problem, programs.first, typical),
-        ),
+        replace(batching, padding=padding and len(index) == TRIAL_EXAMPLES),
         lambda: StackedCopies(problem, programs, capacity),
     )
 

@@ -18,6 +18,7 @@ from fedopt.local.work import LocalWork
 from fedopt.messages import Failure, Reply, Task, Tensors, Updates, finite_rows, weighted_sum
 from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
+from fedopt.stacking import products
 
 # The most that a stack's unsummed updates take on a CPU. Larger tensors are paged in anew each time.
 SINGLE_UPDATE_BYTES = 24 << 20
@@ -45,6 +46,7 @@ class Trainer:
         if problem.config.privacy:
             refuse_changing_buffers(problem, population)
         self.cancelled = threading.Event()  # set it to make `train` raise CancelledError
+        self.alone = False  # set it if no other thread of the process computes during `train`
         self._thread = threading.local()
 
     def steps(self, round: int, clients: np.ndarray) -> np.ndarray:
@@ -81,7 +83,8 @@ class Trainer:
     def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
         """Train one of `stacks`. A client that fails is a reply too, and spoils no other."""
         try:
-            return [self._train(task, clients, memory)]
+            with products.batching(self.alone):
+                return [self._train(task, clients, memory)]
         except CancelledError:
             raise
         except Exception as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,9 @@ from torch import Tensor
 from fedopt import seeds
 from fedopt.data.examples import Batch
 from fedopt.data.population import Population
-from fedopt.layout import Slot
+from fedopt.layout import Layout, Slot
 from fedopt.local.batches import Batches, Batching, batches_per_epoch
-from fedopt.local.copies import Copies, Pass
+from fedopt.local.copies import Copies, Pass, Piece
 from fedopt.losses.metrics import hits
 from fedopt.messages import Task, Tensors
 from fedopt.optim.base import Step
@@ -74,6 +74,11 @@ class LocalWork:
         if optimizer.plain and not (adjust or settings.clip or svrg):
             self._loop(batches, partial(self._descend, rates, drift))
             return
+        unaided = not (adjust or settings.clip or svrg) and drift is None and state is None
+        if optimizer.elementwise and unaided and (pieces := copies.pieces()):
+            states = [optimizer.init(piece.x, layout) for piece in pieces]
+            self._loop(batches, partial(self._step_pieces, rates, pieces, states, Counter()))
+            return
         own_state = self.fresh_state() if state is None else state
         if optimizer.along_gradient and not (adjust or svrg) and drift is None:
             self._loop(batches, partial(self._descend_by_norm, rates, own_state))
@@ -107,13 +112,12 @@ class LocalWork:
                 number,
                 rates[number - 1],
                 layout,
-                passes[0].loss if len(passes) == 1 else torch.cat([result.loss for result in passes]),
+                _losses(passes),
                 lambda point: refine(point, self._gradient_at(parts, point), correction),
                 passes[0].unused,
             )
             if optimizer.elementwise and (step.unused or skipped):
-                skipped.update(step.unused)
-                self._step_by_tensor(x, gradient, own_state, step, skipped)
+                self._step_by_tensor(_cut(layout, x, gradient, own_state), step, skipped)
             else:
                 optimizer.step(x, gradient, own_state, step)
             if drift is not None:
@@ -164,6 +168,23 @@ class LocalWork:
             return shrinkage * settings.optimizer.rate(norm * shrinkage, own, step)
 
         return [self.copies.descend_by_norm(batch, partial(rate, batch.rows)) for batch in parts]
+
+    def _step_pieces(
+        self,
+        rates: list[float],
+        pieces: list[Piece],
+        states: list[Tensors],
+        skipped: Counter[Slot],
+        number: int,
+        parts: list[Batch],
+    ) -> list[Pass]:
+        if (active := parts[-1].rows.stop) < len(pieces[0].x):
+            pieces[:] = [Piece(slot, x[:active], gradient[:active]) for slot, x, gradient in pieces]
+            states[:] = [{name: tensor[:active] for name, tensor in state.items()} for state in states]
+        passes = [self.copies.backward(batch) for batch in parts]
+        step = Step(number, rates[number - 1], self.problem.layout, _losses(passes), unused=passes[0].unused)
+        self._step_by_tensor(zip(pieces, states, strict=True), step, skipped)
+        return passes
 
     def _rates(self) -> list[float]:
         config, count = self.problem.config, int(self.steps[0])
@@ -245,21 +266,26 @@ class LocalWork:
             return self.copies.gradients[:count].clone()
 
     def _step_by_tensor(
-        self, x: Tensor, gradient: Tensor, state: Tensors, step: Step, skipped: Counter[Slot]
+        self, pieces: Iterable[tuple[Piece, Tensors]], step: Step, skipped: Counter[Slot]
     ) -> None:
         """As in torch, a parameter without a gradient is left alone and its step count stands still."""
-        for slot in step.layout.parameters:
-            if slot in step.unused:
-                continue
-            # Row by row: fused kernels write outside a column slice of several rows.
-            for row in range(len(x)):
-                part = (slice(row, row + 1), slice(slot.start, slot.stop))
-                self.problem.config.client.optimizer.step(
-                    x[part],
-                    gradient[part],
-                    {name: tensor[part] for name, tensor in state.items()},
-                    replace(step, number=step.number - skipped[slot]),
-                )
+        skipped.update(step.unused)
+        for (slot, x, gradient), state in pieces:
+            if slot not in step.unused:
+                own = replace(step, number=step.number - skipped[slot]) if skipped else step
+                self.problem.config.client.optimizer.step(x, gradient, state, own)
+
+
+def _cut(layout: Layout, x: Tensor, gradient: Tensor, state: Tensors) -> Iterator[tuple[Piece, Tensors]]:
+    """Row by row, because fused kernels write outside a column slice of several rows."""
+    for slot in layout.parameters:
+        for row in range(len(x)):
+            part = (slice(row, row + 1), slice(slot.start, slot.stop))
+            yield Piece(slot, x[part], gradient[part]), {name: tensor[part] for name, tensor in state.items()}
+
+
+def _losses(passes: list[Pass]) -> Tensor:
+    return passes[0].loss if len(passes) == 1 else torch.cat([result.loss for result in passes])
 
 
 def _shrinkage(norms: Tensor, clip: float) -> Tensor:

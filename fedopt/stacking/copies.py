@@ -11,14 +11,13 @@ from torch import Tensor
 from fedopt.data.examples import Batch, map_tensors, tensors_in
 from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
-from fedopt.local.batches import LeadingBatch
-from fedopt.local.copies import Copies, Pass, Rate
-from fedopt.messages import weighted_sum
+from fedopt.local.copies import Copies, Pass, Piece, Rate
 from fedopt.models.base import clone
 from fedopt.stacking.dense import DenseWeight, squared_norm
 from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.masks import QuickMasks, TorchMasks
 from fedopt.stacking.operation import Run
+from fedopt.stacking.parameter import Parameter
 from fedopt.stacking.program import Program, Tape
 from fedopt.stacking.trace import trace
 
@@ -75,8 +74,12 @@ class StackedCopies(Copies):
     def __init__(self, problem: Problem, programs: Programs, capacity: int) -> None:
         super().__init__(problem, capacity)
         self._problem, self._programs = problem, programs
-        self._dense_slots = [slot for slot in problem.layout.parameters if slot.name in programs.first.dense]
-        self._dense = {s.name: DenseWeight(s.view(self._weights.parameters).data) for s in self._dense_slots}
+        first, flat = programs.first, (self._weights.parameters, self._gradients)
+        self._parameters = [
+            (DenseWeight if slot.name in first.dense else Parameter)(slot, *flat, first.orders.get(slot.name))
+            for slot in problem.layout.parameters
+        ]
+        self._dense = {each.slot.name: each for each in self._parameters if isinstance(each, DenseWeight)}
         self._bindings: dict[object, _Binding] = {}
         self.masks = QuickMasks if problem.device.type == "cpu" else TorchMasks
         self._lent = False  # whether a caller holds `weights`, and so expects each step to show in them
@@ -84,32 +87,34 @@ class StackedCopies(Copies):
 
     def load(self, start: Weights, count: int) -> None:
         self._start, self._count, self._lent = start, count, False
-        for slot in self._dense_slots:
-            self._dense[slot.name].reset(slot.view(start.parameters), count)
-        own = self._weights.rows(slice(count))
-        for columns in self._materialized_columns():
-            own.parameters[:, columns] = start.parameters[columns]
-        own.buffers.copy_(start.buffers)
-        own.counters.copy_(start.counters)
+        for parameter in self._parameters:
+            parameter.reset(parameter.slot.view(start.parameters), count)
+            if parameter.slot.name not in self._dense:
+                parameter.materialize()
+        self._weights.buffers[:count], self._weights.counters[:count] = start.buffers, start.counters
 
     @property
     def weights(self) -> Weights:
-        self._lent = True
-        for weight in self._dense.values():
-            weight.materialize()
+        if not self._lent:
+            self._lent = True
+            for parameter in self._parameters:
+                parameter.lend()
         return super().weights
+
+    def pieces(self) -> list[Piece] | None:
+        if self._lent or self._problem.device.type != "cpu":
+            return None
+        return [Piece(parameter.slot, *parameter.as_rows()) for parameter in self._parameters]
 
     def backward(self, batch: Batch) -> Pass:
         return self._pass(batch, Run(batch.rows, self._dense))
 
     def descend(self, batch: Batch, lr: float) -> Pass:
-        self._look_ahead(batch)
         return self._pass(batch, Run(batch.rows, self._dense, lr=lr))
 
     def descend_by_norm(self, batch: Batch, rate: Rate) -> Pass:
         if self._programs.get(batch.inputs) is None:
             return super().descend_by_norm(batch, rate)
-        self._look_ahead(batch)
         return self._pass(batch, Run(batch.rows, self._dense, held=[]), rate=rate)
 
     def starting_point(self) -> Tensor:
@@ -132,45 +137,25 @@ class StackedCopies(Copies):
         return result
 
     def delta(self, weights: Tensor | None = None) -> Tensor:
-        start, end = self._start.parameters, self._weights.parameters[: self._count]
+        start = self._start.parameters
         weights = None if weights is None else weights.to(start)
         delta = start.new_empty(self._count if weights is None else 1, len(start))
-        for columns in self._materialized_columns():
-            if weights is None:
-                torch.sub(start[columns], end[:, columns], out=delta[:, columns])
-            else:
-                scratch = self._gradients.view(-1)[: end[:, columns].numel()].view(self._count, -1)
-                delta[0, columns] = weighted_sum(
-                    torch.sub(start[columns], end[:, columns], out=scratch), weights
-                )
-        for slot in self._dense_slots:
-            if self._dense[slot.name].start is not None:
-                self._dense[slot.name].write_deferred_delta(slot.view(delta), weights)
+        for parameter in self._parameters:
+            parameter.write_delta(parameter.slot.view(delta), weights)
         return delta
 
-    def _look_ahead(self, batch: Batch) -> None:
-        if isinstance(batch, LeadingBatch) and not self._lent:
-            program = self._programs.get(batch.inputs)
-            if program and program.first_layer:
-                self._dense[program.first_layer].look_ahead(batch.coming.flatten(2))
-
-    def _materialized_columns(self) -> list[slice]:
-        deferred = [slot for slot in self._dense_slots if self._dense[slot.name].start is not None]
-        starts = [0, *(slot.stop for slot in deferred)]
-        stops = [*(slot.start for slot in deferred), self._problem.layout.size]
-        return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
-
     def _bind(self, program: Program, rows: slice) -> _Binding:
-        key = (program, rows.start, rows.stop)
+        key = (program, rows.start, rows.stop, self._lent)
         if key not in self._bindings:
             graph, layout, count = program.graph, self._problem.layout, rows.stop - rows.start
             values = [
                 None if v.constant is None else v.constant.expand(count, *v.shape) for v in graph.values
             ]
-            for name, view in layout.views(self._weights.rows(rows)).items():
-                # `.data` gives each view its own version, so that a step on one does not alarm autograd.
-                values[graph.stored[name].index] = view.data
-            gradients = {slot.name: slot.view(self._gradients[rows]) for slot in layout.parameters}
+            views = {name: view.data for name, view in layout.views(self._weights.rows(rows)).items()}
+            views |= {each.slot.name: each.value[rows] for each in self._parameters}
+            for name, view in views.items():
+                values[graph.stored[name].index] = view
+            gradients = {each.slot.name: each.gradient[rows] for each in self._parameters}
             loose = [
                 (s, graph.stored[s.name].index) for s in layout.parameters if s.name not in program.dense
             ]
@@ -228,10 +213,15 @@ class StackedCopies(Copies):
         plain = self._plain = self._plain or AutogradCopies(self._problem, "both")
         passes = []
         for place, row in enumerate(range(batch.rows.start, batch.rows.stop)):
-            own, single = self.weights.rows(row), client_batch(batch, place)
+            own, single = self._weights.rows(row), client_batch(batch, place)
+            for each in self._parameters:
+                each.materialize()
+                each.flat[0][row] = each.value[row]
             plain.load(own, 1)
             passes.append(plain.backward(single) if lr is None else plain.descend(single, lr))
             torch._foreach_copy_([*own, self._gradients[row]], [*plain.weights.rows(0), plain.gradients[0]])
+            for each in self._parameters:
+                each.value[row], each.gradient[row] = (tensor[row] for tensor in each.flat)
         losses, scores, unused = zip(*passes, strict=True)
         return Pass(torch.cat(losses), torch.cat(scores), unused[0])
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedopt.layout import Slot
 from fedopt.stacking.graph import Node, Value
-from fedopt.stacking.lookahead import Lookahead
-from fedopt.stacking.operation import Operation, Run
+from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.parameter import Parameter
 from fedopt.stacking.products import add_product, product, shared_product
 
 # Deferring stops paying when the correction costs about this share of the product itself.
@@ -27,7 +28,12 @@ def squared_norm(x: Tensor, gradient: Tensor) -> Tensor:
     return product(x, x.mT).mul_(product(gradient, gradient.mT)).sum((1, 2)).clamp_(min=0)
 
 
-class DenseWeight:
+def _as_one(stack: Tensor) -> Tensor:
+    """All the clients' examples, as if one client held them."""
+    return stack.flatten(0, 1).unsqueeze(0)
+
+
+class DenseWeight(Parameter):
     """One linear layer's weight for every client of a stack.
 
     Under plain SGD a client's weight is the shared start plus S^T X, with X the inputs that it has seen
@@ -35,35 +41,27 @@ class DenseWeight:
     the whole stack shares one large product, and small clients never get a weight of their own at all.
     """
 
-    def __init__(self, own: Tensor) -> None:
-        self._own = own  # [capacity, outputs, inputs], valid once `start` is None
-        self.start: Tensor | None = None
-        self._limit = deferral_limit(own.shape[1:])
-        self._stores = [own.new_empty(self._limit * len(own) * width) for width in own.shape[1:]]
-        self._count = self._filled = 0
-        self._ahead: Lookahead | None = None
+    def __init__(self, slot: Slot, values: Tensor, gradients: Tensor, order: Sequence[int] | None) -> None:
+        super().__init__(slot, values, gradients, order)
+        self._limit = deferral_limit(slot.shape)
+        self._stores = [values.new_empty(self._limit * len(values) * width) for width in slot.shape]
+        self._filled = 0
 
     def reset(self, start: Tensor, count: int) -> None:
-        self.start, self._count, self._filled, self._ahead = start, count, 0, None
-
-    def look_ahead(self, inputs: Tensor) -> None:
-        """The next calls of `forward` and `descend` will be for the first rows, with these inputs in turn."""
-        self.materialize()
-        self._ahead = Lookahead(inputs, self.forward(inputs, slice(len(inputs))))
+        super().reset(start, count)
+        self._filled = 0
 
     def _history(self, first: int, stop: int) -> list[Tensor]:
         """S and X as `[clients, examples, width]`, stored example by example so that any prefix is dense."""
         return [
             store.as_strided((self._count, stop - first, n), (n, self._count * n, 1), first * self._count * n)
-            for store, n in zip(self._stores, self._own.shape[1:], strict=True)
+            for store, n in zip(self._stores, self.slot.shape, strict=True)
         ]
 
     def forward(self, x: Tensor, rows: slice) -> Tensor:
         """x W^T"""
-        if self._ahead is not None:
-            return self._ahead.forward(x.shape[1])
-        if self.start is None:
-            return product(x, self._own[rows].mT)
+        if not self.deferred:
+            return product(x, self.value[rows].mT)
         y = shared_product(x, self.start.T)
         if self._filled:
             steps, inputs = self._history(0, self._filled)
@@ -72,8 +70,8 @@ class DenseWeight:
 
     def pull_back(self, gradient: Tensor, rows: slice) -> Tensor:
         """gradient W"""
-        if self.start is None:
-            return product(gradient, self._own[rows])
+        if not self.deferred:
+            return product(gradient, self.value[rows])
         result = shared_product(gradient, self.start)
         if self._filled:
             steps, inputs = self._history(0, self._filled)
@@ -81,15 +79,10 @@ class DenseWeight:
         return result
 
     def descend(self, x: Tensor, gradient: Tensor, rows: slice, lr: float) -> None:
-        if self._ahead is not None:
-            self._ahead.descend(gradient, lr)
-            if self._ahead.exhausted:
-                self.materialize()
-            return
         filled = self._filled + x.shape[1]
-        if self.start is None or rows.start or filled > self._limit:
+        if not self.deferred or rows.start or filled > self._limit:
             self.materialize()
-            add_product(self._own[rows], gradient.mT, x, alpha=-lr)
+            add_product(self.value[rows], gradient.mT, x, alpha=-lr)
             return
         steps, inputs = self._history(self._filled, filled)
         torch.mul(gradient, -lr, out=steps[rows])
@@ -100,34 +93,29 @@ class DenseWeight:
 
     def spell_out(self, x: Tensor, gradient: Tensor, rows: slice) -> tuple[Tensor, Tensor] | None:
         """The rows' weights and their gradient, unless the batch is so small that its factors are cheaper."""
-        if x.shape[1] <= self._limit or self._ahead is not None:
+        if x.shape[1] <= self._limit:
             return None
         self.materialize()
-        return self._own[rows], product(gradient.mT, x)
+        add_product(self.gradient[rows], gradient.mT, x, keep=False)
+        return self.value[rows], self.gradient[rows]
 
     def materialize(self) -> None:
-        if self._ahead is not None:
-            self._ahead.apply(self._own)
-            self._ahead = None
-        if self.start is None:
-            return
-        own = self._own[: self._count].copy_(self.start)
-        if self._filled:
-            steps, inputs = self._history(0, self._filled)
-            add_product(own, steps.mT, inputs)
-        self.start = None
+        if self.deferred:
+            super().materialize()
+            if self._filled:
+                steps, inputs = self._history(0, self._filled)
+                add_product(self.value[: self._count], steps.mT, inputs)
 
-    def write_deferred_delta(self, delta: Tensor, weights: Tensor | None) -> None:
-        """Start minus end, for each client or as one row of their weighted sum."""
-        if not self._filled:
-            delta.zero_()
+    def write_delta(self, delta: Tensor, weights: Tensor | None) -> None:
+        if not (self.deferred and self._filled):
+            super().write_delta(delta, weights)
             return
         steps, inputs = self._history(0, self._filled)
         if weights is None:
             add_product(delta, -steps.mT, inputs, keep=False)
         else:
             scaled = steps.transpose(0, 1) * -weights.unsqueeze(1)
-            delta[0] = product(scaled.flatten(0, 1).T, inputs.transpose(0, 1).flatten(0, 1))
+            add_product(delta, _as_one(scaled).mT, _as_one(inputs.transpose(0, 1)), keep=False)
 
 
 class Linear(Operation):
@@ -150,7 +138,7 @@ class Linear(Operation):
             y.add_(bias[0].unsqueeze(1))
         return (x, weight), y.view(len(y), *self._shapes[1]) if self._shapes else y
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Sequence[Tensor | None]:
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         (x, weight), (gradient,) = saved, gradients
         if self._shapes:
             gradient = gradient.reshape(len(x), -1, gradient.shape[-1])
@@ -184,5 +172,5 @@ class Linear(Operation):
         assert run.targets is not None
         target = run.targets[name]
         if len(target) < len(x):  # one row takes the sum over clients
-            x, gradient = x.flatten(0, 1).unsqueeze(0), gradient.flatten(0, 1).unsqueeze(0)
+            x, gradient = _as_one(x), _as_one(gradient)
         add_product(target, gradient.mT, x, keep=run.adding)

@@ -55,7 +55,6 @@ class Graph:
     updated: dict[str, Value] = field(default_factory=dict)  # buffers, as the pass leaves them
     results: list[Value] = field(default_factory=list)  # the scores
     reads_sizes: bool = False  # its Python code may then act on the batch size
-    takes_tensor: bool = True  # rather than a tuple or dict of them
 
     def uses(self) -> Counter[Value]:
         read = [value for node in self.nodes for value in node.inputs]

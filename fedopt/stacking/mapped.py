@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node, Value, leaves, substitute
-from fedopt.stacking.operation import Operation, Run
+from fedopt.stacking.operation import Gradients, Operation, Run
 
 
 class Mapped(Operation):
@@ -41,7 +40,7 @@ class Mapped(Operation):
             outputs = self._mapped(*leaf_inputs)
         return (leaf_inputs, outputs), *(output.detach() for output in outputs)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Sequence[Tensor | None]:
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         inputs, outputs = saved
         pairs = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None and y.requires_grad]
         wanted = [x for x in inputs if x.requires_grad]

@@ -14,6 +14,8 @@ from fedopt.stacking.masks import Masks
 if TYPE_CHECKING:
     from fedopt.stacking.dense import DenseWeight
 
+Gradients = Sequence[Tensor | None]
+
 
 @dataclass(slots=True)
 class Run:
@@ -44,6 +46,6 @@ class Operation:
         """What `backward` will need, then the outputs."""
         raise NotImplementedError
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Sequence[Tensor | None]:
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         """The gradient of each input that `needs` one. It leaves `gradients` as they are."""
         raise NotImplementedError

@@ -1,24 +1,60 @@
-"""Matrix products by the quickest kernel for their size."""
+"""Matrix products by the quickest kernel for their size.
+
+torch's default BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is then twice as fast.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-# oneDNN uses AVX-512 where torch's default BLAS may not, which doubles the rate of products this large.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-ONEDNN_PRODUCT = 1 << 21
+WORTH_A_CALL = 3 << 19  # multiplications: below that, oneDNN's set-up costs more than it saves
+WORTH_COPYING = 64  # uses of each number
 WORTH_TRANSPOSING = 128
 
 
-def _for_onednn(left: Tensor, right: Tensor) -> bool:
-    large = left.shape[-2] * left.shape[-1] * right.shape[-1] >= ONEDNN_PRODUCT
-    # oneDNN first copies a transposed left side, which only a wide right side pays for.
-    large = large and (left.stride(-1) == 1 or right.shape[-1] >= WORTH_TRANSPOSING)
-    return large and _ONEDNN and left.is_cpu and left.dtype == torch.float32 and min(left.shape[-2:]) >= 24
+class _Thread(threading.local):
+    batches = False
+
+
+_thread = _Thread()
+
+
+@functools.cache
+def can_batch() -> bool:
+    """Whether oneDNN can take a whole stack in one call, in full float32.
+
+    torch hands it a stack only when allowed to round to bfloat16. oneDNN uses that leave only on processors
+    with AMX, so on others the switch selects the kernel and costs no precision, which a trial confirms.
+    """
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    if not (_ONEDNN and features.get("avx512_bf16")) or features.get("amx_tile", True):
+        return False
+    numbers = torch.linspace(1, 2, 2 * 64 * 128, dtype=torch.float32, device="cpu").view(2, 64, 128)
+    identity = torch.eye(128).to(numbers).repeat(2, 1, 1)
+    return torch.equal(_switched(torch.bmm, numbers, identity), numbers)
+
+
+@contextmanager
+def batching(alone: bool) -> Iterator[None]:
+    """The switch is the whole process's, so only a thread that computes `alone` in it may use it."""
+    _thread.batches = alone and can_batch()
+    try:
+        yield
+    finally:
+        _thread.batches = False
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, or two stacks of them."""
-    if not _for_onednn(left, right):
+    if left.ndim == 3 and _as_a_batch(left, right):
+        return _switched(torch.bmm, left, right)
+    if not _one_by_one(left, right):
         return torch.bmm(left, right) if left.ndim == 3 else torch.mm(left, right)
     if left.ndim == 2:
         # With gaps between its rows, oneDNN takes a reference kernel that is a hundred times slower.
@@ -31,15 +67,63 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, keep: bool = True) -> None:
     """`total += alpha * left @ right` over a stack or, without `keep`, `total = left @ right`."""
-    if not _for_onednn(left, right):
+    if total.stride(2) != 1:
+        total, left, right = total.mT, right.mT, left.mT
+    if _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
+        _switched(total.baddbmm_, left, right, alpha=alpha, beta=int(keep))
+    elif not _one_by_one(left, right):
         total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
-        return
-    for own, *pair in zip(total, left.contiguous(), right, strict=True):
-        if keep:
-            own.add_(product(*pair), alpha=alpha)
-        else:
-            own.copy_(product(*pair))
+    else:
+        for own, *pair in zip(total, left.contiguous(), right, strict=True):
+            if keep:
+                own.add_(product(*pair), alpha=alpha)
+            else:
+                own.copy_(product(*pair))
 
 
 def shared_product(stack: Tensor, matrix: Tensor) -> Tensor:
     return product(stack.flatten(0, 1), matrix).unflatten(0, stack.shape[:2])
+
+
+def _as_a_batch(left: Tensor, right: Tensor) -> bool:
+    _, rows, inner = left.shape
+    columns = right.shape[2]
+    return (
+        _thread.batches
+        and left.numel() * columns >= WORTH_A_CALL
+        and min(rows, inner, columns) > 1
+        and _suits_onednn(left)
+        and (columns >= WORTH_COPYING or _is_dense(left))
+        and (rows >= WORTH_COPYING or _is_dense(right))
+    )
+
+
+def _one_by_one(left: Tensor, right: Tensor) -> bool:
+    *_, rows, inner = left.shape
+    columns = right.shape[-1]
+    return (
+        rows * inner * columns >= WORTH_A_CALL
+        and min(rows, inner) >= 24
+        # oneDNN first copies a transposed left side, which only a wide right side pays for.
+        and (left.stride(-1) == 1 or columns >= WORTH_TRANSPOSING)
+        and _suits_onednn(left)
+    )
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    return _ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def _is_dense(stack: Tensor) -> bool:
+    return stack.is_contiguous() or stack.mT.is_contiguous()
+
+
+def _switched(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    switch = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if switch.fp32_precision != "none":  # the user's own choice
+        return function(*args, **kwargs)
+    switch.fp32_precision = "bf16"
+    try:
+        return function(*args, **kwargs)
+    finally:
+        switch.fp32_precision = "none"

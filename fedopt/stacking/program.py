@@ -9,20 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedopt.stacking import layers
+from fedopt.stacking import images, layers, pooled
 from fedopt.stacking.dense import Linear
 from fedopt.stacking.graph import Graph, Node, NotStackableError, Value
 from fedopt.stacking.mapped import Mapped
 from fedopt.stacking.operation import Operation, Run
+from fedopt.stacking.rewrites import simplify
 from fedopt.stacking.trace import DROPOUTS
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
 _VIEWS = {"transpose", "permute", "__getitem__", "chunk", "split", "unbind", "expand", "contiguous"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 # Their output is a new tensor that they do not save, so a ReLU may overwrite it.
-_FRESH = (Linear, layers.Convolution, layers.MaxPool, layers.BatchNorm, layers.Add)
+_FRESH = (Linear, images.Convolution, pooled.PooledConvolution, images.MaxPool, images.BatchNorm, layers.Add)
 # vmap does as well on these, so they do not interrupt a run of mapped calls.
 _LIGHT = (layers.Reshape, layers.ReLU, layers.Activation, layers.Add, layers.AddNumber)
+
+WIDE_OUTPUTS = 32
 
 Tape = list[tuple[Operation, Any]]
 
@@ -31,16 +34,14 @@ class Program:
     """For one batch shape. Threads share it."""
 
     def __init__(self, graph: Graph) -> None:
-        _drop_unused(graph)
-        _pool_before_relu(graph)
+        simplify(graph)
         self.graph = graph
         self.dense: set[str] = set()  # the weights that their linear layer alone reads
-        self.first_layer: str | None = None  # one of those, whose input is the batch itself
+        self.orders: dict[str, tuple[int, ...]] = {}  # of the axes in memory, where a kernel has a liking
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
         self.mapped_calls = 0
         self._uses = graph.uses()
         self._names = {value: name for name, value in graph.stored.items()}
-        self._unchanged = set(graph.inputs if graph.takes_tensor else ())  # the batch, under any shape
         self._fresh: set[Value] = set()
         self._operations: list[Operation] = []
         waiting: list[Node] = []
@@ -98,8 +99,6 @@ class Program:
         if name in _RECURRENT:
             raise NotStackableError(f"torch's fused {name} has no stacked form")
         if name in _RESHAPES and first.dtype == output.dtype:
-            if first in self._unchanged:
-                self._unchanged.add(output)
             return layers.Reshape(node)
         if name == "relu":
             return layers.ReLU(node, in_place=first in self._fresh and self._uses[first] == 1)
@@ -115,13 +114,17 @@ class Program:
             return layers.Dropout(node)
         if name == "linear":
             return self._linear(node)
-        if name == "conv2d" and len(first.shape) == 4:
-            return _convolution(node)
+        if name == pooled.NAME:
+            return pooled.PooledConvolution(node)
+        if name == "conv2d" and (arguments := images.convolution_arguments(node)):
+            if (weight := arguments[0][1]) in self._names:
+                self.orders[self._names[weight]] = images.CHANNELS_LAST
+            return images.Convolution(node, *arguments)
         if name == "max_pool2d" and len(first.shape) == 4:
-            return layers.MaxPool(node)
+            return images.MaxPool(node)
         if node.function is torch.nn.functional.embedding:
             return layers.Embedding(node)
-        return layers.BatchNorm(node) if node.function is torch.nn.functional.batch_norm else None
+        return images.BatchNorm(node) if node.function is torch.nn.functional.batch_norm else None
 
     def _linear(self, node: Node) -> Operation | None:
         x, weight, bias = node.bind("input", "weight", bias=None)
@@ -131,8 +134,8 @@ class Program:
         name = self._names.get(weight) if exclusive else None
         if name:
             self.dense.add(name)
-            if x in self._unchanged and x.shape[:-1] == self.graph.inputs[0].shape[:1]:
-                self.first_layer = name
+            if not x.needs_gradient and weight.shape[0] >= WIDE_OUTPUTS:
+                self.orders[name] = (1, 0)  # only x W^T reads it, which then needs no transposing
         return Linear(node, x, weight, bias, name)
 
     def _reaches_scores(self, start: Node) -> bool:
@@ -142,21 +145,6 @@ class Program:
             if not reached.isdisjoint(node.inputs):
                 reached.update(value for value in node.outputs if value.needs_gradient)
         return self.graph.results[0] in reached
-
-
-def _convolution(node: Node) -> Operation | None:
-    x, weight, bias, stride, padding, dilation, groups = node.bind(
-        "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1
-    )
-    if padding == "same":
-        spans = [
-            step * (size - 1) for step, size in zip(layers.pair(dilation), weight.shape[2:], strict=True)
-        ]
-        if any(span % 2 for span in spans):
-            return None
-        padding = [span // 2 for span in spans]
-    geometry = [layers.pair(sizes) for sizes in (stride, 0 if padding == "valid" else padding, dilation)]
-    return layers.Convolution(node, [x, weight, *([bias] if bias else [])], geometry, groups)
 
 
 def _free_of_strides(node: Node) -> Node:
@@ -169,24 +157,3 @@ def _free_of_strides(node: Node) -> Node:
     if node.name.endswith("_as"):
         return replace(node, function=Tensor.reshape_as)
     return Node(node.name, torch.reshape, (first, output.shape), {}, node.outputs)
-
-
-def _drop_unused(graph: Graph) -> None:
-    needed, kept = {*graph.results, *graph.updated.values()}, []
-    for node in reversed(graph.nodes):
-        # Normalisation may update its running statistics without a trace in the graph.
-        if node.name in ("batch_norm", "instance_norm") or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            kept.append(node)
-    graph.nodes = kept[::-1]
-
-
-def _pool_before_relu(graph: Graph) -> None:
-    """The two commute, and this order leaves the ReLU a fraction of the work."""
-    uses = graph.uses()
-    for place, (relu, pool) in enumerate(zip(graph.nodes, graph.nodes[1:], strict=False)):
-        adjacent = (relu.name, pool.name) == ("relu", "max_pool2d") and pool.args[:1] == tuple(relu.outputs)
-        if adjacent and uses[relu.outputs[0]] == 1:
-            pooled = replace(pool.outputs[0], index=relu.outputs[0].index)
-            graph.nodes[place] = replace(pool, args=(relu.inputs[0], *pool.args[1:]), outputs=[pooled])
-            graph.nodes[place + 1] = Node("relu", torch.relu, (pooled,), {}, pool.outputs)

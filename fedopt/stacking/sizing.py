@@ -1,4 +1,4 @@
-"""How large a stack should be, and how far it should look ahead, for clients of a typical size."""
+"""How large a stack should be, for clients of a typical size."""
 
 import torch
 
@@ -10,8 +10,6 @@ CACHE_BYTES = 24 << 20
 MOST_BYTES = 128 << 20
 FEW_CALLS = 12
 GPU_SHARE = 0.4  # of the free memory
-LOOKAHEAD = 100  # examples: enough for products at full speed, before their Gram matrix costs too much
-SMALL_BATCH = 24
 
 
 def capacity(problem: Problem, program: Program, examples: int) -> int:
@@ -34,16 +32,6 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
     # A call through vmap costs more than a cache miss, and a stack shares it.
     budget = CACHE_BYTES * (1 + program.mapped_calls // FEW_CALLS)
     return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))
-
-
-def lookahead(problem: Problem, program: Program, examples: int) -> int:
-    """How many examples the first layer should take at once, or 0."""
-    if program.first_layer is None or problem.device.type != "cpu":
-        return 0
-    shape = program.graph.stored[program.first_layer].shape
-    batch, seen = _batch_and_total(problem, examples)
-    pays = batch <= SMALL_BATCH and min(shape) >= LOOKAHEAD and seen > deferral_limit(shape)
-    return LOOKAHEAD if pays and _descends(problem) else 0
 
 
 def _descends(problem: Problem) -> bool:

@@ -44,7 +44,7 @@ def trace(model: nn.Module, layout: Layout, inputs: Any, device: torch.device) -
     if (after := _attributes(model, graph)) != attributes:
         name = next(name for name in after | attributes if after.get(name) != attributes.get(name))
         raise NotStackableError(f"its forward pass changes the attribute '{name}'")
-    graph.results, graph.takes_tensor = [recorder.read(scores(outputs))], isinstance(inputs, Tensor)
+    graph.results = [recorder.read(scores(outputs))]
     _refuse_custom_backward(scores(outputs))
     trainable, tensors = {slot.name for slot in layout.parameters}, named_tensors(model)
     for name, initial in graph.stored.items():

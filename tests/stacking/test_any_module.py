@@ -128,7 +128,7 @@ def test_large_float32_products_equal_a_plain_loop(optimizer):
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "scaffold", "fednova"])
-def test_looking_ahead_in_a_wide_first_layer_changes_nothing(algorithm):
+def test_a_transposed_first_layer_changes_nothing(algorithm):
     model = build(lambda: nn.Sequential(nn.Flatten(), nn.Linear(120, 100), nn.Tanh(), nn.Linear(100, 3)))
     clients = random_clients([250, 131, 130, 97, 45, 3], (10, 12))
     trained = train(model, clients, batch=7, algorithm=algorithm)

@@ -1,6 +1,7 @@
 """Modules as users write them. Each comes with the shape of one example."""
 
 import random
+from functools import partial
 
 import torch
 from torch import nn
@@ -114,9 +115,16 @@ def convnet():
     )
 
 
+def pooled(kernel, **settings):
+    return nn.Sequential(nn.Conv2d(3, 2, kernel, **settings), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(24, 3))
+
+
 STACKED = {
     "mlp": (wide_mlp, (6,)),
     "convnet": (convnet, (2, 8, 8)),
+    "pooled, odd sides": (partial(pooled, (2, 3), padding=(0, 2)), (3, 8, 7)),
+    "pooled, no bias": (partial(pooled, 1, bias=False), (3, 7, 8)),
+    "pooled, with ties": (lambda: nn.Sequential(nn.Threshold(0.8, 0), pooled(3, padding="same")), (3, 6, 9)),
     "strided shortcut": (
         lambda: nn.Sequential(nn.Conv2d(2, 3, 2), nn.Conv2d(3, 2, 1, (2, 3)), nn.Flatten(), nn.Linear(12, 3)),
         (2, 6, 7),

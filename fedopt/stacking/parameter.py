@@ -1,0 +1,74 @@
+"""One of the model's tensors, for every client of a stack."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedopt.layout import Slot
+from fedopt.messages import weighted_sum
+
+
+class Parameter:
+    """On a CPU it lies apart from the flat vectors, dense and in the order that its layer's kernel likes.
+
+    `value` and `gradient` are `[capacity, *shape]`, and become views of the flat vectors on `lend`.
+    """
+
+    def __init__(self, slot: Slot, values: Tensor, gradients: Tensor, order: Sequence[int] | None) -> None:
+        """`values` and `gradients` are the flat vectors. `order` lists the axes from the outermost in."""
+        self.slot = slot
+        # `.data` gives each view its own version, so that a step on one does not alarm autograd.
+        self.flat = self._apart = (slot.view(values).data, slot.view(gradients).data)
+        self._axes = [0, *(axis + 1 for axis in order or range(len(slot.shape)))]
+        if values.is_cpu:
+            value = torch.empty_permuted(self.flat[0].shape, self._axes, dtype=values.dtype, device="cpu")
+            self._apart = (value, torch.empty_like(value))
+        self.value, self.gradient = self._apart
+        self.start, self._count = self.value[0], 0
+        self.deferred = False  # whether `value` is still to be filled in
+
+    def reset(self, start: Tensor, count: int) -> None:
+        self.start, self._count, self.deferred = start, count, True
+        self.value, self.gradient = self._apart
+
+    def materialize(self) -> None:
+        if self.deferred:
+            self.deferred = False
+            self.value[: self._count] = self._ordered_start()
+
+    def lend(self) -> None:
+        before, (self.value, self.gradient) = self.value, self.flat
+        if self.deferred:
+            self.materialize()
+        elif before is not self.value:
+            self.value[: self._count] = before[: self._count]
+
+    def as_rows(self) -> tuple[Tensor, Tensor]:
+        """`value` and `gradient` as `[clients, numbers]`, in the order of their memory."""
+        self.materialize()
+        return self._rows(self.value), self._rows(self.gradient)
+
+    def write_delta(self, delta: Tensor, weights: Tensor | None) -> None:
+        """Start minus end, for each client or as one row of their weighted sum."""
+        if self.deferred:
+            delta.zero_()
+            return
+        start, end, scratch = self._ordered_start(), self.value[: self._count], self._apart[1][: self._count]
+        if weights is None and delta.stride()[1:] == end.stride()[1:]:
+            torch.sub(start, end, out=delta)
+            return
+        torch.sub(start, end, out=scratch)
+        delta = delta.permute(self._axes)
+        if weights is None:
+            delta.copy_(scratch.permute(self._axes))
+        else:
+            delta.copy_(weighted_sum(self._rows(scratch), weights).view(delta.shape))
+
+    def _ordered_start(self) -> Tensor:
+        if self.start.stride() != self.value.stride()[1:]:
+            self.start = torch.empty_like(self.value[0]).copy_(self.start)
+        return self.start
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        return tensor[: self._count].permute(self._axes).reshape(self._count, -1)

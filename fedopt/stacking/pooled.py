@@ -1,0 +1,102 @@
+"""A first convolution and the 2 x 2 max-pooling after it, as one matrix product.
+
+A convolution over one or three channels leaves most of a vector's lanes empty. Here the four convolutions
+under a pooled pixel read one patch, a pixel larger than the kernel, with four shifted copies of the weights.
+The batch is the innermost axis, so that patches are copied in long runs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedopt.stacking.graph import Node
+from fedopt.stacking.images import convolution_arguments, merge_channels, pooling_arguments, split_channels
+from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.products import product
+
+NAME = "pooled_conv2d"
+LARGEST_PATCH = 3 * 6 * 6
+
+
+def suits(convolution: Node, pool: Node) -> bool:
+    if (arguments := convolution_arguments(convolution)) is None:
+        return False
+    (x, weight, *_), (stride, _, dilation), groups = arguments
+    _, channels, height, width = weight.shape
+    return (
+        (stride, dilation, groups) == ([1, 1], [1, 1], 1)
+        and pooling_arguments(pool)[1:] == ([2, 2], [2, 2], [0, 0], [1, 1], False)
+        and not x.needs_gradient
+        and width % 2 == 1
+        and channels * (height + 1) * (width + 1) <= LARGEST_PATCH
+    )
+
+
+class PooledConvolution(Operation):
+    def __init__(self, node: Node) -> None:
+        arguments = convolution_arguments(node)
+        assert arguments is not None
+        tensors, (_, padding, _), _ = arguments
+        super().__init__(tensors, node.outputs)
+        self._padding = [padding[1], padding[1], padding[0], padding[0]]
+        self._weight_shape, self._sides = tensors[1].shape, node.outputs[0].shape[2:]
+        outputs, channels, height, width = self._weight_shape
+        self._shifted_shape = (4 * outputs, channels * (height + 1) * (width + 1))
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        x, weight, *bias = inputs
+        clients, batch = x.shape[:2]
+        patches, shifted = self._patches(x), weight.new_zeros(clients, *self._shifted_shape)
+        self._kernels(shifted).copy_(weight[:, None, None])
+        corners = product(shifted, patches).view(clients, 2, 2, -1)
+        rows = torch.maximum(*corners.unbind(2))
+        y = torch.maximum(*rows.unbind(1)).view(clients, weight.shape[1], *self._sides, batch)
+        if bias:
+            y.add_(bias[0][:, :, None, None, None])
+        return (patches, corners, rows), split_channels(merge_channels(y.movedim(4, 1)), clients)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        (patches, corners, rows), gradient = saved, gradients[0].movedim(1, 4).contiguous()
+        results: list[Tensor | None] = [None] * len(self.needs)
+        if self.needs[1]:
+            _to_the_winner(gradient.flatten(1), *rows.unbind(1))
+            _to_the_winner(rows, *corners.unbind(2))
+            shifted = product(corners.view(len(patches), -1, patches.shape[2]), patches.mT)
+            results[1] = self._kernels(shifted).sum((1, 2))
+        if len(results) == 3 and self.needs[2]:
+            results[2] = gradient.flatten(2).sum(2)
+        return results
+
+    def _patches(self, x: Tensor) -> Tensor:
+        """`[clients, patch, pooled pixels * batch]`"""
+        (clients, batch), (_, channels, height, width) = x.shape[:2], self._weight_shape
+        down, across = self._sides
+        x = F.pad(x, self._padding) if any(self._padding) else x
+        # Even and odd columns apart, so that every other column is one run.
+        x = x[..., : 2 * across + width - 1].unflatten(4, (-1, 2)).permute(0, 2, 3, 5, 4, 1).contiguous()
+        parity = x.shape[4] * batch
+        row, channel = 2 * parity, 2 * parity * x.shape[2]
+        windows = x.as_strided(
+            (clients, channels, height + 1, (width + 1) // 2, 2, down, across * batch),
+            (channels * channel, channel, row, batch, parity, 2 * row, 1),
+        )
+        return windows.contiguous().view(clients, self._shifted_shape[1], -1)
+
+    def _kernels(self, shifted: Tensor) -> Tensor:
+        """Where each corner's kernel lies in its patch: `[clients, 2, 2, *weight's shape]`."""
+        (outputs, _, height, width), patch = self._weight_shape, self._shifted_shape[1]
+        corner, row = outputs * patch, width + 1
+        return shifted.as_strided(
+            (len(shifted), 2, 2, *self._weight_shape),
+            (4 * corner, 2 * corner + row, corner + 1, patch, (height + 1) * row, row, 1),
+        )
+
+
+def _to_the_winner(gradient: Tensor, first: Tensor, second: Tensor) -> None:
+    """Overwrites two rivals with their gradients. As in torch, a tie goes to the first."""
+    torch.ops.aten.threshold_backward.grad_input(gradient, second.sub_(first), 0, grad_input=second)
+    torch.sub(gradient, second, out=first)
