@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -136,6 +137,9 @@ class Forks:
         self._common.close()
 
     def _serve(self, pipe: Connection, jobs: _Tray, results: _Tray) -> None:
+        # Waking for a job must not take the core from the parent, which has other children to wake.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         gc.freeze()  # a collection would copy every page of the parent's objects
         sys.stderr = sys.__stderr__
         signal.signal(signal.SIGINT, signal.SIG_IGN)

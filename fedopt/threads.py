@@ -13,7 +13,7 @@ Job = TypeVar("Job")
 Done = TypeVar("Done")
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc returns freed memory to the system, and faults it in again at the next step, unless it has seen a
     large block freed. That cost a third of a convolutional network's time. 32 MiB is the most that counts."""
     torch.empty(31 << 20, dtype=torch.uint8)
@@ -27,7 +27,6 @@ class Workers:
 
         Until `close`, torch's own thread count is lowered.
         """
-        _keep_freed_memory()
         self._cores = torch.get_num_threads()
         self.count = max(1, min(self._cores, jobs)) if device.type == "cpu" else 1
         torch.set_num_threads(self._cores // self.count if wide or self.count == 1 else 1)

@@ -19,6 +19,7 @@ from fedopt.messages import Failure, Reply, Task, Tensors, Updates, finite_rows,
 from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
 from fedopt.stacking import products
+from fedopt.threads import keep_freed_memory
 
 # The most that a stack's unsummed updates take on a CPU. Larger tensors are paged in anew each time.
 SINGLE_UPDATE_BYTES = 24 << 20
@@ -35,6 +36,7 @@ class Trainer:
 
     def __init__(self, problem: Problem, population: Population, cohort: int = 1) -> None:
         """`population` must be on the problem's device. `cohort` is one thread's share of a round."""
+        keep_freed_memory()
         faults = problem.config.faults
         self._faulty = FaultyClients(faults, problem, population) if faults else None
         self.problem, self.population = problem, self._faulty.population if self._faulty else population
@@ -76,9 +78,10 @@ class Trainer:
         count = workers * -(-len(clients) // (workers * self._capacity))
         group = (np.cumsum(work) - work / 2) * count // work.sum()
         stacks = []
-        for members in np.split(clients, np.flatnonzero(np.diff(group)) + 1):
+        for members in np.split(np.arange(len(clients)), np.flatnonzero(np.diff(group)) + 1):
             stacks += np.array_split(members, -(-len(members) // self._capacity))
-        return stacks + alone
+        stacks.sort(key=lambda members: -work[members].sum())
+        return [clients[members] for members in stacks] + alone
 
     def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
         """Train one of `stacks`. A client that fails is a reply too, and spoils no other."""

@@ -89,6 +89,7 @@ def test_a_model_that_is_random_in_evaluation_still_repeats():
 def test_forked_workers_give_the_same_bits_as_threads(algorithm, monkeypatch, two_cores):
     def train(worth_forking):
         monkeypatch.setattr(local, "WORTH_FORKING_SECONDS", worth_forking)
+        monkeypatch.setattr(local, "WORTH_BATCHING", float("inf"))
         children = []
         result = fedopt.simulate(
             partition={"name": "dirichlet", "clients": 9},
