@@ -73,7 +73,7 @@ class DeployedExecutor(Executor):
         return self._names[client]
 
     def available(self, round: int) -> Sequence[int]:
-        members = self._network.run(self._hub.available(self._patience_left()))
+        members = self._hub.still_available() or self._network.run(self._hub.available(self._patience_left()))
         if len(self._hub.record.numbers) > len(self._names):
             self._hub.record.write(self._folder)
             self._learn_names()

@@ -1,13 +1,12 @@
-"""Who is connected, and what each has been asked to do. All of it runs on the network thread."""
+"""Who is connected, and what each has been asked to do. It changes only on the network thread."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import grpc
 
@@ -15,10 +14,10 @@ from fedopt.config.schema import Config
 from fedopt.data.sites import Summary
 from fedopt.errors import RunError
 from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.stream import Parcel
 from fedopt_server.jobs import Job, Missed
+from fedopt_server.members import Ending, Link, Member, Terms
 from fedopt_server.roster import Roster
-from fedopt_server.seating import Record, Seating
+from fedopt_server.seating import Record
 
 log = logging.getLogger(__name__)
 
@@ -26,58 +25,6 @@ FIRST_PATIENCE = 600  # seconds, at least, for the first quorum: people start si
 LEAST_PATIENCE = 30  # time enough for a client to restart
 BRIEF_GATHERING = 15
 LOST = Missed("its connection was lost", by_absence=True)
-
-
-class Refusal(Exception):
-    def __init__(self, code: grpc.StatusCode, reason: str) -> None:
-        super().__init__(reason)
-        self.code = code
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What a joining client is told and checked against, once the server has its model."""
-
-    description: str
-    signature: str
-    frozen: Parcel
-    frozen_digest: bytes
-    largest_reply: int
-    seating: Seating
-
-
-@dataclass(frozen=True)
-class Ending:
-    failure: str = ""
-    model: Parcel | None = None
-    counted: Mapping[int, int] = field(default_factory=dict)  # the last round of each client
-
-
-@dataclass
-class Link:
-    """One call of a client that has joined."""
-
-    fingerprint: str | None
-    wants_model: bool
-    outbox: asyncio.Queue[Job | Ending | pb.Down] = field(default_factory=asyncio.Queue)
-    dismissed: asyncio.Future[Refusal] = field(default_factory=asyncio.Future)
-
-    def dismiss(self, code: grpc.StatusCode, reason: str) -> None:
-        if not self.dismissed.done():
-            self.dismissed.set_result(Refusal(code, reason))
-
-
-@dataclass
-class Member:
-    """A client that is connected, or was so within the grace period."""
-
-    name: str
-    number: int
-    has_test: bool = False
-    link: Link | None = None
-    job: Job | None = None
-    behind: bool = False  # it missed a deadline and has not been heard from since
-    absence: asyncio.TimerHandle | None = None
 
 
 class Hub:
@@ -89,6 +36,7 @@ class Hub:
         self.waiting: dict[str, Summary] = {}  # sites that have come before there are terms
         self.members: dict[int, Member] = {}
         self.traffic = Counter(bytes_up=0, bytes_down=0)
+        self._available: list[Member] | None = None  # the last answer, until a member comes, goes or lags
         self._calls: Counter[str] = Counter()
         self._seen: set[tuple[str, str]] = set()
         self._told: set[str] = set()
@@ -117,6 +65,7 @@ class Hub:
         self._note_arrival(name, "is waiting")
 
     def join(self, name: str, number: int, ready: pb.Ready, link: Link) -> Member:
+        self._available = None
         member = self.members.setdefault(number, Member(name, number))
         if member.link is not None:
             member.link.dismiss(grpc.StatusCode.ALREADY_EXISTS, f"another process has joined as {name}")
@@ -145,7 +94,7 @@ class Hub:
                 member.absence = asyncio.get_running_loop().call_later(grace, self._give_up, member)
 
     def caught_up(self, member: Member) -> None:
-        member.behind = False
+        member.behind, self._available = False, None
         self._changed.set()
 
     async def open(self, terms: Terms) -> None:
@@ -173,7 +122,12 @@ class Hub:
         free = self._free()
         for member in free:
             self.terms.seating.confirm(member.name)
+        self._available = free
         return free
+
+    def still_available(self) -> list[Member] | None:
+        """The last answer of `available`, if it stands. Any thread may ask, which spares it a hand-over."""
+        return None if self.roster is not None and self.roster.edited() else self._available
 
     async def testers(self) -> list[int]:
         return [m.number for m in self._free() if m.has_test and m.name in self.record.numbers]
@@ -212,7 +166,7 @@ class Hub:
         for job in jobs:
             if job.reply is not None:
                 member = self.members[job.client]
-                member.behind = True
+                member.behind, self._available = True, None
                 if member.link is not None:
                     member.link.outbox.put_nowait(pb.Down(withdraw=pb.Withdraw()))
                 job.close(Missed(f"it missed the deadline of {self.config.server.deadline:g} s", True))
@@ -223,6 +177,7 @@ class Hub:
         self._remove(member, LOST)
 
     def _remove(self, member: Member, missed: Missed) -> None:
+        self._available = None
         del self.members[member.number]
         if member.job is not None:
             member.job.close(missed)
@@ -235,7 +190,9 @@ class Hub:
             self.terms.seating.release(name)
 
     def enforce_roster(self) -> None:
-        if self.roster is not None and self.roster.refresh():
+        if self.roster is not None and self.roster.edited():
+            self._available = None
+            self.roster.refresh()
             for member in list(self.members.values()):
                 if (link := member.link) and not self.roster.admits(member.name, link.fingerprint):
                     link.dismiss(grpc.StatusCode.PERMISSION_DENIED, f"{member.name} has left the roster")

@@ -14,7 +14,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from fedopt.errors import InputError
 from fedopt.wire.addresses import split_address
 from fedopt.wire.credentials import Credentials
-from fedopt.wire.loop import new_event_loop
 from fedopt.wire.stream import GRPC_OPTIONS, LARGEST_UP, SERVICE
 from fedopt_server.hub import Hub
 from fedopt_server.service import Service
@@ -41,7 +40,7 @@ class Network:
         host = listen.rpartition(":")[0]
         split_address(listen, "--listen")
         _allow_many_files()
-        self._hub, self._loop = hub, new_event_loop()
+        self._hub, self._loop = hub, asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="fedopt-network", daemon=True)
         self._thread.start()
         try:

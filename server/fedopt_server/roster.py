@@ -23,29 +23,28 @@ Entries = dict[str, str | None]  # a fingerprint by name; None admits any certif
 
 class Roster:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._stamp = folder, self._stamp_of(folder)
+        self._folder = folder
+        self._stamp = self._stamp_now()
         self.entries = read_roster(folder)
         if not self.entries:
             raise InputError(f"{folder / ROSTER} names no client. Add some with `fedopt certs --clients`.")
 
-    def refresh(self) -> bool:
-        """Take in an edit, and say whether there was one."""
+    def edited(self) -> bool:
+        return self._stamp_now() != self._stamp
+
+    def refresh(self) -> None:
+        self._stamp = self._stamp_now()
         try:
-            before, self._stamp = self._stamp, self._stamp_of(self._folder)
-            if self._stamp == before:
-                return False
             self.entries = read_roster(self._folder)
         except InputError as error:
             log.warning("%s; the roster stays as it was", error)
-        return True
 
     def admits(self, name: str, certificate: str | None) -> bool:
         return name in self.entries and self.entries[name] in (None, certificate)
 
-    @staticmethod
-    def _stamp_of(folder: Path) -> tuple[int, int] | None:
+    def _stamp_now(self) -> tuple[int, int] | None:
         try:
-            status = (folder / ROSTER).stat()
+            status = (self._folder / ROSTER).stat()
         except OSError:
             return None
         return status.st_mtime_ns, status.st_size

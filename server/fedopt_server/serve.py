@@ -17,7 +17,8 @@ from fedopt.wire.credentials import Credentials
 from fedopt.wire.host import Hosted, host_partitions, host_sites, site_source
 from fedopt.wire.stream import Parcel
 from fedopt_server.executor import DeployedExecutor, PatientEngine
-from fedopt_server.hub import LEAST_PATIENCE, Ending, Hub, Terms
+from fedopt_server.hub import LEAST_PATIENCE, Hub
+from fedopt_server.members import Ending, Terms
 from fedopt_server.network import Network
 from fedopt_server.roster import Roster
 from fedopt_server.seating import Record, Seating

@@ -21,8 +21,9 @@ from fedopt.wire.host import site_source, wants_summaries
 from fedopt.wire.participant import wrong_kind_of_client
 from fedopt.wire.settings import shared_settings
 from fedopt.wire.stream import PROTOCOL, Closed, ProtocolError, Stream, announced
-from fedopt_server.hub import Ending, Hub, Link, Member, Refusal, Terms
+from fedopt_server.hub import Hub
 from fedopt_server.jobs import Job, Missed, Turns
+from fedopt_server.members import Ending, Link, Member, Refusal, Terms
 from fedopt_server.roster import fingerprint
 from fedopt_server.seating import NoSeat
 

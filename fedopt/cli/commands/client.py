@@ -67,7 +67,6 @@ def client(
     tune_libraries()
 
     from fedopt.usercode import load_file
-    from fedopt.wire.loop import new_event_loop
     from fedopt.wire.settings import Own
     from fedopt_client.client import Client
 
@@ -76,5 +75,4 @@ def client(
     own = Own(data, partition, model, loss, device, overrides)
     own.check()
     gc.freeze()
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(Client(server, name, proof, own, state, patience, save and save.expanduser()).run())
+    asyncio.run(Client(server, name, proof, own, state, patience, save and save.expanduser()).run())
