@@ -1,6 +1,7 @@
 """What every contender shares: the plain training epoch, the clock, and the line that it reports."""
 
 import json
+import os
 import resource
 import statistics
 import time
@@ -14,6 +15,9 @@ from torch.nn import functional as F
 from workloads import Workload
 
 WARM_UP = 2  # rounds
+
+if os.environ.get("THROUGH_ONEDNN"):  # see fedopt.stacking.products.can_batch
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
 
 
 def make_optimizer(work: Workload, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:

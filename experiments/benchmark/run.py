@@ -19,13 +19,15 @@ from pathlib import Path
 from arithmetic import operations_per_round, peak_rate
 from workloads import CORE, WIDE, workload
 
+from fedopt.stacking.products import can_batch
+
 CONTENDERS = ("fedopt", "pfl", "plain_loop", "flower")
 
 
-def time_once(contender: str, name: str, device: str) -> dict[str, float]:
+def time_once(contender: str, name: str, device: str, through_onednn: bool) -> dict[str, float]:
     command = [sys.executable, Path(__file__).with_name(f"with_{contender}.py"), name, device]
     with tempfile.TemporaryDirectory() as home:
-        environment = dict(os.environ)
+        environment = os.environ | {"THROUGH_ONEDNN": "1" if through_onednn else ""}
         if contender == "flower":
             from fedopt.executors.ray.cluster import quiet_environment
 
@@ -41,13 +43,23 @@ def time_once(contender: str, name: str, device: str) -> dict[str, float]:
 
 
 def compare(name: str, contenders: list[str], repeats: int, device: str) -> dict[str, dict[str, float]]:
-    """Contenders take turns, so that a drift in the machine's speed hits all. Each figure is a median."""
+    """Contenders take turns, so that a drift in the machine's speed hits all. Each figure is a median.
+
+    Where fedopt sends products through oneDNN, pfl and the plain loop first try that too, and keep it if it
+    is quicker.
+    """
     runs: dict[str, list[dict[str, float]]] = {contender: [] for contender in contenders}
+    choices = {contender: [False] for contender in contenders}
+    if device == "cpu" and can_batch():
+        choices |= {"pfl": [False, True], "plain_loop": [False, True]}
     for repeat in range(repeats):
         for contender in contenders:
             # Flower trails the others by far and is slow to start, so it runs once, on the core set.
             if contender != "flower" or (repeat == 0 and name in CORE and device == "cpu"):
-                runs[contender].append(time_once(contender, name, device))
+                tried = {choice: time_once(contender, name, device, choice) for choice in choices[contender]}
+                best = min(tried, key=lambda choice: tried[choice]["seconds"])
+                choices[contender] = [best]
+                runs[contender].append(tried[best])
     return {
         contender: {key: statistics.median(run[key] for run in own) for key in own[0]}
         for contender, own in runs.items()
