@@ -131,6 +131,16 @@ def call_with_labels(model: Any, inputs: Any, labels: Any) -> Any:
     return call(partial(model, labels=labels), inputs)
 
 
+def stacked_means(values: Tensor, slopes: Tensor, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """`Loss.stacked` for the mean of a value for each output. It overwrites the values and their slopes."""
+    values, slopes = values.view(*outputs.shape[:2], -1), slopes.view(*outputs.shape[:2], -1)
+    if batch.weights is not None:
+        weights = batch.weights.unsqueeze(2)
+        values.mul_(weights)
+        slopes.mul_(weights)
+    return values.mean((1, 2)), slopes.div_(slopes.shape[1:].numel()).view(outputs.shape).to(outputs.dtype)
+
+
 def weighted_mean(values: Any, weights: Tensor | None) -> Tensor:
     values = torch.as_tensor(values)
     if weights is None:

@@ -1,4 +1,4 @@
-"""Losses for class labels."""
+"""What losses for class labels share, and cross-entropy."""
 
 from __future__ import annotations
 
@@ -182,7 +182,7 @@ class CrossEntropy(Classification, name="cross-entropy"):
         labels, shares = (part.unsqueeze(-1) for part in self._shares(batch.targets, logs.dtype, batch))
         picked = logs.gather(-1, labels)
         gradient = logs.exp_().scatter_(-1, labels, picked.expm1()).mul_(shares)
-        return (picked * shares).where(shares != 0, 0).flatten(1).sum(1).neg_(), gradient
+        return total_by_client(picked, shares).neg_(), gradient
 
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
         return class_sums(scores, targets.argmax(1) if targets.is_floating_point() else targets)
@@ -191,55 +191,6 @@ class CrossEntropy(Classification, name="cross-entropy"):
         return scores.softmax(-1)
 
 
-class Margin(Classification):
-    """A function of the signed score. Two classes take one output; more are each set against the rest."""
-
-    def of_margins(self, margins: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def outputs(self, description: Description) -> int:
-        return 1 if 0 < len(description.classes) <= 2 else description.outputs
-
-    def of_labels(self, scores: Tensor, labels: Tensor) -> Tensor:
-        count = scores.shape[1]
-        positive = labels.unsqueeze(1) > 0 if count == 1 else F.one_hot(labels, count).bool()
-        return self.of_margins(scores.where(positive, -scores)).sum(1)
-
-    def of_probabilities(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each output is a question of its own, and -1 counts as 0."""
-        positive = targets.clamp(min=0).reshape(len(targets), -1)
-        negative, outputs = 1 - positive, outputs.reshape(positive.shape)
-        if self.class_weights is not None:
-            no, yes = self._weights_like(outputs)
-            negative, positive = negative * no, positive * yes
-        return (positive * self.of_margins(outputs) + negative * self.of_margins(-outputs)).mean(1)
-
-    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        return class_sums(scores, targets > 0.5 if targets.is_floating_point() else targets)
-
-    def _require_classes(self, outputs: int) -> None:
-        if len(self._description.classes) > 2:
-            super()._require_classes(outputs)
-
-
-class Logistic(Margin, name="logistic"):
-    """log(1 + exp(-y s)): binary cross-entropy on logits, also with several labels an example."""
-
-    def of_margins(self, margins: Tensor) -> Tensor:
-        return -F.logsigmoid(margins)
-
-    def probabilities(self, scores: Tensor) -> Tensor:
-        scores = scores if scores.ndim > 1 else scores.unsqueeze(1)
-        if scores.shape[-1] == 1:
-            return torch.cat([-scores, scores], -1).sigmoid()
-        return F.logsigmoid(scores).softmax(-1) if self._description.classes else scores.sigmoid()
-
-
-class Hinge(Margin, name="hinge"):
-    """max(0, 1 - y s), or its square: with weight decay and `model: linear`, a support vector machine."""
-
-    squared: bool = False
-
-    def of_margins(self, margins: Tensor) -> Tensor:
-        shortfall = (1 - margins).relu()
-        return shortfall.square() if self.squared else shortfall
+def total_by_client(values: Tensor, shares: Tensor) -> Tensor:
+    """A value without a share may be infinite."""
+    return (values * shares).where(shares != 0, 0).flatten(1).sum(1)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedopt.data.examples import Batch
-from fedopt.losses.base import Loss
+from fedopt.losses.base import Loss, stacked_means
 from fedopt.losses.metrics import class_sums, error_sums
 from fedopt.messages import Tensors
 
@@ -17,8 +17,16 @@ class Regression(Loss):
     def of_errors(self, errors: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def slopes(self, errors: Tensor) -> Tensor:
+        """The derivative of `of_errors`."""
+        raise NotImplementedError
+
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.of_errors(_errors(outputs, targets)).mean(1)
+
+    def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        errors = _errors(outputs.flatten(0, 1), batch.targets.flatten(0, 1))
+        return stacked_means(self.of_errors(errors), self.slopes(errors), outputs, batch)
 
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
         if _one_hot(scores, targets):
@@ -37,11 +45,8 @@ class Squared(Regression, name="squared"):
     def of_errors(self, errors: Tensor) -> Tensor:
         return errors.square()
 
-    def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        errors = _errors(outputs.flatten(0, 1), batch.targets.flatten(0, 1)).view(*outputs.shape[:2], -1)
-        weighted = errors if batch.weights is None else errors * batch.weights.unsqueeze(2)
-        losses = (errors * weighted).mean((1, 2))
-        return losses, weighted.mul_(2 / errors.shape[1:].numel()).view(outputs.shape)
+    def slopes(self, errors: Tensor) -> Tensor:
+        return errors + errors
 
 
 class Huber(Regression, name="huber"):
@@ -51,6 +56,9 @@ class Huber(Regression, name="huber"):
 
     def of_errors(self, errors: Tensor) -> Tensor:
         return F.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=self.delta)
+
+    def slopes(self, errors: Tensor) -> Tensor:
+        return errors.clamp(-self.delta, self.delta)
 
 
 def _one_hot(outputs: Tensor, targets: Tensor) -> bool:
