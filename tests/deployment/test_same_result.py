@@ -33,7 +33,7 @@ def assert_same_figures(lab):
         "algorithm=fedsgd",
         "algorithm=fedavg server.clients_per_round=2 partition.local_test=0.2",
         "algorithm=ida server.aggregator.intrac=true",
-        "algorithm=fedadam",
+        "algorithm=fedadam loss=cross-entropy loss.class_weights=balanced",
         "algorithm=scaffold server.clients_per_round=2 model.dtype=float64 compression=top-k",
     ],
 )
