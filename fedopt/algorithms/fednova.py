@@ -22,7 +22,6 @@ class FedNova(Algorithm, name="fednova"):
     """Each update is divided by its effective steps a, and their mean times the mean a (Wang et al. 2020)."""
 
     sums: ClassVar[bool] = True
-    vectors: ClassVar[int] = 2
 
     def check(self, config: Config) -> None:
         optimizer = config.client.optimizer
