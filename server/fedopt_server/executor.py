@@ -20,7 +20,7 @@ from fedopt.executors.base import Executor
 from fedopt.losses import metrics
 from fedopt.messages import Failure, Reply, Task, Tensors
 from fedopt.problem import Problem
-from fedopt.threads import Workers
+from fedopt.threads import Workers, keep_freed_memory
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.contents import TALLY_BYTES, largest_update, read_updates, task_tensors
 from fedopt.wire.stream import Parcel
@@ -53,6 +53,7 @@ class PatientEngine(Engine):
 
 class DeployedExecutor(Executor):
     def __init__(self, problem: Problem, hub: Hub, network: Network, folder: Path, summary: str) -> None:
+        keep_freed_memory()
         self._problem, self._hub, self._network, self._folder = problem, hub, network, folder
         self.summary = summary
         self._private = problem.config.privacy is not None
