@@ -121,6 +121,8 @@ class DenseWeight(Parameter):
 class Linear(Operation):
     """`name` is given if the weight is a parameter that nothing else reads, and so a DenseWeight."""
 
+    fresh = True
+
     def __init__(self, node: Node, x: Value, weight: Value, bias: Value | None, name: str | None) -> None:
         super().__init__([x, weight, *([bias] if bias else [])], node.outputs)
         self._name, self._frozen = name, weight.constant

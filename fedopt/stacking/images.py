@@ -63,6 +63,8 @@ def pooling_arguments(node: Node) -> tuple[Any, ...]:
 
 
 class Convolution(Operation):
+    fresh = True
+
     def __init__(self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int) -> None:
         super().__init__(tensors, node.outputs)
         stride, padding, _ = geometry
@@ -103,6 +105,8 @@ class Convolution(Operation):
 
 
 class MaxPool(Operation):
+    fresh = True
+
     def __init__(self, node: Node) -> None:
         x, *self._geometry = pooling_arguments(node)
         super().__init__([x], node.outputs)
@@ -122,6 +126,8 @@ class MaxPool(Operation):
 
 class BatchNorm(Operation):
     """Each client's channels are channels of their own, so their statistics do not mix."""
+
+    fresh = True
 
     def __init__(self, node: Node) -> None:
         *tensors, self._training, self._momentum, self._eps = node.bind(

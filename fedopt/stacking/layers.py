@@ -1,10 +1,12 @@
-"""Stacked forms of reshaping, activations, sums, dropout and embeddings."""
+"""Stacked forms of activations, sums, means, dropout and embeddings."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fedopt.stacking.graph import Node, NotStackableError
 from fedopt.stacking.operation import Gradients, Operation, Run
@@ -12,19 +14,9 @@ from fedopt.stacking.operation import Gradients, Operation, Run
 aten = torch.ops.aten
 
 
-class Reshape(Operation):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.inputs[:1], node.outputs)
-        self._before, self._after = node.inputs[0].shape, node.outputs[0].shape
-
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        return None, inputs[0].reshape(len(inputs[0]), *self._after)
-
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [gradients[0].reshape(len(gradients[0]), *self._before)]
-
-
 class ReLU(Operation):
+    light = True
+
     def __init__(self, node: Node, in_place: bool) -> None:
         super().__init__(node.inputs, node.outputs)
         self._relu = torch.relu_ if in_place else torch.relu
@@ -44,6 +36,7 @@ class ReLU(Operation):
 class Activation(Operation):
     """Smooth activations with their default settings, spared a trip through vmap and autograd."""
 
+    light = True
     # torch's backward kernel, and whether it reads the output rather than the input
     KERNELS = {
         "tanh": (aten.tanh_backward.default, True),
@@ -66,25 +59,62 @@ class Activation(Operation):
 
 
 class Add(Operation):
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        return None, inputs[0] + inputs[1]
-
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [gradients[0] if needed else None for needed in self.needs]
-
-
-class AddNumber(Operation):
-    """As in BatchNorm's count of batches."""
+    fresh = light = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
-        self._number = node.args[1]
+        result = node.outputs[0].shape
+        self._shapes = [value.shape for value in node.inputs]
+        # Broadcasting adds its axes after the clients'.
+        self._aligned = [None if s == result else (*[1] * (len(result) - len(s)), *s) for s in self._shapes]
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        return None, inputs[0] + self._number
+        a, b = (x.view(-1, *shape) if shape else x for x, shape in zip(inputs, self._aligned, strict=True))
+        return None, a + b
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return gradients
+        (gradient,) = gradients
+        results: list[Tensor | None] = []
+        for needed, shape, aligned in zip(self.needs, self._shapes, self._aligned, strict=True):
+            if needed and aligned:
+                results.append(gradient.sum_to_size(len(gradient), *aligned).reshape(-1, *shape))
+            else:
+                results.append(gradient if needed else None)
+        return results
+
+
+class WithNumber(Operation):
+    """A sum, product or quotient, as in BatchNorm's count of batches and attention's scale."""
+
+    light = True
+    NAMES = ("add", "mul", "div")
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._function, self._number, self._scales = node.function, node.args[1], node.name != "add"
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        return None, self._function(inputs[0], self._number)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        return [self._function(gradients[0], self._number)] if self._scales else gradients
+
+
+class Mean(Operation):
+    light = True
+
+    def __init__(self, node: Node, axes: Sequence[int]) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._before, self._after = node.inputs[0].shape, node.outputs[0].shape
+        self._axes = [axis % len(self._before) + 1 for axis in axes]
+        self._kept = [1 if axis in self._axes else size for axis, size in enumerate(self._before, 1)]
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        return None, inputs[0].mean(self._axes).view(-1, *self._after)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        gradient = gradients[0].reshape(-1, *self._kept) * (self._after.numel() / self._before.numel())
+        return [gradient.expand(-1, *self._before)]
 
 
 class Dropout(Operation):

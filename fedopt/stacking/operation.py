@@ -36,6 +36,9 @@ class Run:
 class Operation:
     """Works on `[clients, *shape]` for each of its values, with any strides. It keeps no state."""
 
+    fresh = False  # its output is a new tensor that it does not save, so a ReLU may overwrite it
+    light = False  # vmap does as well on it, so it does not interrupt a run of mapped calls
+
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self.inputs = [value.index for value in inputs]
         self.outputs = [value.index for value in outputs]

@@ -37,6 +37,8 @@ def suits(convolution: Node, pool: Node) -> bool:
 
 
 class PooledConvolution(Operation):
+    fresh = True
+
     def __init__(self, node: Node) -> None:
         arguments = convolution_arguments(node)
         assert arguments is not None

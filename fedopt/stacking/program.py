@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from fedopt.stacking import images, layers, pooled
+from fedopt.stacking import images, layers, pooled, sequences, views
 from fedopt.stacking.dense import Linear
 from fedopt.stacking.graph import Graph, Node, NotStackableError, Value
 from fedopt.stacking.mapped import Mapped
 from fedopt.stacking.operation import Operation, Run
 from fedopt.stacking.rewrites import simplify
+from fedopt.stacking.spelling import recurrence
 from fedopt.stacking.trace import DROPOUTS
 
-_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
-_VIEWS = {"transpose", "permute", "__getitem__", "chunk", "split", "unbind", "expand", "contiguous"}
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
-# Their output is a new tensor that they do not save, so a ReLU may overwrite it.
-_FRESH = (Linear, images.Convolution, pooled.PooledConvolution, images.MaxPool, images.BatchNorm, layers.Add)
-# vmap does as well on these, so they do not interrupt a run of mapped calls.
-_LIGHT = (layers.Reshape, layers.ReLU, layers.Activation, layers.Add, layers.AddNumber)
-
+_COPY_NOTHING = {*views.RESHAPES, *views.PERMUTATIONS, views.PARTS, "unbind", "expand", "relu"}
+_RECURRENT = {"gru", "rnn_tanh", "rnn_relu"}
 WIDE_OUTPUTS = 32
 
 Tape = list[tuple[Operation, Any]]
@@ -47,19 +41,19 @@ class Program:
         waiting: list[Node] = []
         for node in graph.nodes:
             operation = self._hand_written(node)
-            if operation is None or (waiting and isinstance(operation, _LIGHT)):
-                waiting.append(_free_of_strides(node))
+            if operation is None or (waiting and operation.light):
+                waiting.append(node)
                 continue
             self._add_mapped(waiting)
             waiting = []
             self._operations.append(operation)
-            if isinstance(operation, _FRESH):
+            if operation.fresh:
                 self._fresh.update(node.outputs)
         self._add_mapped(waiting)
 
     def example_bytes(self) -> int:
         """Roughly what a forward pass holds for each example."""
-        copying = (node for node in self.graph.nodes if node.name not in _RESHAPES | _VIEWS | {"relu"})
+        copying = (node for node in self.graph.nodes if node.name not in _COPY_NOTHING)
         made = [*self.graph.inputs, *(value for node in copying for value in node.outputs)]
         return sum(value.shape.numel() * value.dtype.itemsize for value in made) // made[0].shape[0]
 
@@ -95,36 +89,16 @@ class Program:
             self._operations.append(Mapped(nodes, outputs))
 
     def _hand_written(self, node: Node) -> Operation | None:
-        name, first, output = node.name, node.inputs[0], node.outputs[0]
-        if name in _RECURRENT:
-            raise NotStackableError(f"torch's fused {name} has no stacked form")
-        if name in _RESHAPES and first.dtype == output.dtype:
-            return layers.Reshape(node)
-        if name == "relu":
+        first = node.inputs[0]
+        if node.name == "relu":
             return layers.ReLU(node, in_place=first in self._fresh and self._uses[first] == 1)
-        defaults = len(node.args) == 1 and all(value in (False, "none") for value in node.kwargs.values())
-        if name in layers.Activation.KERNELS and defaults:
-            return layers.Activation(node)
-        if name == "add" and len(node.args) == 2 and not node.kwargs:
-            if isinstance(node.args[1], int | float):
-                return layers.AddNumber(node)
-            alike = all((value.shape, value.dtype) == (output.shape, output.dtype) for value in node.inputs)
-            return layers.Add(node.inputs, node.outputs) if alike and len(node.inputs) == 2 else None
-        if name in DROPOUTS:
-            return layers.Dropout(node)
-        if name == "linear":
+        if node.name == "linear":
             return self._linear(node)
-        if name == pooled.NAME:
-            return pooled.PooledConvolution(node)
-        if name == "conv2d" and (arguments := images.convolution_arguments(node)):
+        if node.name == "conv2d" and (arguments := images.convolution_arguments(node)):
             if (weight := arguments[0][1]) in self._names:
                 self.orders[self._names[weight]] = images.CHANNELS_LAST
             return images.Convolution(node, *arguments)
-        if name == "max_pool2d" and len(first.shape) == 4:
-            return images.MaxPool(node)
-        if node.function is torch.nn.functional.embedding:
-            return layers.Embedding(node)
-        return images.BatchNorm(node) if node.function is torch.nn.functional.batch_norm else None
+        return _layer(node)
 
     def _linear(self, node: Node) -> Operation | None:
         x, weight, bias = node.bind("input", "weight", bias=None)
@@ -147,13 +121,52 @@ class Program:
         return self.graph.results[0] in reached
 
 
-def _free_of_strides(node: Node) -> Node:
-    """A stack's strides differ from the traced ones, so calls that rely on them are replaced."""
-    first, output = node.inputs[0], node.outputs[0]
-    if node.name == "adaptive_avg_pool2d" and output.shape[-2:] == (1, 1):
-        return Node("mean", torch.mean, (first, (-2, -1), True), {}, node.outputs)
-    if node.name not in _RESHAPES or first.dtype != output.dtype:
-        return node
-    if node.name.endswith("_as"):
-        return replace(node, function=Tensor.reshape_as)
-    return Node(node.name, torch.reshape, (first, output.shape), {}, node.outputs)
+def _layer(node: Node) -> Operation | None:
+    """The operations that need to know nothing of the rest of the graph."""
+    name, function, first, output = node.name, node.function, node.inputs[0], node.outputs[0]
+    if name in _RECURRENT:
+        raise NotStackableError(f"torch's fused {name} has no stacked form")
+    if name in DROPOUTS:
+        return layers.Dropout(node)
+    if function is F.embedding:
+        return layers.Embedding(node)
+    if function is F.batch_norm:
+        return images.BatchNorm(node)
+    if function is F.layer_norm and len(node.inputs) == 3:
+        return sequences.LayerNorm(node)
+    if function is recurrence:
+        return sequences.Recurrence(node)
+    if name == pooled.NAME:
+        return pooled.PooledConvolution(node)
+    if name == "max_pool2d" and len(first.shape) == 4:
+        return images.MaxPool(node)
+    alike = all(value.dtype == output.dtype for value in node.inputs)
+    return _arithmetic(node) if alike and node.args[:1] == (first,) and output.shape.numel() else None
+
+
+def _arithmetic(node: Node) -> Operation | None:
+    """For calls that keep the type, and have a tensor as their first argument."""
+    name, first, rest = node.name, node.inputs[0], [*node.args[1:], *node.kwargs.values()]
+    if name in views.RESHAPES:
+        return views.Reshape(node)
+    if name in views.PERMUTATIONS:
+        return views.Permute(node)
+    if name == views.PARTS:
+        return views.Parts(node)
+    if name in layers.Activation.KERNELS and len(node.args) == 1 and all(v in (False, "none") for v in rest):
+        return layers.Activation(node)
+    if name in ("softmax", "_safe_softmax", "mean") and first.shape:
+        (axes,) = node.bind("input", dim=None)[1:]
+        if isinstance(axes, int) and name != "mean":
+            return sequences.Softmax(node, axes)
+        axes = [axes] if isinstance(axes, int) else axes
+        return layers.Mean(node, axes) if axes and name == "mean" else None
+    if len(node.args) != 2 or node.kwargs:
+        return None
+    if name in layers.WithNumber.NAMES and isinstance(rest[0], int | float):
+        return layers.WithNumber(node)
+    if name == "add" and isinstance(rest[0], Value):
+        return layers.Add(node)
+    if name == "matmul" and min(len(first.shape), len(rest[0].shape)) >= 2:
+        return sequences.MatrixProduct(node) if first.shape[:-2] == rest[0].shape[:-2] else None
+    return None

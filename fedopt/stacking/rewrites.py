@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from fedopt.stacking import pooled
-from fedopt.stacking.graph import Graph, Node
+from fedopt.stacking import pooled, views
+from fedopt.stacking.graph import Graph, Node, Value
 
 
 def simplify(graph: Graph) -> None:
     _drop_unused(graph)
+    graph.nodes = list(map(_free_of_strides, graph.nodes))
+    _take_parts_together(graph)
     _pool_before_relu(graph)
     _join_first_convolution_and_pooling(graph)
 
@@ -24,6 +28,48 @@ def _drop_unused(graph: Graph) -> None:
             needed.update(node.inputs)
             kept.append(node)
     graph.nodes = kept[::-1]
+
+
+def _free_of_strides(node: Node) -> Node:
+    """A stack's strides differ from the traced ones, so calls that rely on them are replaced."""
+    first, output = node.inputs[0], node.outputs[0]
+    if node.name == "adaptive_avg_pool2d" and output.shape[-2:] == (1, 1):
+        return Node("mean", torch.mean, (first, (-2, -1), True), {}, node.outputs)
+    if node.name not in views.RESHAPES or first.dtype != output.dtype:
+        return node
+    if node.name.endswith("_as"):
+        return replace(node, function=Tensor.reshape_as)
+    return Node(node.name, torch.reshape, (first, output.shape), {}, node.outputs)
+
+
+def _take_parts_together(graph: Graph) -> None:
+    """All plain slices of a tensor become one call, so that their gradients fill one tensor."""
+    nodes: list[Node] = []
+    calls: dict[Value, Node] = {}
+    for node in graph.nodes:
+        if (indices := _plain_indices(node)) is None:
+            nodes.append(node)
+            continue
+        if (whole := node.inputs[0]) not in calls:
+            calls[whole] = Node(views.PARTS, lambda x, own: [x[i] for i in own], (whole, []), {}, [])
+            nodes.append(calls[whole])
+        calls[whole].args[1].extend(indices)
+        calls[whole].outputs.extend(node.outputs)
+    graph.nodes = nodes
+
+
+def _plain_indices(node: Node) -> list[tuple[Any, ...]] | None:
+    if len(node.inputs) > 1:
+        return None
+    if node.name == "__getitem__":
+        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        plain = all(type(part) in (int, slice) or part is None or part is ... for part in index)
+        return [index] if plain else None
+    if node.name not in ("chunk", "split"):
+        return None
+    axis = node.kwargs.get("dim", node.args[2] if len(node.args) > 2 else 0) % len(node.inputs[0].shape)
+    edges = accumulate((value.shape[axis] for value in node.outputs), initial=0)
+    return [(*[slice(None)] * axis, slice(*ends)) for ends in pairwise(edges)]
 
 
 def _pooled_after(graph: Graph, name: str) -> Iterator[tuple[int, Node, Node]]:

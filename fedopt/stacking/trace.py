@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from fedopt import seeds
@@ -17,9 +14,9 @@ from fedopt.layout import Layout, named_tensors
 from fedopt.losses.base import scores
 from fedopt.models.base import call
 from fedopt.stacking.graph import Graph, Node, NotStackableError, Value, leaves, substitute
+from fedopt.stacking.spelling import SPELLED
 
 DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
-LONGEST_ATTENTION = 512  # beyond it, the written-out form takes too much memory
 _SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__", "stride", "nbytes"}
 _QUERIES = _SIZE_QUERIES | {"dim", "ndimension", "__get__", "get_device", "element_size", "__hash__"}
 _QUERIES |= {"is_floating_point", "is_complex", "is_contiguous"}
@@ -97,9 +94,9 @@ class _Recorder(TorchFunctionMode):
         tensors = leaves((args, kwargs), Tensor)
         if name not in DROPOUTS and not any(map(self._varies, tensors)):
             return func(*args, **kwargs)
-        if name == "scaled_dot_product_attention":
+        if name in SPELLED:
             with self:
-                return _attention(*args, **kwargs)
+                return SPELLED[name](*args, **kwargs)
         if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
@@ -160,30 +157,6 @@ def _make_pure(node: Node) -> None:
             return target
 
         node.function = on_a_copy
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """`scaled_dot_product_attention` written out, so that its dropout is a call of its own."""
-    if enable_gqa or key.size(-2) > LONGEST_ATTENTION:
-        raise NotStackableError("its attention is grouped, or over long sequences")
-    logits = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
-    if is_causal:
-        attn_mask = torch.ones(logits.shape[-2:], dtype=torch.bool, device=query.device).tril()
-    softmax: Callable[..., Tensor] = torch.softmax
-    if attn_mask is not None:
-        masked = attn_mask.dtype == torch.bool
-        logits = logits.masked_fill(~attn_mask, -math.inf) if masked else logits + attn_mask
-        softmax = torch._safe_softmax  # zeros, not NaN, for a row that is masked whole
-    return F.dropout(softmax(logits, -1), dropout_p) @ value
 
 
 def _attributes(model: nn.Module, graph: Graph) -> dict[str, object]:

@@ -81,6 +81,29 @@ def _renormalizes(self, x):
     return self.b(self.a(x))
 
 
+def _both_ways(self, x):
+    states, (last, _) = self.lstm(x.permute(1, 0, 2))
+    return self.b(self.a(states.mean(0)) + torch.cat([last[-1], last[0]], 1))
+
+
+def _last_cell(self, x):
+    first = self.a(x).movedim(1, 0).contiguous()
+    return self.b(self.lstm(x.transpose(0, 1), (first, first.tanh()))[1][1][0])
+
+
+def _attends(self, x):
+    query, key, value = self.c(self.norm(x)).split(6, dim=-1)
+    weights = F.softmax(query @ key.transpose(1, 2) / 2, dim=1)
+    return self.b(self.norm(torch.matmul(weights, value)).mean(dim=(1,), keepdim=True)[..., 0, :])
+
+
+def _slices(self, x):
+    hidden = self.a(x) + self.shift
+    left, _ = hidden.chunk(2, 1)
+    mixed = hidden[:, None, 0] + left[:, 1:] * 3 + hidden[..., ::5].mean(2)[:, :, None]
+    return self.b(mixed.softmax(-1)[:, -1] + hidden[:, 0])
+
+
 def _tied():
     first, second = nn.Linear(6, 6), nn.Linear(6, 6)
     second.weight = first.weight
@@ -131,6 +154,14 @@ STACKED = {
     ),
     "residual": (Residual, (2, 4, 4)),
     "transformer": (Transformer, (5,)),
+    "lstm": (
+        lambda: Custom(lambda m, x: m.b(m.lstm(x)[0][:, -1]), lstm=nn.LSTM(2, 6, 2, batch_first=True)),
+        (4, 2),
+    ),
+    "lstm both ways": (lambda: Custom(_both_ways, lstm=nn.LSTM(2, 3, 2, False, bidirectional=True)), (3, 2)),
+    "lstm's last cell": (lambda: Custom(_last_cell, lstm=nn.LSTM(6, 6)), (1, 6)),
+    "own attention": (lambda: Custom(_attends, c=nn.Linear(6, 18), norm=nn.LayerNorm((4, 6))), (4, 6)),
+    "broadcasts and slices": (lambda: Custom(_slices, shift=nn.Parameter(torch.tensor(0.5))), (3, 6)),
     "activations": (
         lambda: Custom(lambda m, x: m.b(F.silu(F.gelu(m.a(x)).sigmoid() + -1, inplace=True))),
         (6,),
@@ -165,8 +196,9 @@ STACKED = {
 }
 
 PLAIN = {
-    "lstm": (
-        lambda: Custom(lambda m, x: m.b(m.lstm(x)[0][:, -1]), lstm=nn.LSTM(2, 6, batch_first=True)),
+    "gru": (lambda: Custom(lambda m, x: m.b(m.gru(x)[0][:, -1]), gru=nn.GRU(2, 6, batch_first=True)), (4, 2)),
+    "projected lstm": (
+        lambda: Custom(lambda m, x: m.b(m.lstm(x.transpose(0, 1))[0][-1]), lstm=nn.LSTM(2, 7, proj_size=6)),
         (4, 2),
     ),
     "branches on data": (lambda: Custom(lambda m, x: m.b(m.a(x) if x.sum() > 0 else x)), (6,)),
@@ -181,6 +213,10 @@ PLAIN = {
 RANDOM = {
     "dropout": (lambda: nn.Sequential(nn.Linear(6, 20), nn.Dropout(0.3), nn.ReLU(), nn.Linear(20, 3)), (6,)),
     "channel dropout": (lambda: nn.Sequential(nn.Dropout2d(0.3), convnet()), (2, 8, 8)),
+    "lstm dropout": (
+        lambda: Custom(_both_ways, lstm=nn.LSTM(2, 3, 2, dropout=0.3, bidirectional=True)),
+        (3, 2),
+    ),
     "attention dropout": (lambda: Transformer(0.2), (5,)),
     "noise": (lambda: Custom(lambda m, x: m.b(m.a(x) + torch.randn(6))), (6,)),
     "python random": (lambda: Custom(lambda m, x: m.b(m.a(x) * random.random())), (6,)),
