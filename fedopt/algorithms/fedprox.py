@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import NonNegativeFloat
-from torch import Tensor
 
 from fedopt.algorithms.base import Algorithm
 from fedopt.messages import Tensors
@@ -20,13 +19,7 @@ class FedProx(Algorithm, name="fedprox"):
     mu: NonNegativeFloat = 0.01
 
     sums: ClassVar[bool] = True
-    vectors: ClassVar[int] = 2
 
     def client_update(self, work: LocalWork) -> Tensors:
-        anchor = self.mu * work.task.weights.parameters
-
-        def pull(own: Tensor, gradient: Tensor) -> None:
-            gradient.add_(own, alpha=self.mu).sub_(anchor)
-
-        work.run_steps(pull if self.mu else None)
+        work.run_steps(pull=self.mu)
         return {"delta": work.delta()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -39,6 +39,7 @@ class Copies(ABC):
     """Working copies of the model, a row for each client of a stack. One thread reuses them all run."""
 
     def __init__(self, problem: Problem, capacity: int) -> None:
+        self._layout = problem.layout
         self._weights = problem.layout.empty(capacity, device=problem.device)
         self._gradients = torch.empty_like(self._weights.parameters)
         self._start, self._count = self._weights.rows(0), 0
@@ -76,6 +77,12 @@ class Copies(ABC):
         norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
         self.weights.parameters[batch.rows].addcmul_(gradients, rate(norms, result.loss), value=-1)
         return result
+
+    def pull(self, share: float, active: int, unused: Collection[Slot]) -> None:
+        """Move the first rows' parameters, but for the `unused`, this share of the way back to the start."""
+        for slot in self._layout.parameters:
+            if slot not in unused:
+                slot.view(self.weights.parameters[:active]).lerp_(slot.view(self._start.parameters), share)
 
     def starting_point(self) -> Tensor:
         """The parameters before the first step: a row for each client, or one for all."""

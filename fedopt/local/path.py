@@ -31,6 +31,7 @@ class Path:
     capacity: int  # the most clients in one stack
     batching: Batching
     make_copies: Callable[[], Copies]
+    overhead: float = 0  # what a step's calls cost, whatever the stack's size, in one client's steps
 
 
 def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
@@ -52,19 +53,30 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
     try:
         if not problem.config.stack:
             raise NotStackableError("`stack` is off")
-        programs, padding = derive(problem, sample)
+        programs, padding = derive(problem, sample, _usual_stack(problem, sizes, cohort))
     except NotStackableError as reason:
         return Path(
             f"plain autograd, because {reason}", 1, batching, lambda: AutogradCopies(problem, randomness)
         )
     typical = int(np.median(sizes[sizes > 0]))
-    capacity = min(cohort, sizing.capacity(problem, programs.first, typical))
+    fitting = sizing.capacity(problem, programs.first, typical)
+    # Where clients differ, one worker takes a few large ones and another many small ones.
+    capacity = min(fitting, len(sizes), cohort if cohort == 1 or sizes.min() == sizes.max() else 2 * cohort)
     return Path(
         f"stacked, up to {capacity} client(s) at once",
         capacity,
         replace(batching, padding=padding and len(index) == TRIAL_EXAMPLES),
         lambda: StackedCopies(problem, programs, capacity),
+        sizing.overhead(fitting),
     )
+
+
+def _usual_stack(problem: Problem, sizes: np.ndarray, cohort: int) -> float:
+    """How many clients of a stack are still training, on average over its steps."""
+    if problem.config.client.epochs is None:
+        return cohort
+    sizes = sizes[sizes > 0]
+    return float(min(cohort, cohort * sizes.mean() / np.quantile(sizes, cohort / (cohort + 1))))
 
 
 def _try_step(problem: Problem, sample: Sample) -> Randomness:

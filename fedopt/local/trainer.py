@@ -14,6 +14,7 @@ from fedopt.errors import describe
 from fedopt.faults import FaultyClients
 from fedopt.local.batches import batches_per_epoch
 from fedopt.local.path import choose_path
+from fedopt.local.stacks import split
 from fedopt.local.work import LocalWork
 from fedopt.messages import Failure, Reply, Task, Tensors, Updates, finite_rows, weighted_sum
 from fedopt.privacy.buffers import refuse_changing_buffers
@@ -75,13 +76,8 @@ class Trainer:
         if not len(clients):
             return alone
         work = sizes if self.problem.config.client.epochs else np.ones_like(sizes)
-        count = workers * -(-len(clients) // (workers * self._capacity))
-        group = (np.cumsum(work) - work / 2) * count // work.sum()
-        stacks = []
-        for members in np.split(np.arange(len(clients)), np.flatnonzero(np.diff(group)) + 1):
-            stacks += np.array_split(members, -(-len(members) // self._capacity))
-        stacks.sort(key=lambda members: -work[members].sum())
-        return [clients[members] for members in stacks] + alone
+        stacks = split(work.tolist(), workers, self._capacity, self.path.overhead)
+        return [clients[stack] for stack in stacks] + alone
 
     def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
         """Train one of `stacks`. A client that fails is a reply too, and spoils no other."""

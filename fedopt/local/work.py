@@ -61,19 +61,25 @@ class LocalWork:
         return state if len(x) == count else {k: v.repeat_interleave(count, 0) for k, v in state.items()}
 
     def run_steps(
-        self, adjust: Adjust | None = None, drift: Tensor | None = None, state: Tensors | None = None
+        self,
+        adjust: Adjust | None = None,
+        drift: Tensor | None = None,
+        state: Tensors | None = None,
+        pull: float = 0,
     ) -> None:
         """Train with the client optimizer, from a fresh state or from `state`, which is updated in place.
 
         `adjust` changes each gradient before the optimizer sees it. `drift`, `[clients, P]`, goes around
-        the optimizer and its momentum: every step ends with x -= lr drift.
+        the optimizer and its momentum: every step ends with x -= lr drift. `pull` adds that many times the
+        change since the server's model to each gradient, as an `adjust` could at a higher cost.
         """
         settings, layout, rates = self.problem.config.client, self.problem.layout, self._rates()
         optimizer, copies, svrg = settings.optimizer, self.copies, settings.svrg
         batches = self._batches(self.steps, settings.shuffle)
-        if optimizer.plain and not (adjust or settings.clip or svrg):
-            self._loop(batches, partial(self._descend, rates, drift))
+        if optimizer.plain and not (adjust or settings.clip or svrg) and pull * max(rates) <= 0.5:
+            self._loop(batches, partial(self._descend, rates, drift, pull))
             return
+        adjust = self._pulling(pull, adjust) if pull else adjust
         unaided = not (adjust or settings.clip or svrg) and drift is None and state is None
         if optimizer.elementwise and unaided and (pieces := copies.pieces()):
             states = [optimizer.init(piece.x, layout) for piece in pieces]
@@ -144,14 +150,26 @@ class LocalWork:
         )
         return total
 
+    def _pulling(self, pull: float, adjust: Adjust | None) -> Adjust:
+        anchor = pull * self.task.weights.parameters
+
+        def pulled(x: Tensor, gradient: Tensor) -> object:
+            gradient.add_(x, alpha=pull).sub_(anchor)
+            return adjust and adjust(x, gradient)
+
+        return pulled
+
     def _descend(
-        self, rates: list[float], drift: Tensor | None, number: int, parts: list[Batch]
+        self, rates: list[float], drift: Tensor | None, pull: float, number: int, parts: list[Batch]
     ) -> list[Pass]:
         """A plain SGD step, which the backward pass takes without storing a gradient."""
-        passes = [self.copies.descend(batch, rates[number - 1]) for batch in parts]
+        lr, active = rates[number - 1], parts[-1].rows.stop
+        # The pull comes second and shortens the step, which is longer to make up for that.
+        passes = [self.copies.descend(batch, lr / (1 - lr * pull)) for batch in parts]
+        if pull:
+            self.copies.pull(lr * pull, active, passes[0].unused)
         if drift is not None:
-            active = parts[-1].rows.stop
-            self.copies.weights.parameters[:active].sub_(drift[:active], alpha=rates[number - 1])
+            self.copies.weights.parameters[:active].sub_(drift[:active], alpha=lr)
         return passes
 
     def _descend_by_norm(
@@ -160,7 +178,8 @@ class LocalWork:
         settings = self.problem.config.client
 
         def rate(rows: slice, norm: Tensor, loss: Tensor) -> Tensor:
-            own = {name: tensor[rows] for name, tensor in state.items()}
+            whole = rows.stop - rows.start == len(self.clients)
+            own = state if whole else {name: tensor[rows] for name, tensor in state.items()}
             step = Step(number, rates[number - 1], self.problem.layout, loss)
             if settings.clip is None:
                 return settings.optimizer.rate(norm, own, step)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
 from fedopt.local.copies import Copies, Pass, Piece, Rate
 from fedopt.models.base import clone
-from fedopt.stacking.dense import DenseWeight, squared_norm
+from fedopt.stacking.dense import DenseWeight, gram
 from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.masks import QuickMasks, TorchMasks
 from fedopt.stacking.operation import Run
@@ -116,6 +117,11 @@ class StackedCopies(Copies):
         if self._programs.get(batch.inputs) is None:
             return super().descend_by_norm(batch, rate)
         return self._pass(batch, Run(batch.rows, self._dense, held=[]), rate=rate)
+
+    def pull(self, share: float, active: int, unused: Collection[Slot]) -> None:
+        for parameter in self._parameters:
+            if parameter.slot not in unused:
+                parameter.pull(share, active)
 
     def starting_point(self) -> Tensor:
         return self.weights.parameters if self._lent else self._start.parameters.unsqueeze(0)
@@ -234,15 +240,18 @@ def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, l
             factored.append((weight, x, gradient))
         else:
             explicit.append(pair)
-    squares = [squared_norm(x, gradient) for _, x, gradient in factored]
-    if explicit:
-        flat = torch.cat([gradient.reshape(len(loss), -1) for _, gradient in explicit], 1)
-        squares.append(torch.linalg.vecdot(flat, flat))
-    rates = rate(torch.stack(squares, 1).sum(1, keepdim=True).sqrt_(), loss)
+    # The squared norm of G^T X is the inner product of the two Gram matrices.
+    whole = [gradient.reshape(loss.shape[0], -1) for _, gradient in explicit]
+    left = [gram(x) for _, x, _ in factored] + whole
+    right = [gram(gradient) for _, _, gradient in factored] + whole
+    squares = torch.cat(left, 1).mul_(torch.cat(right, 1)).sum(1, keepdim=True)
+    rates = rate(squares.clamp_(min=0).sqrt_(), loss)
+    shaped = {axes: rates.view(-1, *[1] * (axes - 1)) for axes in {3, *(each.ndim for each, _ in explicit)}}
     for weight, x, gradient in factored:
-        weight.descend(x, gradient * rates.unsqueeze(2), run.rows, 1)
-    for parameter, gradient in explicit:
-        parameter.addcmul_(gradient, rates.view(-1, *[1] * (gradient.ndim - 1)), value=-1)
+        weight.descend(x, gradient * shaped[3], run.rows, 1)
+    if explicit:
+        parameters, gradients = zip(*explicit, strict=True)
+        torch._foreach_addcmul_(parameters, gradients, [shaped[each.ndim] for each in parameters], -1)
 
 
 def _remember(cache: dict[Any, Any], key: object, value: object) -> None:

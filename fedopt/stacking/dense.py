@@ -23,9 +23,9 @@ def deferral_limit(shape: Sequence[int]) -> int:
     return int(DEFERRAL_SHARE * shape[0] * shape[1] / (shape[0] + shape[1]))
 
 
-def squared_norm(x: Tensor, gradient: Tensor) -> Tensor:
-    """Of each client's weight gradient G^T X, from the two Gram matrices."""
-    return product(x, x.mT).mul_(product(gradient, gradient.mT)).sum((1, 2)).clamp_(min=0)
+def gram(rows: Tensor) -> Tensor:
+    """The inner products of each client's rows with each other, flattened."""
+    return product(rows, rows.mT).flatten(1)
 
 
 def _as_one(stack: Tensor) -> Tensor:
@@ -105,6 +105,11 @@ class DenseWeight(Parameter):
             if self._filled:
                 steps, inputs = self._history(0, self._filled)
                 add_product(self.value[: self._count], steps.mT, inputs)
+
+    def pull(self, share: float, active: int) -> None:
+        if self.deferred:
+            self._history(0, self._filled)[0][:active].mul_(1 - share)
+        super().pull(share, active)
 
     def write_delta(self, delta: Tensor, weights: Tensor | None) -> None:
         if not (self.deferred and self._filled):

@@ -19,7 +19,7 @@ class Mapped(Operation):
         read = (value for node in nodes for value in node.inputs)
         self._given = list(dict.fromkeys(v for v in read if v not in made and v.constant is None))
         super().__init__(self._given, outputs)
-        self._nodes, self._results = nodes, outputs
+        self._nodes, self._results, self.calls = nodes, outputs, len(nodes) + 4
         self._mapped = torch.vmap(self._for_one_client)
 
     def _for_one_client(self, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -36,6 +36,7 @@ class Run:
 class Operation:
     """Works on `[clients, *shape]` for each of its values, with any strides. It keeps no state."""
 
+    calls = 1  # roughly how many simple layers it equals in Python's time
     fresh = False  # its output is a new tensor that it does not save, so a ReLU may overwrite it
     light = False  # vmap does as well on it, so it does not interrupt a run of mapped calls
 

@@ -49,6 +49,10 @@ class Parameter:
         self.materialize()
         return self._rows(self.value), self._rows(self.gradient)
 
+    def pull(self, share: float, active: int) -> None:
+        if not self.deferred:
+            self.value[:active].lerp_(self._ordered_start(), share)
+
     def write_delta(self, delta: Tensor, weights: Tensor | None) -> None:
         """Start minus end, for each client or as one row of their weighted sum."""
         if self.deferred:

@@ -32,7 +32,7 @@ def can_batch() -> bool:
     torch hands it a stack only when allowed to round to bfloat16. oneDNN uses that leave only on processors
     with AMX, so on others the switch selects the kernel and costs no precision, which a trial confirms.
     """
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     if not (_ONEDNN and features.get("avx512_bf16")) or features.get("amx_tile", True):
         return False
     numbers = torch.linspace(1, 2, 2 * 64 * 128, dtype=torch.float32, device="cpu").view(2, 64, 128)

@@ -33,7 +33,7 @@ class Program:
         self.dense: set[str] = set()  # the weights that their linear layer alone reads
         self.orders: dict[str, tuple[int, ...]] = {}  # of the axes in memory, where a kernel has a liking
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
-        self.mapped_calls = 0
+        self.recurrent = any(node.function is recurrence for node in graph.nodes)
         self._uses = graph.uses()
         self._names = {value: name for name, value in graph.stored.items()}
         self._fresh: set[Value] = set()
@@ -50,6 +50,7 @@ class Program:
             if operation.fresh:
                 self._fresh.update(node.outputs)
         self._add_mapped(waiting)
+        self.calls = sum(operation.calls for operation in self._operations)
 
     def example_bytes(self) -> int:
         """Roughly what a forward pass holds for each example."""
@@ -83,7 +84,6 @@ class Program:
 
     def _add_mapped(self, nodes: list[Node]) -> None:
         if nodes:
-            self.mapped_calls += len(nodes)
             inside = Counter(value for node in nodes for value in node.inputs)
             outputs = [value for node in nodes for value in node.outputs if self._uses[value] > inside[value]]
             self._operations.append(Mapped(nodes, outputs))

@@ -89,6 +89,7 @@ class Recurrence(Operation):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
+        self.calls = 2 * node.inputs[0].shape[0]
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         given, first_state, first_cell, weight = inputs

@@ -7,8 +7,8 @@ from fedopt.stacking.dense import deferral_limit
 from fedopt.stacking.program import Program
 
 CACHE_BYTES = 24 << 20
-MOST_BYTES = 128 << 20
-FEW_CALLS = 12
+MOST_BYTES = 160 << 20
+FEW_CALLS = 8
 GPU_SHARE = 0.4  # of the free memory
 
 
@@ -29,9 +29,14 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
             for slot in layout.parameters
         )
     numbers = max(numbers, problem.config.algorithm.vectors * layout.size)
-    # A call through vmap costs more than a cache miss, and a stack shares it.
-    budget = CACHE_BYTES * (1 + program.mapped_calls // FEW_CALLS)
+    # Many calls cost more than cache misses, and a stack shares them.
+    budget = CACHE_BYTES * (1 + program.calls // FEW_CALLS)
     return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))
+
+
+def overhead(capacity: int) -> float:
+    """What a step's calls cost, in one client's steps. The more clients fit, the less work each is."""
+    return min(max(capacity / 8, 1), 8)
 
 
 def _descends(problem: Problem) -> bool:

@@ -1,6 +1,7 @@
 """Whatever torch trains in a plain loop trains here, with the same result, on either path."""
 
 import copy
+import re
 from functools import partial
 
 import numpy as np
@@ -12,13 +13,18 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.stacking import sizing
+from fedopt.stacking import check, sizing
 from fedopt.stacking.masks import QuickMasks
 from tests.stacking import zoo
 from tests.support import assert_same_state, plain_fedavg, random_clients
 
 SIZES = [14, 3, 8, 22, 7, 8, 2]
 OPTIMIZERS = {"plain": {"lr": 0.1}, "momentum": {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
+
+
+@pytest.fixture(autouse=True)
+def stack_even_a_few_lstms(monkeypatch):
+    monkeypatch.setattr(check, "RECURRENT_STACK", 0)
 
 
 def build(make):
@@ -76,7 +82,7 @@ def test_random_models_repeat_however_they_are_stacked_and_leave_the_generator_a
     assert ("stacked, up to" in capsys.readouterr().err) == ("dropout" in name)
     monkeypatch.setattr(sizing, "CACHE_BYTES", 0)
     assert_same_state(trained, train(model, clients))
-    assert "up to 4" not in capsys.readouterr().err
+    assert not re.search("up to [2-9]", capsys.readouterr().err)
     assert torch.equal(generator, torch.get_rng_state())
     other = train(model, clients, seed=1)
     assert not torch.equal(next(other.parameters()), next(trained.parameters()))
@@ -143,6 +149,37 @@ def test_steps_sized_by_the_gradients_norm_agree_on_both_paths(name, client):
     settings = {"model": build(make), "clients": random_clients([*SIZES, 70, 66, 60, 60, 60, 61], shape)}
     settings |= {"algorithm": "fedavg", "rounds": 1, "client": client | {"batch_size": 4, "epochs": 2}}
     assert_same_state(fedopt.simulate(**settings).model, fedopt.simulate(**settings, stack=False).model)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "stacked"), [([8] * 10, True), ([8] * 3, False), ([300] * 2 + [2] * 6, False)]
+)
+def test_an_lstm_is_stacked_only_where_clients_keep_step(sizes, stacked, monkeypatch, capsys):
+    monkeypatch.undo()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    make, shape = zoo.STACKED["lstm"]
+    train(build(make), random_clients(sizes, shape), batch=100, rounds=1)
+    assert ("stacked, up to" in capsys.readouterr().err) == stacked
+
+
+@pytest.mark.parametrize("name", ["mlp", "residual", "unused layer", "branches on one size"])
+@pytest.mark.parametrize(("stack", "mu"), [(True, 0.7), (False, 0.7), (True, 8)])
+def test_fedprox_equals_a_penalty_in_a_plain_loop(name, stack, mu):
+    class Penalised(torch.optim.SGD):
+        def __init__(self, parameters):
+            self.own = list(parameters)
+            self.anchors = [parameter.detach().clone() for parameter in self.own]
+            super().__init__(self.own, lr=0.1)
+
+        def step(self):
+            pairs = zip(self.own, self.anchors, strict=True)
+            (mu / 2 * sum((own - anchor).square().sum() for own, anchor in pairs)).backward()
+            super().step()
+
+    make, shape = zoo.STACKED[name]
+    model, clients = build(make), random_clients(SIZES, shape)
+    trained = train(model, clients, algorithm={"name": "fedprox", "mu": mu}, stack=stack)
+    assert_same_state(trained, plain_fedavg(model, clients, Penalised, rounds=2, epochs=2))
 
 
 @pytest.mark.cuda
