@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -68,9 +69,17 @@ def finite_rows(tensor: Tensor) -> Tensor:
     return tensor.unsqueeze(-1).flatten(1).sum(1, dtype=wide).isfinite()
 
 
+def is_finite(tensor: Tensor) -> bool:
+    return not tensor.numel() or math.isfinite(
+        tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    )
+
+
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
     """Sum over the client axis. Integers are summed in float64."""
     rows = rows if rows.is_floating_point() else rows.double()
+    if rows.ndim == 2:  # spares tensordot's checks, which take longer than a small sum
+        return weights.to(rows) @ rows
     return torch.tensordot(weights.to(rows), rows, dims=1)
 
 

@@ -40,6 +40,13 @@ class ServerSettings(Training):
     def _use_server_rate(cls, optimizer: Optimizer) -> Optimizer:
         return optimizer.on_server()
 
+    @field_validator("clients_per_round", mode="before")
+    @classmethod
+    def _not_a_share(cls, given: object) -> object:
+        if isinstance(given, float) and 0 < given <= 1:  # 1.0 would pass for a single client
+            raise ValueError(f"it is a number of clients, not a share of them such as {given}")
+        return given
+
     def cohort_size(self, population: int) -> int:
         if not self.optimizer.needs_everyone:
             return self.clients_per_round or min(max(DEFAULT_COHORT, self.quorum), population)

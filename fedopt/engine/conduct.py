@@ -54,11 +54,7 @@ class Conduct:
 
     def collect(self, task: Task) -> Collected:
         """Have a cohort train. Raises RunError if too few updates are usable."""
-        available = self.executor.available(task.round)
-        rng = seeds.generator(self.problem.config.seed, "cohort", task.round)
-        places = rng.choice(len(available), min(self.cohort_size, len(available)), replace=False)
-        cohort = np.array([available[place] for place in sorted(places.tolist())], dtype=np.int64)
-
+        cohort = self._sample(task.round)
         server = self.problem.config.server
         aggregation = server.aggregator.start(self.problem, cohort.tolist(), self.executor.spread)
         task = Task(task.round, task.weights, task.broadcast, self._summed)
@@ -97,6 +93,14 @@ class Conduct:
 
     def restore(self, state: Tensors) -> None:
         pass
+
+    def _sample(self, round: int) -> np.ndarray:
+        available = self.executor.available(round)
+        if len(available) > self.cohort_size:
+            rng = seeds.generator(self.problem.config.seed, "cohort", round)
+            places = rng.choice(len(available), self.cohort_size, replace=False)
+            available = [available[place] for place in sorted(places.tolist())]
+        return np.array(available, dtype=np.int64)
 
     def _train(self, task: Task, cohort: np.ndarray, take: Callable[[Updates], None]) -> Door:
         config = self.problem.config

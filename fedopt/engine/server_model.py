@@ -7,7 +7,7 @@ from fedopt.aggregators.base import Aggregate, Spread
 from fedopt.data.examples import Examples
 from fedopt.errors import DivergedError, SettingsError, suggest
 from fedopt.layout import Weights
-from fedopt.messages import Tensors, finite_rows, prefixed, under
+from fedopt.messages import Tensors, is_finite, prefixed, under
 from fedopt.optim.base import Step
 from fedopt.optim.progress import Patience
 from fedopt.optim.schedules import PLATEAUS
@@ -67,7 +67,7 @@ class ServerModel:
         spread = spread if x.numel() >= WORTH_SPREADING else map
         step = Step(self._steps, lr, self._problem.layout, loss.view(1).to(x), spread=spread)
         optimizer.step(x, change["delta"].to(x).contiguous()[None], self._optimizer_state, step)
-        if not finite_rows(x):
+        if not is_finite(x):
             raise DivergedError("the server's step made the model infinite or NaN")
         counters = old.counters - change["counters"].round().to(torch.int64)
         latest = self.weights = Weights(x[0], old.buffers - change["buffers"], counters)

@@ -78,6 +78,9 @@ class Copies(ABC):
         self.weights.parameters[batch.rows].addcmul_(gradients, rate(norms, result.loss), value=-1)
         return result
 
+    def expect(self, examples: int) -> None:  # noqa: B027
+        """A hint: the first client is about to take steps on so many examples."""
+
     def pull(self, share: float, active: int, unused: Collection[Slot]) -> None:
         """Move the first rows' parameters, but for the `unused`, this share of the way back to the start."""
         for slot in self._layout.parameters:
@@ -101,6 +104,8 @@ class Copies(ABC):
     def buffer_changes(self) -> tuple[Tensor, Tensor]:
         """Start minus end, of float buffers and of counters."""
         start, end = self._start, self._weights.rows(slice(self._count))
+        if not any(self._layout.sizes[1:]):
+            return end.buffers, end.counters
         # A constant mask of infinities has not changed, although inf - inf is NaN.
         buffers = (start.buffers - end.buffers).masked_fill_(start.buffers == end.buffers, 0)
         return buffers, start.counters - end.counters

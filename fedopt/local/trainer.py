@@ -16,7 +16,7 @@ from fedopt.local.batches import batches_per_epoch
 from fedopt.local.path import choose_path
 from fedopt.local.stacks import split
 from fedopt.local.work import LocalWork
-from fedopt.messages import Failure, Reply, Task, Tensors, Updates, finite_rows, weighted_sum
+from fedopt.messages import Failure, Reply, Task, Tensors, Updates, is_finite, weighted_sum
 from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
 from fedopt.stacking import products
@@ -123,7 +123,7 @@ class Trainer:
         tensors = config.algorithm.client_update(work)
         for name, rows in zip(("buffers", "counters"), copies.buffer_changes(), strict=True):
             tensors.setdefault(name, weighted_sum(rows, work.examples).unsqueeze(0) if task.summed else rows)
-        if task.summed and not all(finite_rows(t).all() for t in [*tensors.values(), *work.stats.values()]):
+        if task.summed and not all(map(is_finite, [*tensors.values(), *work.stats.values()])):
             # The sum hides who spoiled it, so the engine gets the rows.
             return self._train(replace(task, summed=False), clients, memory)
         if self._faulty:

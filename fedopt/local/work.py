@@ -76,6 +76,7 @@ class LocalWork:
         settings, layout, rates = self.problem.config.client, self.problem.layout, self._rates()
         optimizer, copies, svrg = settings.optimizer, self.copies, settings.svrg
         batches = self._batches(self.steps, settings.shuffle)
+        copies.expect(int(batches.sizes[:, 0].sum()))
         if optimizer.plain and not (adjust or settings.clip or svrg) and pull * max(rates) <= 0.5:
             self._loop(batches, partial(self._descend, rates, drift, pull))
             return

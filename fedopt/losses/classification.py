@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -139,6 +140,11 @@ class Classification(Loss):
         return [sum(counts) / (np.count_nonzero(counts) * max(1, count)) for count in counts]
 
 
+@functools.lru_cache
+def _reciprocal(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(1 / count, dtype=dtype, device="cpu")
+
+
 class CrossEntropy(Classification, name="cross-entropy"):
     """Softmax cross-entropy. With a label at each position of a sequence, the mean over labelled ones."""
 
@@ -172,11 +178,11 @@ class CrossEntropy(Classification, name="cross-entropy"):
         except RuntimeError:  # a CPU checks the index anyway, so finding -100 this way costs nothing
             return self._stacked_by_shares(logs, batch)
         gradient = logs.exp_().scatter_(2, labels, picked.expm1())
+        # A tensor, because torch would convert a plain number at each use.
+        shares = _reciprocal(outputs.shape[1], outputs.dtype)
         if batch.weights is not None:
-            weights = batch.weights.unsqueeze(2)
-            gradient.mul_(weights)
-            picked.mul_(weights)
-        return picked.mean((1, 2)).neg_(), gradient.div_(outputs.shape[1])
+            shares = batch.weights.unsqueeze(2) * shares
+        return picked.mul_(shares).sum((1, 2)).neg_(), gradient.mul_(shares)
 
     def _stacked_by_shares(self, logs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         labels, shares = (part.unsqueeze(-1) for part in self._shares(batch.targets, logs.dtype, batch))

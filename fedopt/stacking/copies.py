@@ -14,7 +14,7 @@ from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
 from fedopt.local.copies import Copies, Pass, Piece, Rate
 from fedopt.models.base import clone
-from fedopt.stacking.dense import DenseWeight, gram
+from fedopt.stacking.dense import DenseWeight, deferral_limit, gram
 from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.masks import QuickMasks, TorchMasks
 from fedopt.stacking.operation import Run
@@ -118,6 +118,11 @@ class StackedCopies(Copies):
             return super().descend_by_norm(batch, rate)
         return self._pass(batch, Run(batch.rows, self._dense, held=[]), rate=rate)
 
+    def expect(self, examples: int) -> None:
+        for weight in self._dense.values():
+            if examples > 2 * deferral_limit(weight.slot.shape):
+                weight.materialize()
+
     def pull(self, share: float, active: int, unused: Collection[Slot]) -> None:
         for parameter in self._parameters:
             if parameter.slot not in unused:
@@ -176,7 +181,8 @@ class StackedCopies(Copies):
             if slot.dtype != torch.int64:
                 index = program.graph.stored[slot.name].index
                 values[index] = values[index].to(slot.dtype)
-        return values, program.forward(run, values)
+        with program.dispatch():
+            return values, program.forward(run, values)
 
     def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None, rate: Rate | None = None) -> Pass:
         if (program := self._programs.get(batch.inputs)) is None:
@@ -190,7 +196,8 @@ class StackedCopies(Copies):
         loss, gradient = self._problem.loss.stacked(scores, batch)
         if shares is not None:
             gradient = gradient * shares.view(-1, *[1] * (gradient.ndim - 1))
-        found = program.backward(run, tape, gradient)
+        with program.dispatch():
+            found = program.backward(run, tape, gradient)
 
         unused = tuple(slot for slot, index in binding.loose if index not in found)
         used = [(slot.name, index) for slot, index in binding.loose if index in found]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -51,6 +52,9 @@ class Program:
                 self._fresh.update(node.outputs)
         self._add_mapped(waiting)
         self.calls = sum(operation.calls for operation in self._operations)
+        # Only mapped calls need autograd, whose bookkeeping is a twentieth of a small step even when it is off.
+        mapped = any(isinstance(operation, Mapped) for operation in self._operations)
+        self.dispatch = nullcontext if mapped else torch._C._AutoDispatchBelowADInplaceOrView
 
     def example_bytes(self) -> int:
         """Roughly what a forward pass holds for each example."""
