@@ -63,13 +63,8 @@ class Failure:
 Reply = Updates | Failure
 
 
-def finite_rows(tensor: Tensor) -> Tensor:
-    """Which rows hold only finite numbers. A sum finds out in one pass, with no temporary."""
-    wide = torch.promote_types(tensor.dtype, torch.float32)
-    return tensor.unsqueeze(-1).flatten(1).sum(1, dtype=wide).isfinite()
-
-
 def is_finite(tensor: Tensor) -> bool:
+    """A sum finds out in one pass, with no temporary."""
     return not tensor.numel() or math.isfinite(
         tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
     )

@@ -6,7 +6,7 @@ import torch
 
 from fedopt.errors import InputError, SettingsError
 from fedopt.layout import Weights, named_tensors
-from fedopt.messages import Tensors, finite_rows
+from fedopt.messages import Tensors, is_finite
 from fedopt.problem import Problem
 from fedopt.runs.files import read_tensors
 from fedopt.runs.folder import MODEL, read_manifest
@@ -22,7 +22,7 @@ def read_weights(path: Path, problem: Problem) -> Weights:
         saved, _ = read_tensors(path)
         _check_tensors(saved, path, problem)
         weights = problem.layout.flatten(saved, problem.device)
-        if not finite_rows(weights.parameters[None]):
+        if not is_finite(weights.parameters):
             raise InputError(f"{path} holds infinite or NaN weights")
     except InputError as error:
         raise SettingsError(f"server.warm_start: {error}") from None

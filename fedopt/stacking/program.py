@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -52,7 +53,7 @@ class Program:
                 self._fresh.update(node.outputs)
         self._add_mapped(waiting)
         self.calls = sum(operation.calls for operation in self._operations)
-        # Only mapped calls need autograd, whose bookkeeping is a twentieth of a small step even when it is off.
+        # Only mapped calls need autograd, whose bookkeeping is a twentieth of a small step even when off.
         mapped = any(isinstance(operation, Mapped) for operation in self._operations)
         self.dispatch = nullcontext if mapped else torch._C._AutoDispatchBelowADInplaceOrView
 

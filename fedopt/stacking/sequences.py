@@ -93,7 +93,7 @@ class Recurrence(Operation):
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         given, first_state, first_cell, weight = inputs
-        clients, length, batch, width = *given.shape[:3], weight.shape[2]
+        (clients, length, batch, _), width = given.shape, weight.shape[2]
         states, cells = given.new_empty(2, length + 1, clients, batch, width)
         states[0], cells[0] = first_state, first_cell
         gates, squashed = given.new_empty(length, clients, 4, batch, width), torch.empty_like(cells[1:])

@@ -46,7 +46,8 @@ def _lstm(
         raise NotStackableError("its LSTM has packed inputs or a projection")
     biased, layers, dropout, training, both_ways, batch_first = settings
     x = x.transpose(0, 1) if batch_first else x
-    count, states, cells = 4 if biased else 2, [], []
+    states: list[Tensor] = []
+    count, cells = 4 if biased else 2, []
     for layer in range(layers):
         x, directions = F.dropout(x, dropout, training) if layer else x, []
         for backwards in range(1 + both_ways):

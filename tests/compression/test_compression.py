@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
-from fedopt.messages import Field, finite_rows
+from fedopt.messages import Field, is_finite
 from fedopt.transforms.rounding import BF16, Int8
 from fedopt.transforms.top_k import TopK
 from tests.scripted import Vector, one_round
@@ -93,7 +93,7 @@ def test_error_feedback_loses_nothing():
 def test_compression_does_not_hide_a_diverged_client(compression, bad):
     rows = normal(2, 1000)
     rows[1, 700] = bad
-    assert finite_rows(through(compression, rows)).tolist() == [True, False]
+    assert list(map(is_finite, through(compression, rows))) == [True, False]
 
 
 @pytest.mark.parametrize(
