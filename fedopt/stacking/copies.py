@@ -42,7 +42,8 @@ class Programs:
         self.first = self._trace(inputs)
 
     def _trace(self, inputs: Any) -> Program:
-        return Program(trace(self._model, self._problem.layout, inputs, self._problem.device))
+        device = self._problem.device
+        return Program(trace(self._model, self._problem.layout, inputs, device), device)
 
     def get(self, inputs: Any) -> Program | None:
         """For a stack's inputs. None if the model takes a turn at this shape that cannot be stacked."""

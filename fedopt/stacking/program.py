@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedopt.stacking import images, layers, pooled, sequences, views
+from fedopt.stacking import images, layers, pooled, sequences, views, winograd
 from fedopt.stacking.dense import Linear
 from fedopt.stacking.graph import Graph, Node, NotStackableError, Value
 from fedopt.stacking.mapped import Mapped
@@ -29,9 +29,9 @@ Tape = list[tuple[Operation, Any]]
 class Program:
     """For one batch shape. Threads share it."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
         simplify(graph)
-        self.graph = graph
+        self.graph, self._on_cpu = graph, device.type == "cpu"
         self.dense: set[str] = set()  # the weights that their linear layer alone reads
         self.orders: dict[str, tuple[int, ...]] = {}  # of the axes in memory, where a kernel has a liking
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
@@ -100,10 +100,18 @@ class Program:
         if node.name == "linear":
             return self._linear(node)
         if node.name == "conv2d" and (arguments := images.convolution_arguments(node)):
-            if (weight := arguments[0][1]) in self._names:
-                self.orders[self._names[weight]] = images.CHANNELS_LAST
-            return images.Convolution(node, *arguments)
+            return self._convolution(node, *arguments)
         return _layer(node)
+
+    def _convolution(
+        self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int
+    ) -> Operation:
+        tile = winograd.best_tile(tensors, geometry, groups, node.outputs[0]) if self._on_cpu else None
+        if tensors[1] in self._names:
+            self.orders[self._names[tensors[1]]] = winograd.WEIGHT_ORDER if tile else images.CHANNELS_LAST
+        if tile:
+            return winograd.Winograd(node, tensors, geometry[1], tile)
+        return images.Convolution(node, tensors, geometry, groups)
 
     def _linear(self, node: Node) -> Operation | None:
         x, weight, bias = node.bind("input", "weight", bias=None)

@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.stacking import check, sizing
+from fedopt.stacking import check, sizing, winograd
+from fedopt.stacking.graph import Value
 from fedopt.stacking.masks import QuickMasks
 from tests.stacking import zoo
 from tests.support import assert_same_state, plain_fedavg, random_clients
@@ -131,6 +132,37 @@ def test_large_float32_products_equal_a_plain_loop(optimizer):
     clients = random_clients([200, 64, 40, 33], (300,), dtype=torch.float32)
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, **OPTIMIZERS[optimizer]), 2, 2, batch=32)
     assert_same_state(train(model, clients, OPTIMIZERS[optimizer], batch=32), expected, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-6)])
+@pytest.mark.parametrize(
+    ("kernel", "settings", "tile"),
+    [((2, 5), {"padding": (1, 2)}, 4), (3, {"bias": False}, 6), ((3, 4), {"padding": (0, 3)}, 2)],
+)
+def test_winograd_convolutions_equal_a_plain_loop(
+    kernel, settings, tile, dtype, tolerance, monkeypatch, capsys
+):
+    monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
+    layers = lambda: [nn.Conv2d(2, 4, kernel, **settings), nn.Tanh(), nn.Conv2d(4, 3, kernel, **settings)]
+    model = build(lambda: nn.Sequential(*layers(), nn.AdaptiveAvgPool2d(1), nn.Flatten())).to(dtype)
+    clients = random_clients(SIZES, (2, 7, 13), dtype=dtype)
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2)
+    assert_same_state(train(model, clients), expected, tolerance)
+    assert "stacked, up to" in capsys.readouterr().err
+
+
+def test_only_wide_convolutions_take_winograds_form():
+    def tile(inputs, outputs, side, stride=1):
+        shapes = [(10, inputs, side, side), (outputs, inputs, 5, 5), (10, outputs, side, side)]
+        *tensors, result = (Value(0, torch.Size(shape), (), torch.float32, True) for shape in shapes)
+        return winograd.best_tile(tensors, [[stride] * 2, [2, 2], [1, 1]], 1, result)
+
+    assert (tile(32, 64, 14), tile(6, 16, 14), tile(32, 64, 14, stride=2), tile(32, 64, 224)) == (
+        4,
+        None,
+        None,
+        None,
+    )
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "scaffold", "fednova"])
