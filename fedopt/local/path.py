@@ -53,7 +53,7 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
     try:
         if not problem.config.stack:
             raise NotStackableError("`stack` is off")
-        programs, padding = derive(problem, sample, _usual_stack(problem, sizes, cohort))
+        programs, padding = derive(problem, sample)
     except NotStackableError as reason:
         return Path(
             f"plain autograd, because {reason}", 1, batching, lambda: AutogradCopies(problem, randomness)
@@ -69,14 +69,6 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
         lambda: StackedCopies(problem, programs, capacity),
         sizing.overhead(fitting),
     )
-
-
-def _usual_stack(problem: Problem, sizes: np.ndarray, cohort: int) -> float:
-    """How many clients of a stack are still training, on average over its steps."""
-    if problem.config.client.epochs is None:
-        return cohort
-    sizes = sizes[sizes > 0]
-    return float(min(cohort, cohort * sizes.mean() / np.quantile(sizes, cohort / (cohort + 1))))
 
 
 def _try_step(problem: Problem, sample: Sample) -> Randomness:

@@ -26,29 +26,23 @@ if TYPE_CHECKING:
     from fedopt.problem import Problem
 
 TRIAL_EXAMPLES = 8
-RECURRENT_STACK = 4
 _FIRST, _SECOND = [0, 1, 2, 3], [4, 5, 6, 7]
 # Rounding can tip a ReLU or a maximum, which moves a gradient far more than it moves the scores.
 TOLERANCE = {torch.float32: (1e-3, 3e-2), torch.float64: (1e-9, 1e-7)}
 
 
 @torch.no_grad()
-def derive(problem: Problem, sample: Sample, stack: float) -> tuple[Programs, bool]:
-    """The model's programs, and whether they allow padding. Raises NotStackableError with the reason.
-
-    `stack` is how many clients will usually take a step together.
-    """
+def derive(problem: Problem, sample: Sample) -> tuple[Programs, bool]:
+    """The model's programs, and whether they allow padding. Raises NotStackableError with the reason."""
     layout = problem.layout
     if any(slot.dtype != layout.dtype for slot in (*layout.parameters, *layout.buffers)):
         raise NotStackableError("its tensors are not all float32 or all float64")
     try:
         programs = Programs(problem, sample.map(lambda tensor: tensor[_FIRST]).inputs)
-        if programs.first.recurrent and stack < RECURRENT_STACK:
-            raise NotStackableError("too few clients take their steps together to beat torch's fused LSTM")
         if programs.first.draws and problem.device.type != "cpu":
             # A GPU's dropout kernel draws other masks, so only a CPU can compare the two paths.
             model = clone(problem.model).cpu()
-            derive(replace(problem, model=model, device=torch.device("cpu")), sample.map(Tensor.cpu), stack)
+            derive(replace(problem, model=model, device=torch.device("cpu")), sample.map(Tensor.cpu))
         trial = _Trial(problem, programs, sample)
         if problem.device.type == "cpu" or not programs.first.draws:
             trial.compare_with_autograd()

@@ -136,19 +136,19 @@ class Linear(Operation):
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         x, weight, *bias = inputs
         if self._shapes:
-            x = x.reshape(len(x), -1, x.shape[-1])
+            x = x.reshape(x.shape[0], -1, x.shape[-1])
         if self._name:
             y = run.dense[self._name].forward(x, run.rows)
         else:
             y = product(x, weight.mT) if self._frozen is None else shared_product(x, self._frozen.T)
         if bias:
             y.add_(bias[0].unsqueeze(1))
-        return (x, weight), y.view(len(y), *self._shapes[1]) if self._shapes else y
+        return (x, weight), y.view(y.shape[0], *self._shapes[1]) if self._shapes else y
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         (x, weight), (gradient,) = saved, gradients
         if self._shapes:
-            gradient = gradient.reshape(len(x), -1, gradient.shape[-1])
+            gradient = gradient.reshape(x.shape[0], -1, gradient.shape[-1])
         results: list[Tensor | None] = [None] * len(self.needs)
         if self.needs[0]:
             if self._name:
@@ -159,7 +159,7 @@ class Linear(Operation):
                     if self._frozen is None
                     else shared_product(gradient, self._frozen)
                 )
-            results[0] = back.view(len(x), *self._shapes[0]) if self._shapes else back
+            results[0] = back.view(x.shape[0], *self._shapes[0]) if self._shapes else back
         if self._name:
             self._deliver(run, self._name, x, gradient)
         elif self.needs[1]:
@@ -178,6 +178,6 @@ class Linear(Operation):
             return
         assert run.targets is not None
         target = run.targets[name]
-        if len(target) < len(x):  # one row takes the sum over clients
+        if target.shape[0] < x.shape[0]:  # one row takes the sum over clients
             x, gradient = _as_one(x), _as_one(gradient)
         add_product(target, gradient.mT, x, keep=run.adding)

@@ -31,7 +31,8 @@ def merge_channels(x: Tensor) -> Tensor:
 
 
 def split_channels(x: Tensor, clients: int) -> Tensor:
-    return x.unflatten(1, (clients, -1)).transpose(0, 1)
+    batch, merged, *sides = x.shape
+    return x.view(batch, clients, merged // clients, *sides).transpose(0, 1)
 
 
 def pair(size: int | Sequence[int]) -> list[int]:
@@ -67,36 +68,27 @@ class Convolution(Operation):
 
     def __init__(self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int) -> None:
         super().__init__(tensors, node.outputs)
-        stride, padding, _ = geometry
-        # oneDNN's backward pass is slow for a strided 1 x 1 kernel, so that gets just the pixels it reads.
-        self._pixels: tuple[Any, ...] | None = None
-        if tensors[1].shape[2:] == (1, 1) and stride != [1, 1] and padding == [0, 0]:
-            self._pixels = (..., *(slice(None, None, step) for step in stride))
-            geometry = [[1, 1], *geometry[1:]]
         self._geometry, self._groups = (*geometry, False, [0, 0]), groups
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        clients = len(inputs[0])
-        x = merge_channels(inputs[0][self._pixels] if self._pixels else inputs[0])
+        clients = inputs[0].shape[0]
+        x = merge_channels(inputs[0])
         weight = inputs[1].permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
         bias = inputs[2].flatten() if len(inputs) == 3 else None
         y = aten.convolution.default(x, weight, bias, *self._geometry, self._groups * clients)
-        return (x, weight, inputs[0].shape[3:]), split_channels(y, clients)
+        return (x, weight), split_channels(y, clients)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (x, weight, sides), clients = saved, len(gradients[0])
+        (x, weight), clients = saved, gradients[0].shape[0]
         back, *others = aten.convolution_backward.default(
             merge_channels(gradients[0]),
             x,
             weight,
-            [len(weight)],
+            [weight.shape[0]],
             *self._geometry,
             self._groups * clients,
             [*self.needs, False][:3],
         )
-        if self._pixels and self.needs[0]:
-            read, back = back, back.new_zeros(len(x), *sides, x.shape[1]).permute(0, 3, 1, 2)
-            back[self._pixels] = read
         wanted = zip(others, self.needs[1:], strict=False)
         return [
             split_channels(back, clients) if self.needs[0] else None,
@@ -114,14 +106,14 @@ class MaxPool(Operation):
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         x = merge_channels(inputs[0])
         y, winners = aten.max_pool2d_with_indices.default(x, *self._geometry)
-        return (x, winners), split_channels(y, len(inputs[0]))
+        return (x, winners), split_channels(y, inputs[0].shape[0])
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         (x, winners), (gradient,) = saved, gradients
         back = aten.max_pool2d_with_indices_backward.default(
             merge_channels(gradient), x, *self._geometry, winners
         )
-        return [split_channels(back, len(gradient))]
+        return [split_channels(back, gradient.shape[0])]
 
 
 class BatchNorm(Operation):
@@ -153,10 +145,10 @@ class BatchNorm(Operation):
         if self._training and mean is not None and variance is not None:
             given[1].copy_(mean.view(given[1].shape))
             given[2].copy_(variance.view(given[2].shape))
-        return (x, weight, mean, variance, *batch_statistics), split_channels(y, len(inputs[0]))
+        return (x, weight, mean, variance, *batch_statistics), split_channels(y, inputs[0].shape[0])
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        clients, needs = len(gradients[0]), dict(zip(self._places, self.needs, strict=True))
+        clients, needs = gradients[0].shape[0], dict(zip(self._places, self.needs, strict=True))
         wanted = [needs.get(place, False) for place in (0, 3, 4)]
         back, weight, bias = aten.native_batch_norm_backward.default(
             merge_channels(gradients[0]), *saved, self._training, self._eps, wanted

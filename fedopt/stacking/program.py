@@ -10,17 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedopt.stacking import images, layers, pooled, sequences, views, winograd
+from fedopt.stacking import attention, images, layers, pooled, views, winograd
 from fedopt.stacking.dense import Linear
 from fedopt.stacking.graph import Graph, Node, NotStackableError, Value
 from fedopt.stacking.mapped import Mapped
 from fedopt.stacking.operation import Operation, Run
 from fedopt.stacking.rewrites import simplify
-from fedopt.stacking.spelling import recurrence
 from fedopt.stacking.trace import DROPOUTS
 
 _COPY_NOTHING = {*views.RESHAPES, *views.PERMUTATIONS, views.PARTS, "unbind", "expand", "relu"}
-_RECURRENT = {"gru", "rnn_tanh", "rnn_relu"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 WIDE_OUTPUTS = 32
 
 Tape = list[tuple[Operation, Any]]
@@ -35,7 +34,6 @@ class Program:
         self.dense: set[str] = set()  # the weights that their linear layer alone reads
         self.orders: dict[str, tuple[int, ...]] = {}  # of the axes in memory, where a kernel has a liking
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
-        self.recurrent = any(node.function is recurrence for node in graph.nodes)
         self._uses = graph.uses()
         self._names = {value: name for name, value in graph.stored.items()}
         self._fresh: set[Value] = set()
@@ -52,6 +50,12 @@ class Program:
             if operation.fresh:
                 self._fresh.update(node.outputs)
         self._add_mapped(waiting)
+        # Memory that is freed early is still in the cache when the next tensor takes it.
+        kept = {value.index for value in (*graph.stored.values(), *graph.updated.values(), *graph.results)}
+        last_reader = {index: operation for operation in self._operations for index in operation.inputs}
+        self._spent: dict[Operation, list[int]] = {operation: [] for operation in self._operations}
+        for index in last_reader.keys() - kept:
+            self._spent[last_reader[index]].append(index)
         self.calls = sum(operation.calls for operation in self._operations)
         # Only mapped calls need autograd, whose bookkeeping is a twentieth of a small step even when off.
         mapped = any(isinstance(operation, Mapped) for operation in self._operations)
@@ -72,6 +76,8 @@ class Program:
                 values[index] = output
             if operation.differentiable and run.with_gradients:
                 tape.append((operation, saved))
+            for index in self._spent[operation]:
+                values[index] = None
         return tape
 
     def backward(self, run: Run, tape: Tape, gradient: Tensor) -> dict[int, Tensor]:
@@ -146,9 +152,7 @@ def _layer(node: Node) -> Operation | None:
     if function is F.batch_norm:
         return images.BatchNorm(node)
     if function is F.layer_norm and len(node.inputs) == 3:
-        return sequences.LayerNorm(node)
-    if function is recurrence:
-        return sequences.Recurrence(node)
+        return attention.LayerNorm(node)
     if name == pooled.NAME:
         return pooled.PooledConvolution(node)
     if name == "max_pool2d" and len(first.shape) == 4:
@@ -171,7 +175,7 @@ def _arithmetic(node: Node) -> Operation | None:
     if name in ("softmax", "_safe_softmax", "mean") and first.shape:
         (axes,) = node.bind("input", dim=None)[1:]
         if isinstance(axes, int) and name != "mean":
-            return sequences.Softmax(node, axes)
+            return attention.Softmax(node, axes)
         axes = [axes] if isinstance(axes, int) else axes
         return layers.Mean(node, axes) if axes and name == "mean" else None
     if len(node.args) != 2 or node.kwargs:
@@ -181,5 +185,5 @@ def _arithmetic(node: Node) -> Operation | None:
     if name == "add" and isinstance(rest[0], Value):
         return layers.Add(node)
     if name == "matmul" and min(len(first.shape), len(rest[0].shape)) >= 2:
-        return sequences.MatrixProduct(node) if first.shape[:-2] == rest[0].shape[:-2] else None
+        return attention.MatrixProduct(node) if first.shape[:-2] == rest[0].shape[:-2] else None
     return None

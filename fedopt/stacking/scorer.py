@@ -41,8 +41,6 @@ class Scorer:
             return None
         try:
             scorer = cls(problem, Programs(problem, inputs, training=False))
-            if scorer._programs.first.recurrent:  # torch's fused kernel is quicker on one model
-                return None
             with vmap_must_not_loop():
                 scored = scorer.score(
                     problem.layout.read(problem.model, problem.device), [Sample(inputs, None)]

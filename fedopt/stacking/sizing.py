@@ -7,8 +7,8 @@ from fedopt.stacking.dense import deferral_limit
 from fedopt.stacking.program import Program
 
 CACHE_BYTES = 24 << 20
-MOST_BYTES = 160 << 20
-FEW_CALLS = 8
+MOST_BYTES = 128 << 20
+BYTES_PER_CALL = 1_750_000
 GPU_SHARE = 0.4  # of the free memory
 
 
@@ -29,8 +29,8 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
             for slot in layout.parameters
         )
     numbers = max(numbers, problem.config.algorithm.vectors * layout.size)
-    # Many calls cost more than cache misses, and a stack shares them.
-    budget = CACHE_BYTES * (1 + program.calls // FEW_CALLS)
+    # Many small calls cost more than cache misses, and a stack shares them.
+    budget = max(CACHE_BYTES, BYTES_PER_CALL * program.calls)
     return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))
 
 

@@ -95,8 +95,12 @@ class _Recorder(TorchFunctionMode):
         if name not in DROPOUTS and not any(map(self._varies, tensors)):
             return func(*args, **kwargs)
         if name in SPELLED:
+            reads_sizes = self.graph.reads_sizes
             with self:
-                return SPELLED[name](*args, **kwargs)
+                spelled = SPELLED[name](*args, **kwargs)
+            self.graph.reads_sizes = reads_sizes  # the model's own code has not read them
+            if spelled is not NotImplemented:
+                return spelled
         if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.stacking import check, sizing, winograd
+from fedopt.stacking import sizing, winograd
 from fedopt.stacking.graph import Value
 from fedopt.stacking.masks import QuickMasks
 from tests.stacking import zoo
@@ -21,11 +21,6 @@ from tests.support import assert_same_state, plain_fedavg, random_clients
 
 SIZES = [14, 3, 8, 22, 7, 8, 2]
 OPTIMIZERS = {"plain": {"lr": 0.1}, "momentum": {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
-
-
-@pytest.fixture(autouse=True)
-def stack_even_a_few_lstms(monkeypatch):
-    monkeypatch.setattr(check, "RECURRENT_STACK", 0)
 
 
 def build(make):
@@ -81,7 +76,7 @@ def test_random_models_repeat_however_they_are_stacked_and_leave_the_generator_a
     generator = torch.get_rng_state()
     trained = train(model, clients)
     assert ("stacked, up to" in capsys.readouterr().err) == ("dropout" in name)
-    monkeypatch.setattr(sizing, "CACHE_BYTES", 0)
+    monkeypatch.setattr(sizing, "MOST_BYTES", 0)
     assert_same_state(trained, train(model, clients))
     assert not re.search("up to [2-9]", capsys.readouterr().err)
     assert torch.equal(generator, torch.get_rng_state())
@@ -143,8 +138,9 @@ def test_winograd_convolutions_equal_a_plain_loop(
     kernel, settings, tile, dtype, tolerance, monkeypatch, capsys
 ):
     monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
-    layers = lambda: [nn.Conv2d(2, 4, kernel, **settings), nn.Tanh(), nn.Conv2d(4, 3, kernel, **settings)]
-    model = build(lambda: nn.Sequential(*layers(), nn.AdaptiveAvgPool2d(1), nn.Flatten())).to(dtype)
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(2, 4, kernel, **settings), nn.Tanh(), nn.Conv2d(4, 3, kernel, **settings)]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(dtype)
     clients = random_clients(SIZES, (2, 7, 13), dtype=dtype)
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2)
     assert_same_state(train(model, clients), expected, tolerance)
@@ -181,17 +177,6 @@ def test_steps_sized_by_the_gradients_norm_agree_on_both_paths(name, client):
     settings = {"model": build(make), "clients": random_clients([*SIZES, 70, 66, 60, 60, 60, 61], shape)}
     settings |= {"algorithm": "fedavg", "rounds": 1, "client": client | {"batch_size": 4, "epochs": 2}}
     assert_same_state(fedopt.simulate(**settings).model, fedopt.simulate(**settings, stack=False).model)
-
-
-@pytest.mark.parametrize(
-    ("sizes", "stacked"), [([8] * 10, True), ([8] * 3, False), ([300] * 2 + [2] * 6, False)]
-)
-def test_an_lstm_is_stacked_only_where_clients_keep_step(sizes, stacked, monkeypatch, capsys):
-    monkeypatch.undo()
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    make, shape = zoo.STACKED["lstm"]
-    train(build(make), random_clients(sizes, shape), batch=100, rounds=1)
-    assert ("stacked, up to" in capsys.readouterr().err) == stacked
 
 
 @pytest.mark.parametrize("name", ["mlp", "residual", "unused layer", "branches on one size"])

@@ -81,16 +81,6 @@ def _renormalizes(self, x):
     return self.b(self.a(x))
 
 
-def _both_ways(self, x):
-    states, (last, _) = self.lstm(x.permute(1, 0, 2))
-    return self.b(self.a(states.mean(0)) + torch.cat([last[-1], last[0]], 1))
-
-
-def _last_cell(self, x):
-    first = self.a(x).movedim(1, 0).contiguous()
-    return self.b(self.lstm(x.transpose(0, 1), (first, first.tanh()))[1][1][0])
-
-
 def _attends(self, x):
     query, key, value = self.c(self.norm(x)).split(6, dim=-1)
     weights = F.softmax(query @ key.transpose(1, 2) / 2, dim=1)
@@ -154,12 +144,6 @@ STACKED = {
     ),
     "residual": (Residual, (2, 4, 4)),
     "transformer": (Transformer, (5,)),
-    "lstm": (
-        lambda: Custom(lambda m, x: m.b(m.lstm(x)[0][:, -1]), lstm=nn.LSTM(2, 6, 2, batch_first=True)),
-        (4, 2),
-    ),
-    "lstm both ways": (lambda: Custom(_both_ways, lstm=nn.LSTM(2, 3, 2, False, bidirectional=True)), (3, 2)),
-    "lstm's last cell": (lambda: Custom(_last_cell, lstm=nn.LSTM(6, 6)), (1, 6)),
     "own attention": (lambda: Custom(_attends, c=nn.Linear(6, 18), norm=nn.LayerNorm((4, 6))), (4, 6)),
     "broadcasts and slices": (lambda: Custom(_slices, shift=nn.Parameter(torch.tensor(0.5))), (3, 6)),
     "activations": (
@@ -196,9 +180,8 @@ STACKED = {
 }
 
 PLAIN = {
-    "gru": (lambda: Custom(lambda m, x: m.b(m.gru(x)[0][:, -1]), gru=nn.GRU(2, 6, batch_first=True)), (4, 2)),
-    "projected lstm": (
-        lambda: Custom(lambda m, x: m.b(m.lstm(x.transpose(0, 1))[0][-1]), lstm=nn.LSTM(2, 7, proj_size=6)),
+    "lstm": (
+        lambda: Custom(lambda m, x: m.b(m.lstm(x)[0][:, -1]), lstm=nn.LSTM(2, 6, batch_first=True)),
         (4, 2),
     ),
     "branches on data": (lambda: Custom(lambda m, x: m.b(m.a(x) if x.sum() > 0 else x)), (6,)),
@@ -213,10 +196,6 @@ PLAIN = {
 RANDOM = {
     "dropout": (lambda: nn.Sequential(nn.Linear(6, 20), nn.Dropout(0.3), nn.ReLU(), nn.Linear(20, 3)), (6,)),
     "channel dropout": (lambda: nn.Sequential(nn.Dropout2d(0.3), convnet()), (2, 8, 8)),
-    "lstm dropout": (
-        lambda: Custom(_both_ways, lstm=nn.LSTM(2, 3, 2, dropout=0.3, bidirectional=True)),
-        (3, 2),
-    ),
     "attention dropout": (lambda: Transformer(0.2), (5,)),
     "noise": (lambda: Custom(lambda m, x: m.b(m.a(x) + torch.randn(6))), (6,)),
     "python random": (lambda: Custom(lambda m, x: m.b(m.a(x) * random.random())), (6,)),
