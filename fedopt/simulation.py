@@ -87,7 +87,8 @@ def run(
         executor = stack.enter_context(closing(config.executor.open(problem, placed)))
         engine = Engine(problem, executor, placed.test, placed.validation, placed.train.examples)
         # How much clients hold, and of which classes, comes from their data.
-        session = Session(engine, folder, {} if config.privacy else {"examples": len(federation.train.order)})
+        facts = {"examples": len(federation.train.order), "class_counts": problem.description.class_counts}
+        session = Session(engine, folder, {} if config.privacy else facts)
         if folder is not None and not config.privacy:
             write_text(folder.path / PARTITION, json.dumps(holdings(federation)))
         return session.run(callbacks, progress)

@@ -29,6 +29,7 @@ class ClientSettings(Training):
     batch_size: PositiveInt | Literal["full"] = 32
     shuffle: bool = True
     clip: PositiveFloat | None = None  # the largest L2 norm of a mini-batch gradient
+    precision: Literal["bf16"] | None = None  # None: the model's own
     svrg: Annotated[SVRG | None, Switch] = None
 
     side: ClassVar[Side] = "client"

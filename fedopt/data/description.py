@@ -14,5 +14,5 @@ class Description(Settings):
     tokens: int = 0  # where inputs are integers, one more than the largest; else 0
     per_position: bool = False  # whether each position of a sequence has its own target
     encoding: dict[str, Any] = {}  # the source's own recipe for turning raw input into tensors
-    # The training examples of each class, where one process sees them all. Never stored or sent.
+    # The training examples of each class, where one process sees them all. They are not dumped or sent.
     class_counts: tuple[int, ...] = Field(default=(), exclude=True)

@@ -14,6 +14,7 @@ from fedopt.layout import Weights, named_tensors, owner_of, real
 from fedopt.local.copies import Copies, Pass
 from fedopt.losses.base import scores
 from fedopt.models.base import clone
+from fedopt.stacking.kernels import leave
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
@@ -74,7 +75,7 @@ class AutogradCopies(Copies):
         inputs, targets, weights = batch.client(0)
         self._lend_weights()
         with torch.enable_grad(), self._seeded(batch, "both"):
-            with self._seeded(batch, "forward"):
+            with self._seeded(batch, "forward"), self._rounding():
                 outputs = self._problem.loss.forward(self._model, inputs, targets)
                 loss = self._problem.loss.mean(outputs, targets, weights)
             if loss.requires_grad:
@@ -90,6 +91,9 @@ class AutogradCopies(Copies):
         predictions = scores(outputs)
         predictions = predictions.detach().unsqueeze(0) if isinstance(predictions, Tensor) else None
         return Pass(loss.detach().view(1).to(self._gradients.dtype), predictions, unused), gradients
+
+    def _rounding(self) -> AbstractContextManager[object]:
+        return torch.autocast(self._problem.device.type, torch.bfloat16) if leave.bf16 else nullcontext()
 
     def _seeded(self, batch: Batch, stretch: Randomness) -> AbstractContextManager[None]:
         if self._randomness != stretch:

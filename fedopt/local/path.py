@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch
 from fedopt import seeds
 from fedopt.data.examples import Sample, tensors_in
 from fedopt.data.population import Population
-from fedopt.errors import InputError, describe
+from fedopt.errors import InputError, SettingsError, describe
 from fedopt.local.autograd import AutogradCopies, Randomness
 from fedopt.local.batches import Batching
 from fedopt.local.copies import Copies
@@ -30,12 +31,14 @@ class Path:
     summary: str  # which path runs, and why
     capacity: int  # the most clients in one stack
     batching: Batching
-    make_copies: Callable[[], Copies]
+    make_copies: Callable[[int], Copies]  # for a capacity
     overhead: float = 0  # what a step's calls cost, whatever the stack's size, in one client's steps
 
 
 def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
     """`cohort` is how many clients one thread can expect in a round."""
+    if problem.config.client.precision and problem.layout.dtype == torch.float64:
+        raise SettingsError("client.precision: bf16 is for float32 models, and this one is float64")
     sizes = np.diff(population.offsets)
     if not sizes.any():
         raise InputError("no client has any training examples")
@@ -56,7 +59,7 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
         programs, padding = derive(problem, sample)
     except NotStackableError as reason:
         return Path(
-            f"plain autograd, because {reason}", 1, batching, lambda: AutogradCopies(problem, randomness)
+            f"plain autograd, because {reason}", 1, batching, lambda _: AutogradCopies(problem, randomness)
         )
     typical = int(np.median(sizes[sizes > 0]))
     fitting = sizing.capacity(problem, programs.first, typical)
@@ -66,7 +69,7 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
         f"stacked, up to {capacity} client(s) at once",
         capacity,
         replace(batching, padding=padding and len(index) == TRIAL_EXAMPLES),
-        lambda: StackedCopies(problem, programs, capacity),
+        partial(StackedCopies, problem, programs),
         sizing.overhead(fitting),
     )
 

@@ -19,7 +19,7 @@ from fedopt.local.work import LocalWork
 from fedopt.messages import Failure, Reply, Task, Tensors, Updates, is_finite, weighted_sum
 from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
-from fedopt.stacking import products
+from fedopt.stacking import kernels
 from fedopt.threads import keep_freed_memory
 
 # The most that a stack's unsummed updates take on a CPU. Larger tensors are paged in anew each time.
@@ -81,14 +81,17 @@ class Trainer:
 
     def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
         """Train one of `stacks`. A client that fails is a reply too, and spoils no other."""
-        try:
-            with products.batching(self.alone):
-                return [self._train(task, clients, memory)]
-        except CancelledError:
-            raise
-        except Exception as error:
-            if len(clients) == 1:
-                return [Outcome(Failure(int(clients[0]), describe(error)), {})]
+        if len(clients) <= self._capacity:
+            try:
+                with kernels.allowed(self.alone, bf16=self.problem.config.client.precision == "bf16"):
+                    return [self._train(task, clients, memory)]
+            except CancelledError:
+                raise
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError):  # later stacks stay smaller too
+                    self._capacity, self._thread.copies = max(1, len(clients) // 2), None
+                if len(clients) == 1:
+                    return [Outcome(Failure(int(clients[0]), describe(error)), {})]
         halves = (slice(len(clients) // 2), slice(len(clients) // 2, None))
         return [
             outcome
@@ -105,8 +108,8 @@ class Trainer:
                 "it has one example, and the model needs batches of two" if size else "it has no examples"
             )
             return Outcome(Failure(int(clients[0]), reason), {})
-        if not hasattr(self._thread, "copies"):
-            self._thread.copies = self.path.make_copies()
+        if getattr(self._thread, "copies", None) is None:
+            self._thread.copies = self.path.make_copies(max(self._capacity, len(clients)))
         copies, config = self._thread.copies, self.problem.config
         copies.load(task.weights, len(clients))
         work = LocalWork(

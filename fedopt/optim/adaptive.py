@@ -1,5 +1,6 @@
 """Rules that scale each coordinate by the size of its past gradients."""
 
+import functools
 import math
 from typing import ClassVar
 
@@ -12,9 +13,10 @@ from fedopt.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Step
 
 
-def _step_count(number: float, x: Tensor) -> list[Tensor]:
+@functools.lru_cache(maxsize=8)
+def _step_count(number: float, device: torch.device) -> tuple[Tensor]:
     """In the form that fused kernels take."""
-    return [torch.full((), number, dtype=torch.float32, device=x.device)]
+    return (torch.full((), number, dtype=torch.float32, device=device),)
 
 
 class _Adaptive(Optimizer):
@@ -46,7 +48,7 @@ class AdaGrad(_Adaptive, name="adagrad"):
             [x],
             [gradient],
             [square],
-            _step_count(step.number, x),
+            _step_count(step.number, x.device),
             lr=step.lr,
             lr_decay=0,
             weight_decay=self.weight_decay,
@@ -135,7 +137,7 @@ class Adam(_Moments, name="adam"):
             [state["mean"]],
             [state["square"]],
             [state["largest"]] if self.amsgrad else [],
-            _step_count(self._age(step), x),
+            _step_count(self._age(step), x.device),
             lr=step.lr,
             beta1=self.betas[0],
             beta2=self.betas[1],

@@ -136,6 +136,9 @@ class RunFolder:
 
     def _check_same_run(self, config: Config, identity: dict[str, Any]) -> None:
         manifest = {key: value for key, value in read_manifest(self.path).items() if key in identity}
+        encoding = manifest["description"]["encoding"]
+        if encoding.get("label", {}).keys() == {"counts"}:  # where earlier releases kept `class_counts`
+            del encoding["label"]
         if (self.path / CONFIG).exists():
             arguments = {key for group in config.walk() for key in group.model_extra or ()}
             for key, before, now in _differences(read_file(self.path / CONFIG), config.dump(), arguments):

@@ -25,6 +25,7 @@ from fedopt.stacking.trace import trace
 if TYPE_CHECKING:
     from fedopt.problem import Problem
 
+APART_ON = ("cpu",)  # a GPU takes any strides, and prefers one call on a flat vector to many
 MOST_CACHED = 512  # programs, and bindings of them to rows
 
 
@@ -42,8 +43,10 @@ class Programs:
         self.first = self._trace(inputs)
 
     def _trace(self, inputs: Any) -> Program:
-        device = self._problem.device
-        return Program(trace(self._model, self._problem.layout, inputs, device), device)
+        problem = self._problem
+        # A GPU's library has its own, and bfloat16 lacks the digits for it.
+        with_winograd = problem.device.type == "cpu" and not problem.config.client.precision
+        return Program(trace(self._model, problem.layout, inputs, problem.device), with_winograd)
 
     def get(self, inputs: Any) -> Program | None:
         """For a stack's inputs. None if the model takes a turn at this shape that cannot be stacked."""
@@ -77,8 +80,11 @@ class StackedCopies(Copies):
         super().__init__(problem, capacity)
         self._problem, self._programs = problem, programs
         first, flat = programs.first, (self._weights.parameters, self._gradients)
+        self._apart = problem.device.type in APART_ON
         self._parameters = [
-            (DenseWeight if slot.name in first.dense else Parameter)(slot, *flat, first.orders.get(slot.name))
+            (DenseWeight if slot.name in first.dense else Parameter)(
+                slot, *flat, first.orders.get(slot.name, range(len(slot.shape))) if self._apart else None
+            )
             for slot in problem.layout.parameters
         ]
         self._dense = {each.slot.name: each for each in self._parameters if isinstance(each, DenseWeight)}
@@ -104,7 +110,7 @@ class StackedCopies(Copies):
         return super().weights
 
     def pieces(self) -> list[Piece] | None:
-        if self._lent or self._problem.device.type != "cpu":
+        if self._lent or not self._apart:
             return None
         return [Piece(parameter.slot, *parameter.as_rows()) for parameter in self._parameters]
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node, Value
+from fedopt.stacking.kernels import rounded
 from fedopt.stacking.operation import Gradients, Operation, Run
 
 aten = torch.ops.aten
@@ -75,13 +76,14 @@ class Convolution(Operation):
         x = merge_channels(inputs[0])
         weight = inputs[1].permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
         bias = inputs[2].flatten() if len(inputs) == 3 else None
+        x, weight, bias = rounded(x), rounded(weight), None if bias is None else rounded(bias)
         y = aten.convolution.default(x, weight, bias, *self._geometry, self._groups * clients)
-        return (x, weight), split_channels(y, clients)
+        return (x, weight), split_channels(y.to(inputs[0].dtype), clients)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         (x, weight), clients = saved, gradients[0].shape[0]
         back, *others = aten.convolution_backward.default(
-            merge_channels(gradients[0]),
+            rounded(merge_channels(gradients[0])),
             x,
             weight,
             [weight.shape[0]],
@@ -89,10 +91,10 @@ class Convolution(Operation):
             self._groups * clients,
             [*self.needs, False][:3],
         )
-        wanted = zip(others, self.needs[1:], strict=False)
+        dtype, wanted = gradients[0].dtype, zip(others, self.needs[1:], strict=False)
         return [
-            split_channels(back, clients) if self.needs[0] else None,
-            *(gradient.unflatten(0, (clients, -1)) if needed else None for gradient, needed in wanted),
+            split_channels(back.to(dtype), clients) if self.needs[0] else None,
+            *(own.to(dtype).unflatten(0, (clients, -1)) if needed else None for own, needed in wanted),
         ]
 
 

@@ -10,19 +10,24 @@ from fedopt.messages import weighted_sum
 
 
 class Parameter:
-    """On a CPU it lies apart from the flat vectors, dense and in the order that its layer's kernel likes.
+    """It may lie apart from the flat vectors, dense and in the order that its layer's kernel likes.
 
     `value` and `gradient` are `[capacity, *shape]`, and become views of the flat vectors on `lend`.
     """
 
     def __init__(self, slot: Slot, values: Tensor, gradients: Tensor, order: Sequence[int] | None) -> None:
-        """`values` and `gradients` are the flat vectors. `order` lists the axes from the outermost in."""
+        """`values` and `gradients` are the flat vectors.
+
+        With `order`, the axes from the outermost in, it lies apart from them.
+        """
         self.slot = slot
         # `.data` gives each view its own version, so that a step on one does not alarm autograd.
         self.flat = self._apart = (slot.view(values).data, slot.view(gradients).data)
         self._axes = [0, *(axis + 1 for axis in order or range(len(slot.shape)))]
-        if values.is_cpu:
-            value = torch.empty_permuted(self.flat[0].shape, self._axes, dtype=values.dtype, device="cpu")
+        if order is not None:
+            value = torch.empty_permuted(
+                self.flat[0].shape, self._axes, dtype=values.dtype, device=values.device
+            )
             self._apart = (value, torch.empty_like(value))
         self.value, self.gradient = self._apart
         self.start, self._count = self.value[0], 0

@@ -53,7 +53,10 @@ class PooledConvolution(Operation):
         x, weight, *bias = inputs
         clients, batch = x.shape[:2]
         patches, shifted = self._patches(x), weight.new_zeros(clients, *self._shifted_shape)
-        self._kernels(shifted).copy_(weight[:, None, None])
+        runs = self._corners(shifted)
+        padded = torch.zeros_like(runs[:, 0, 0])
+        self._kernels(padded).copy_(weight)
+        runs.copy_(padded[:, None, None])
         corners = product(shifted, patches).view(clients, 2, 2, -1)
         rows = torch.maximum(*corners.unbind(2))
         y = torch.maximum(*rows.unbind(1)).view(clients, weight.shape[1], *self._sides, batch)
@@ -68,7 +71,7 @@ class PooledConvolution(Operation):
             _to_the_winner(gradient.flatten(1), *rows.unbind(1))
             _to_the_winner(rows, *corners.unbind(2))
             shifted = product(corners.view(len(patches), -1, patches.shape[2]), patches.mT)
-            results[1] = self._kernels(shifted).sum((1, 2))
+            results[1] = self._kernels(self._corners(shifted).sum((1, 2)))
         if len(results) == 3 and self.needs[2]:
             results[2] = gradient.flatten(2).sum(2)
         return results
@@ -88,14 +91,17 @@ class PooledConvolution(Operation):
         )
         return windows.contiguous().view(clients, self._shifted_shape[1], -1)
 
-    def _kernels(self, shifted: Tensor) -> Tensor:
-        """Where each corner's kernel lies in its patch: `[clients, 2, 2, *weight's shape]`."""
-        (outputs, _, height, width), patch = self._weight_shape, self._shifted_shape[1]
-        corner, row = outputs * patch, width + 1
-        return shifted.as_strided(
-            (len(shifted), 2, 2, *self._weight_shape),
-            (4 * corner, 2 * corner + row, corner + 1, patch, (height + 1) * row, row, 1),
-        )
+    def _corners(self, shifted: Tensor) -> Tensor:
+        """`[clients, 2, 2, numbers]`: each corner's weights from its first to its last, with the gaps."""
+        corner, row = self._weight_shape[0] * self._shifted_shape[1], self._weight_shape[3] + 1
+        shape = (shifted.shape[0], 2, 2, corner - row - 1)
+        return shifted.as_strided(shape, (4 * corner, 2 * corner + row, corner + 1, 1))
+
+    def _kernels(self, corner: Tensor) -> Tensor:
+        """The weights among one corner's numbers."""
+        (_, _, height, width), patch = self._weight_shape, self._shifted_shape[1]
+        strides = (corner.stride(0), patch, (height + 1) * (width + 1), width + 1, 1)
+        return corner.as_strided((corner.shape[0], *self._weight_shape), strides)
 
 
 def _to_the_winner(gradient: Tensor, first: Tensor, second: Tensor) -> None:

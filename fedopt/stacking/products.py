@@ -4,25 +4,18 @@ torch's default BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is 
 """
 
 import functools
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedopt.stacking.kernels import leave, rounded
+
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 WORTH_A_CALL = 3 << 19  # multiplications: below that, oneDNN's set-up costs more than it saves
 WORTH_COPYING = 64  # uses of each number
 WORTH_TRANSPOSING = 128
-
-
-class _Thread(threading.local):
-    batches = False
-
-
-_thread = _Thread()
 
 
 @functools.cache
@@ -31,6 +24,7 @@ def can_batch() -> bool:
 
     torch hands it a stack only when allowed to round to bfloat16. oneDNN uses that leave only on processors
     with AMX, so on others the switch selects the kernel and costs no precision, which a trial confirms.
+    The switch is the whole process's, so only a thread that computes alone in it may use it.
     """
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     if not (_ONEDNN and features.get("avx512_bf16")) or features.get("amx_tile", True):
@@ -40,18 +34,10 @@ def can_batch() -> bool:
     return torch.equal(_switched(torch.bmm, numbers, identity), numbers)
 
 
-@contextmanager
-def batching(alone: bool) -> Iterator[None]:
-    """The switch is the whole process's, so only a thread that computes `alone` in it may use it."""
-    _thread.batches = alone and can_batch()
-    try:
-        yield
-    finally:
-        _thread.batches = False
-
-
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, or two stacks of them."""
+    if leave.bf16:
+        return (rounded(left) @ rounded(right)).to(left.dtype)
     if left.ndim == 3 and _as_a_batch(left, right):
         return _switched(torch.bmm, left, right)
     if not _one_by_one(left, right):
@@ -69,16 +55,22 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, ke
     """`total += alpha * left @ right` over a stack or, without `keep`, `total = left @ right`."""
     if total.stride(2) != 1:
         total, left, right = total.mT, right.mT, left.mT
-    if _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
+    if leave.bf16:
+        _deposit(total, rounded(left) @ rounded(right), alpha, keep)
+    elif _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
         _switched(total.baddbmm_, left, right, alpha=alpha, beta=int(keep))
     elif not _one_by_one(left, right):
         total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
     else:
         for own, *pair in zip(total, left.contiguous(), right, strict=True):
-            if keep:
-                own.add_(product(*pair), alpha=alpha)
-            else:
-                own.copy_(product(*pair))
+            _deposit(own, product(*pair), alpha, keep)
+
+
+def _deposit(total: Tensor, result: Tensor, alpha: float, keep: bool) -> None:
+    if keep:
+        total.add_(result, alpha=alpha)
+    else:
+        total.copy_(result)
 
 
 def shared_product(stack: Tensor, matrix: Tensor) -> Tensor:
@@ -89,8 +81,9 @@ def _as_a_batch(left: Tensor, right: Tensor) -> bool:
     _, rows, inner = left.shape
     columns = right.shape[2]
     return (
-        _thread.batches
-        and left.numel() * columns >= WORTH_A_CALL
+        left.numel() * columns >= WORTH_A_CALL
+        and leave.alone
+        and can_batch()
         and min(rows, inner, columns) > 1
         and _suits_onednn(left)
         and (columns >= WORTH_COPYING or _is_dense(left))

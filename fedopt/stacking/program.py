@@ -28,9 +28,9 @@ Tape = list[tuple[Operation, Any]]
 class Program:
     """For one batch shape. Threads share it."""
 
-    def __init__(self, graph: Graph, device: torch.device) -> None:
+    def __init__(self, graph: Graph, with_winograd: bool) -> None:
         simplify(graph)
-        self.graph, self._on_cpu = graph, device.type == "cpu"
+        self.graph, self._with_winograd = graph, with_winograd
         self.dense: set[str] = set()  # the weights that their linear layer alone reads
         self.orders: dict[str, tuple[int, ...]] = {}  # of the axes in memory, where a kernel has a liking
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
@@ -112,7 +112,7 @@ class Program:
     def _convolution(
         self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int
     ) -> Operation:
-        tile = winograd.best_tile(tensors, geometry, groups, node.outputs[0]) if self._on_cpu else None
+        tile = winograd.best_tile(tensors, geometry, groups, node.outputs[0]) if self._with_winograd else None
         if tensors[1] in self._names:
             self.orders[self._names[tensors[1]]] = winograd.WEIGHT_ORDER if tile else images.CHANNELS_LAST
         if tile:

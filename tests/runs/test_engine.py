@@ -157,3 +157,8 @@ def test_memory_is_flat_over_500_rounds_and_from_10_to_1000_clients_a_round():
     early, late, crowded = map(float, done.stdout.split())
     assert late - early < 30
     assert crowded - late < 150  # the thousand updates together would be 730 MiB
+
+
+def test_a_share_of_the_clients_is_not_taken_for_one_client():
+    with pytest.raises(fedopt.SettingsError, match=r"clients_per_round.*not a share"):
+        fedopt.simulate(server={"clients_per_round": 1.0})

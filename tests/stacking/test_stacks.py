@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedopt.local.stacks import split
-from fedopt.stacking import products
+from fedopt.stacking import kernels, products
 
 
 @given(
@@ -47,7 +47,7 @@ def test_products_keep_full_precision_and_leave_torchs_settings_alone(alone, cli
     shapes = [(rows, inner), (inner, columns), (rows, columns)]
     left, right, total = (laid_out(way, clients, *shape) for way, shape in zip(ways, shapes, strict=True))
     exact, before = left.double() @ right.double(), total.double()
-    with products.batching(alone):
+    with kernels.allowed(alone):
         result = products.product(left, right)
         products.add_product(total, left, right, alpha=-0.5)
     # Rounding to bfloat16 would miss by a hundred times more.
