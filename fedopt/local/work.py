@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -17,17 +14,13 @@ from torch import Tensor
 from fedopt import seeds
 from fedopt.data.examples import Batch
 from fedopt.data.population import Population
-from fedopt.layout import Layout, Slot
 from fedopt.local.batches import Batches, Batching, batches_per_epoch
-from fedopt.local.copies import Copies, Pass, Piece
+from fedopt.local.copies import Copies, Pass
+from fedopt.local.stepping import Adjust, Stepping, TakeStep, without_trace
 from fedopt.losses.metrics import hits
 from fedopt.messages import Task, Tensors
-from fedopt.optim.base import Step
 from fedopt.optim.schedules import PLATEAUS, Timed
 from fedopt.problem import Problem
-
-# Changes the gradient in place, given the parameters and gradient of the rows still training.
-Adjust = Callable[[Tensor, Tensor], object]
 
 
 @dataclass
@@ -73,64 +66,25 @@ class LocalWork:
         the optimizer and its momentum: every step ends with x -= lr drift. `pull` adds that many times the
         change since the server's model to each gradient, as an `adjust` could at a higher cost.
         """
-        settings, layout, rates = self.problem.config.client, self.problem.layout, self._rates()
-        optimizer, copies, svrg = settings.optimizer, self.copies, settings.svrg
+        settings, rates, copies = self.problem.config.client, self._rates(), self.copies
+        optimizer, stepping = settings.optimizer, Stepping(self.problem, copies, rates)
         batches = self._batches(self.steps, settings.shuffle)
         copies.expect(int(batches.sizes[:, 0].sum()))
-        if optimizer.plain and not (adjust or settings.clip or svrg) and pull * max(rates) <= 0.5:
-            self._loop(batches, partial(self._descend, rates, drift, pull))
-            return
-        adjust = self._pulling(pull, adjust) if pull else adjust
-        unaided = not (adjust or settings.clip or svrg) and drift is None and state is None
-        if optimizer.elementwise and unaided and (pieces := copies.pieces()):
-            states = [optimizer.init(piece.x, layout) for piece in pieces]
-            self._loop(batches, partial(self._step_pieces, rates, pieces, states, Counter()))
-            return
-        own_state = self.fresh_state() if state is None else state
-        if optimizer.along_gradient and not (adjust or svrg) and drift is None:
-            self._loop(batches, partial(self._descend_by_norm, rates, own_state))
-            return
-        x, gradient = copies.weights.parameters, copies.gradients
-        snapshot: list[Tensor] = []  # SVRG's point, and the full gradient there
-        skipped: Counter[Slot] = Counter()
-
-        def refine(point: Tensor, slope: Tensor, correction: Tensor | None) -> Tensor:
-            if correction is not None:
-                slope.add_(correction)
-            if settings.clip is not None:
-                slope.mul_(_shrinkage(torch.linalg.vector_norm(slope, dim=1, keepdim=True), settings.clip))
-            if adjust is not None:
-                adjust(point, slope)
-            return slope
-
-        def take_step(number: int, parts: list[Batch]) -> list[Pass]:
-            nonlocal x, gradient, own_state
-            if (active := parts[-1].rows.stop) < len(x):
-                x, gradient = x[:active], gradient[:active]
-                own_state = {name: tensor[:active] for name, tensor in own_state.items()}
-            correction = None
-            if svrg:
-                if (number - 1) % (svrg.snapshot_every or len(rates)) == 0:
-                    snapshot[:] = x.clone(), self._own_full_gradients(active)
-                correction = snapshot[1][:active] - self._gradient_at(parts, snapshot[0][:active])
-            passes = [copies.backward(batch) for batch in parts]
-            refine(x, gradient, correction)
-            step = Step(
-                number,
-                rates[number - 1],
-                layout,
-                _losses(passes),
-                lambda point: refine(point, self._gradient_at(parts, point), correction),
-                passes[0].unused,
+        as_it_is = not (adjust or settings.svrg)  # the batch's gradient
+        alone = as_it_is and not pull and drift is None  # nothing else moves the parameters
+        if as_it_is and optimizer.plain and not settings.clip and pull * max(rates) <= 0.5:
+            take_step = stepping.plainly(drift, pull)
+        elif alone and optimizer.along_gradient:
+            take_step = stepping.by_norm(self.fresh_state() if state is None else state, len(self.clients))
+        elif alone and optimizer.elementwise and not (settings.clip or state) and (pieces := copies.pieces()):
+            take_step = stepping.by_pieces(pieces)
+        else:
+            take_step = stepping.on_flat_vectors(
+                self.fresh_state() if state is None else state,
+                self._pulling(pull, adjust) if pull else adjust,
+                drift,
+                self._own_full_gradients,
             )
-            if optimizer.elementwise and (step.unused or skipped):
-                self._step_by_tensor(_cut(layout, x, gradient, own_state), step, skipped)
-            else:
-                optimizer.step(x, gradient, own_state, step)
-            if drift is not None:
-                x.sub_(drift[:active], alpha=step.lr)
-            return passes
-
         self._loop(batches, take_step)
 
     def delta(self) -> Tensor:
@@ -160,52 +114,6 @@ class LocalWork:
 
         return pulled
 
-    def _descend(
-        self, rates: list[float], drift: Tensor | None, pull: float, number: int, parts: list[Batch]
-    ) -> list[Pass]:
-        """A plain SGD step, which the backward pass takes without storing a gradient."""
-        lr, active = rates[number - 1], parts[-1].rows.stop
-        # The pull comes second and shortens the step, which is longer to make up for that.
-        passes = [self.copies.descend(batch, lr / (1 - lr * pull)) for batch in parts]
-        if pull:
-            self.copies.pull(lr * pull, active, passes[0].unused)
-        if drift is not None:
-            self.copies.weights.parameters[:active].sub_(drift[:active], alpha=lr)
-        return passes
-
-    def _descend_by_norm(
-        self, rates: list[float], state: Tensors, number: int, parts: list[Batch]
-    ) -> list[Pass]:
-        settings = self.problem.config.client
-
-        def rate(rows: slice, norm: Tensor, loss: Tensor) -> Tensor:
-            whole = rows.stop - rows.start == len(self.clients)
-            own = state if whole else {name: tensor[rows] for name, tensor in state.items()}
-            step = Step(number, rates[number - 1], self.problem.layout, loss)
-            if settings.clip is None:
-                return settings.optimizer.rate(norm, own, step)
-            shrinkage = _shrinkage(norm, settings.clip)
-            return shrinkage * settings.optimizer.rate(norm * shrinkage, own, step)
-
-        return [self.copies.descend_by_norm(batch, partial(rate, batch.rows)) for batch in parts]
-
-    def _step_pieces(
-        self,
-        rates: list[float],
-        pieces: list[Piece],
-        states: list[Tensors],
-        skipped: Counter[Slot],
-        number: int,
-        parts: list[Batch],
-    ) -> list[Pass]:
-        if (active := parts[-1].rows.stop) < len(pieces[0].x):
-            pieces[:] = [Piece(slot, x[:active], gradient[:active]) for slot, x, gradient in pieces]
-            states[:] = [{name: tensor[:active] for name, tensor in state.items()} for state in states]
-        passes = [self.copies.backward(batch) for batch in parts]
-        step = Step(number, rates[number - 1], self.problem.layout, _losses(passes), unused=passes[0].unused)
-        self._step_by_tensor(zip(pieces, states, strict=True), step, skipped)
-        return passes
-
     def _rates(self) -> list[float]:
         config, count = self.problem.config, int(self.steps[0])
         schedule, lr = config.client.schedule, config.client.optimizer.lr
@@ -228,7 +136,7 @@ class LocalWork:
     def _own_full_gradients(self, count: int) -> Tensor:
         batches, shares = self._one_epoch(count)
         total = torch.zeros_like(self.copies.gradients)
-        with self._without_trace(count):
+        with without_trace(self.copies, count):
             for share, parts in zip(shares, batches, strict=True):
                 if self.cancelled.is_set():
                     raise CancelledError
@@ -251,7 +159,7 @@ class LocalWork:
             problem.layout.dtype,
         )
 
-    def _loop(self, batches: Batches, take_step: Callable[[int, list[Batch]], list[Pass]]) -> None:
+    def _loop(self, batches: Batches, take_step: TakeStep) -> None:
         with_accuracy = self.problem.config.server.aggregator.needs_accuracy
         values: dict[str, list[Tensor]] = {"loss": [], **({"accuracy": []} if with_accuracy else {})}
         for number, parts in enumerate(batches, 1):
@@ -267,50 +175,6 @@ class LocalWork:
         for name, by_step in values.items():
             table = torch.zeros_like(shares).masked_scatter_(shares > 0, torch.cat(by_step).to(shares))
             self.stats[name] = (table * shares).sum(0)
-
-    @contextmanager
-    def _without_trace(self, count: int) -> Iterator[None]:
-        """Puts back the first rows' weights, running statistics and gradients."""
-        current = [*self.copies.weights.rows(slice(count)), self.copies.gradients[:count]]
-        saved = [tensor.clone() for tensor in current]
-        yield
-        torch._foreach_copy_(current, saved)
-
-    def _gradient_at(self, parts: list[Batch], parameters: Tensor) -> Tensor:
-        """The same batches at other parameters."""
-        count = len(parameters)
-        with self._without_trace(count):
-            self.copies.weights.parameters[:count] = parameters
-            for batch in parts:
-                self.copies.backward(batch)
-            return self.copies.gradients[:count].clone()
-
-    def _step_by_tensor(
-        self, pieces: Iterable[tuple[Piece, Tensors]], step: Step, skipped: Counter[Slot]
-    ) -> None:
-        """As in torch, a parameter without a gradient is left alone and its step count stands still."""
-        skipped.update(step.unused)
-        for (slot, x, gradient), state in pieces:
-            if slot not in step.unused:
-                own = replace(step, number=step.number - skipped[slot]) if skipped else step
-                self.problem.config.client.optimizer.step(x, gradient, state, own)
-
-
-def _cut(layout: Layout, x: Tensor, gradient: Tensor, state: Tensors) -> Iterator[tuple[Piece, Tensors]]:
-    """Row by row, because fused kernels write outside a column slice of several rows."""
-    for slot in layout.parameters:
-        for row in range(len(x)):
-            part = (slice(row, row + 1), slice(slot.start, slot.stop))
-            yield Piece(slot, x[part], gradient[part]), {name: tensor[part] for name, tensor in state.items()}
-
-
-def _losses(passes: list[Pass]) -> Tensor:
-    return passes[0].loss if len(passes) == 1 else torch.cat([result.loss for result in passes])
-
-
-def _shrinkage(norms: Tensor, clip: float) -> Tensor:
-    """As in torch's `clip_grad_norm_`."""
-    return (clip / (norms + 1e-6)).clamp_(max=1)
 
 
 def _accuracy(result: Pass, batch: Batch) -> Tensor:

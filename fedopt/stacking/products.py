@@ -113,10 +113,10 @@ def _is_dense(stack: Tensor) -> bool:
 
 def _switched(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     switch = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    if switch.fp32_precision != "none":  # the user's own choice
+    if (before := switch.fp32_precision) == "bf16":
         return function(*args, **kwargs)
     switch.fp32_precision = "bf16"
     try:
         return function(*args, **kwargs)
     finally:
-        switch.fp32_precision = "none"
+        switch.fp32_precision = before
