@@ -84,7 +84,8 @@ def _as_a_batch(left: Tensor, right: Tensor) -> bool:
         left.numel() * columns >= WORTH_A_CALL
         and leave.alone
         and can_batch()
-        and min(rows, inner, columns) > 1
+        and min(rows, columns) >= 4
+        and inner >= 8
         and _suits_onednn(left)
         and (columns >= WORTH_COPYING or _is_dense(left))
         and (rows >= WORTH_COPYING or _is_dense(right))
