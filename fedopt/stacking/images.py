@@ -15,6 +15,7 @@ from torch import Tensor
 from fedopt.stacking.graph import Node, Value
 from fedopt.stacking.kernels import rounded
 from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.reorder import contiguous
 
 aten = torch.ops.aten
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -25,7 +26,7 @@ def merge_channels(x: Tensor) -> Tensor:
     if x.ndim != 5:
         return x.transpose(0, 1).flatten(1, 2).contiguous()
     clients, batch, channels, height, width = x.shape
-    dense, merged = x.permute(1, 3, 4, 0, 2).contiguous(), clients * channels
+    dense, merged = contiguous(x.permute(1, 3, 4, 0, 2)), clients * channels
     return dense.as_strided(
         (batch, merged, height, width), (height * width * merged, 1, width * merged, merged)
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedopt.layout import Slot
 from fedopt.messages import weighted_sum
+from fedopt.stacking.reorder import contiguous, in_order
 
 
 class Parameter:
@@ -24,6 +25,7 @@ class Parameter:
         # `.data` gives each view its own version, so that a step on one does not alarm autograd.
         self.flat = self._apart = (slot.view(values).data, slot.view(gradients).data)
         self._axes = [0, *(axis + 1 for axis in order or range(len(slot.shape)))]
+        self._lies_apart = order is not None
         if order is not None:
             value = torch.empty_permuted(
                 self.flat[0].shape, self._axes, dtype=values.dtype, device=values.device
@@ -68,15 +70,19 @@ class Parameter:
             torch.sub(start, end, out=delta)
             return
         torch.sub(start, end, out=scratch)
-        delta = delta.permute(self._axes)
-        if weights is None:
-            delta.copy_(scratch.permute(self._axes))
-        else:
-            delta.copy_(weighted_sum(self._rows(scratch), weights).view(delta.shape))
+        if weights is not None:
+            total = weighted_sum(self._rows(scratch), weights)
+            scratch = (
+                total.as_strided(delta.shape, scratch.stride())
+                if self._lies_apart
+                else total.view(delta.shape)
+            )
+        delta.copy_(contiguous(scratch))
 
     def _ordered_start(self) -> Tensor:
         if self.start.stride() != self.value.stride()[1:]:
-            self.start = torch.empty_like(self.value[0]).copy_(self.start)
+            lent = self.value is self.flat[0]
+            self.start = contiguous(self.start) if lent else in_order(self.start[None], self._axes)[0]
         return self.start
 
     def _rows(self, tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from fedopt.stacking.graph import Node
 from fedopt.stacking.images import convolution_arguments, merge_channels, pooling_arguments, split_channels
 from fedopt.stacking.operation import Gradients, Operation, Run
 from fedopt.stacking.products import product
+from fedopt.stacking.reorder import contiguous
 
 NAME = "pooled_conv2d"
 LARGEST_PATCH = 3 * 6 * 6
@@ -65,7 +66,7 @@ class PooledConvolution(Operation):
         return (patches, corners, rows), split_channels(merge_channels(y.movedim(4, 1)), clients)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (patches, corners, rows), gradient = saved, gradients[0].movedim(1, 4).contiguous()
+        (patches, corners, rows), gradient = saved, contiguous(gradients[0].movedim(1, 4))
         results: list[Tensor | None] = [None] * len(self.needs)
         if self.needs[1]:
             _to_the_winner(gradient.flatten(1), *rows.unbind(1))

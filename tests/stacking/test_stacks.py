@@ -1,12 +1,14 @@
 """How a cohort is split, and which kernels multiply."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedopt.local.stacks import split
-from fedopt.stacking import kernels, products
+from fedopt.stacking import kernels, products, reorder
 
 
 @given(
@@ -24,6 +26,18 @@ def test_every_client_is_in_one_stack_that_fits(work, workers, capacity, overhea
 def test_a_few_large_clients_balance_many_small_ones():
     assert split([90, 80, *[30] * 8], 2, 10, 1) == [slice(2, 10), slice(0, 2)]
     assert split([5] * 10, 2, 3, 1) == [slice(0, 3), slice(5, 8), slice(3, 5), slice(8, 10)]
+
+
+@given(data=st.data(), shape=st.lists(st.sampled_from([1, 2, 5, 16, 37]), min_size=2, max_size=4))
+def test_reordering_equals_torchs_copy(data, shape):
+    shape = [*shape, -(-reorder.WORTH_SHUFFLING // math.prod(shape))]
+    dtype, step = (
+        data.draw(st.sampled_from([torch.float32, torch.float64])),
+        data.draw(st.sampled_from([1, 1, 2])),
+    )
+    x = torch.randn(2, *shape, dtype=dtype)[1, ::step].permute(data.draw(st.permutations(range(len(shape)))))
+    copy = reorder.contiguous(x)
+    assert copy.is_contiguous() and torch.equal(copy, x)
 
 
 def laid_out(way, clients, rows, columns):
