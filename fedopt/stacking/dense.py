@@ -59,9 +59,7 @@ class DenseWeight(Parameter):
         ]
 
     def forward(self, x: Tensor, rows: slice) -> Tensor:
-        """x W^T"""
-        if not self.deferred:
-            return product(x, self.value[rows].mT)
+        """x W^T, while the weight is deferred."""
         y = shared_product(x, self.start.T)
         if self._filled:
             steps, inputs = self._history(0, self._filled)
@@ -69,9 +67,7 @@ class DenseWeight(Parameter):
         return y
 
     def pull_back(self, gradient: Tensor, rows: slice) -> Tensor:
-        """gradient W"""
-        if not self.deferred:
-            return product(gradient, self.value[rows])
+        """gradient W, while the weight is deferred."""
         result = shared_product(gradient, self.start)
         if self._filled:
             steps, inputs = self._history(0, self._filled)
@@ -137,7 +133,7 @@ class Linear(Operation):
         x, weight, *bias = inputs
         if self._shapes:
             x = x.reshape(x.shape[0], -1, x.shape[-1])
-        if self._name:
+        if self._name and run.dense[self._name].deferred:
             y = run.dense[self._name].forward(x, run.rows)
         else:
             y = product(x, weight.mT) if self._frozen is None else shared_product(x, self._frozen.T)
@@ -151,7 +147,7 @@ class Linear(Operation):
             gradient = gradient.reshape(x.shape[0], -1, gradient.shape[-1])
         results: list[Tensor | None] = [None] * len(self.needs)
         if self.needs[0]:
-            if self._name:
+            if self._name and run.dense[self._name].deferred:
                 back = run.dense[self._name].pull_back(gradient, run.rows)
             else:
                 back = (
@@ -160,7 +156,9 @@ class Linear(Operation):
                     else shared_product(gradient, self._frozen)
                 )
             results[0] = back.view(x.shape[0], *self._shapes[0]) if self._shapes else back
-        if self._name:
+        if self._name and run.lr is not None and not run.dense[self._name].deferred:
+            add_product(weight, gradient.mT, x, alpha=-run.lr)
+        elif self._name:
             self._deliver(run, self._name, x, gradient)
         elif self.needs[1]:
             results[1] = product(gradient.mT, x)

@@ -122,7 +122,8 @@ class Dropout(Operation):
         x, chance = node.bind("input", p=0.5)
         super().__init__([x], node.outputs)
         self._kept = 1 - chance
-        self._shape, self._strides = x.shape, node.outputs[0].strides
+        self._shape, self._part = node.kwargs.get("part", (x.shape, ()))  # see `narrowing`
+        self._strides = node.outputs[0].strides
         if node.name != "dropout":  # whole channels
             unbatched = node.name != "dropout2d" and len(x.shape) == int(node.name[-2]) + 1
             axes = 1 if unbatched else 2
@@ -132,10 +133,12 @@ class Dropout(Operation):
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         (x,) = inputs
         masks = x.new_empty_strided((len(x), *self._shape), (self._shape.numel(), *self._strides))
-        if not self._kept:
-            return masks.zero_(), x * masks
-        assert run.masks is not None
-        run.masks.fill(masks, self._kept)
+        if self._kept:
+            assert run.masks is not None
+            run.masks.fill(masks, self._kept)
+        else:
+            masks.zero_()
+        masks = masks[:, *self._part] if self._part else masks
         return masks, x * masks
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:

@@ -38,9 +38,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, or two stacks of them."""
     if leave.bf16:
         return (rounded(left) @ rounded(right)).to(left.dtype)
-    if left.ndim == 3 and _as_a_batch(left, right):
+    large = left.numel() * right.shape[-1] >= WORTH_A_CALL
+    if large and left.ndim == 3 and _as_a_batch(left, right):
         return _switched(torch.bmm, left, right)
-    if not _one_by_one(left, right):
+    if not (large and _one_by_one(left, right)):
         return torch.bmm(left, right) if left.ndim == 3 else torch.mm(left, right)
     if left.ndim == 2:
         # With gaps between its rows, oneDNN takes a reference kernel that is a hundred times slower.
@@ -55,11 +56,12 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, ke
     """`total += alpha * left @ right` over a stack or, without `keep`, `total = left @ right`."""
     if total.stride(2) != 1:
         total, left, right = total.mT, right.mT, left.mT
+    large = left.numel() * right.shape[2] >= WORTH_A_CALL
     if leave.bf16:
         _deposit(total, rounded(left) @ rounded(right), alpha, keep)
-    elif _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
+    elif large and _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
         _switched(total.baddbmm_, left, right, alpha=alpha, beta=int(keep))
-    elif not _one_by_one(left, right):
+    elif not (large and _one_by_one(left, right)):
         total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
     else:
         for own, *pair in zip(total, left.contiguous(), right, strict=True):
@@ -81,8 +83,7 @@ def _as_a_batch(left: Tensor, right: Tensor) -> bool:
     _, rows, inner = left.shape
     columns = right.shape[2]
     return (
-        left.numel() * columns >= WORTH_A_CALL
-        and leave.alone
+        leave.alone
         and can_batch()
         and min(rows, columns) >= 4
         and inner >= 8

@@ -86,7 +86,7 @@ class Program:
         while tape:
             operation, saved = tape.pop()
             arrived = [known.pop(index, None) for index in operation.outputs]
-            if all(each is None for each in arrived):
+            if arrived[0] is None and all(each is None for each in arrived):
                 continue
             for index, result in zip(operation.inputs, operation.backward(run, saved, *arrived), strict=True):
                 if result is not None:

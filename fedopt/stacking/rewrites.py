@@ -10,12 +10,14 @@ from torch import Tensor
 
 from fedopt.stacking import pooled, views
 from fedopt.stacking.graph import Graph, Node, Value
+from fedopt.stacking.narrowing import narrow_to_the_position_read
 
 
 def simplify(graph: Graph) -> None:
     _drop_unused(graph)
     graph.nodes = list(map(_free_of_strides, graph.nodes))
     _take_parts_together(graph)
+    narrow_to_the_position_read(graph)
     _pool_before_relu(graph)
     _join_first_convolution_and_pooling(graph)
 
@@ -51,7 +53,7 @@ def _take_parts_together(graph: Graph) -> None:
             nodes.append(node)
             continue
         if (whole := node.inputs[0]) not in calls:
-            calls[whole] = Node(views.PARTS, lambda x, own: [x[i] for i in own], (whole, []), {}, [])
+            calls[whole] = views.parts(whole, [], [])
             nodes.append(calls[whole])
         calls[whole].args[1].extend(indices)
         calls[whole].outputs.extend(node.outputs)

@@ -6,7 +6,7 @@ from fedopt.problem import Problem
 from fedopt.stacking.dense import deferral_limit
 from fedopt.stacking.program import Program
 
-CACHE_BYTES = 24 << 20
+CACHE_BYTES = 36 << 20
 MOST_BYTES = 128 << 20
 BYTES_PER_CALL = 1_750_000
 GPU_SHARE = 0.4  # of the free memory

@@ -6,13 +6,18 @@ from typing import Any
 
 import torch
 
-from fedopt.stacking.graph import Node
+from fedopt.stacking.graph import Node, Value
 from fedopt.stacking.operation import Gradients, Operation, Run
 
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
 RESHAPES |= {"contiguous"}
 PERMUTATIONS = {"transpose", "permute", "movedim"}
-PARTS = "parts"  # a call that `rewrites` makes: a tensor, and a plain index for each output
+PARTS = "parts"
+
+
+def parts(whole: Value, indices: list[tuple[Any, ...]], outputs: list[Value]) -> Node:
+    """A call that takes a plain index of a tensor for each of its outputs."""
+    return Node(PARTS, lambda x, own: [x[index] for index in own], (whole, indices), {}, outputs)
 
 
 class Reshape(Operation):

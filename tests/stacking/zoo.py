@@ -42,16 +42,18 @@ class Residual(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, dropout=0.0):
+    def __init__(self, dropout=0.0, position=None, **settings):
         super().__init__()
+        self.position = position
         self.words, self.places = nn.Embedding(7, 8, padding_idx=0), nn.Embedding(5, 8)
-        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True, **settings)
         self.head = nn.Linear(8, 3)
 
     def forward(self, x):
         tokens = (x.abs() * 3).long().clamp(max=6)
         x = self.words(tokens) + self.places(torch.arange(x.shape[1], device=x.device))
-        return self.head(self.layer(x).mean(1))
+        x = self.layer(x)
+        return self.head(x.mean(1) if self.position is None else x[:, self.position])
 
 
 class Reversed(torch.autograd.Function):
@@ -85,6 +87,11 @@ def _attends(self, x):
     query, key, value = self.c(self.norm(x)).split(6, dim=-1)
     weights = F.softmax(query @ key.transpose(1, 2) / 2, dim=1)
     return self.b(self.norm(torch.matmul(weights, value)).mean(dim=(1,), keepdim=True)[..., 0, :])
+
+
+def _position_and_rest(self, x):
+    hidden = self.a(x).tanh()
+    return self.b((hidden + hidden + x + 1).relu()[:, 2] + hidden.mean(1))
 
 
 def _slices(self, x):
@@ -144,6 +151,9 @@ STACKED = {
     ),
     "residual": (Residual, (2, 4, 4)),
     "transformer": (Transformer, (5,)),
+    "last position": (partial(Transformer, position=-1), (5,)),
+    "first position": (partial(Transformer, position=0, norm_first=True, activation="gelu"), (5,)),
+    "a position and the rest": (lambda: Custom(_position_and_rest), (4, 6)),
     "own attention": (lambda: Custom(_attends, c=nn.Linear(6, 18), norm=nn.LayerNorm((4, 6))), (4, 6)),
     "broadcasts and slices": (lambda: Custom(_slices, shift=nn.Parameter(torch.tensor(0.5))), (3, 6)),
     "activations": (
@@ -196,6 +206,7 @@ PLAIN = {
 RANDOM = {
     "dropout": (lambda: nn.Sequential(nn.Linear(6, 20), nn.Dropout(0.3), nn.ReLU(), nn.Linear(20, 3)), (6,)),
     "channel dropout": (lambda: nn.Sequential(nn.Dropout2d(0.3), convnet()), (2, 8, 8)),
+    "dropout at one position": (lambda: Transformer(0.2, position=1), (5,)),
     "attention dropout": (lambda: Transformer(0.2), (5,)),
     "noise": (lambda: Custom(lambda m, x: m.b(m.a(x) + torch.randn(6))), (6,)),
     "python random": (lambda: Custom(lambda m, x: m.b(m.a(x) * random.random())), (6,)),
