@@ -57,13 +57,14 @@ def assert_same_run(remote, local, tolerance=1e-10):
         assert {**theirs, "seconds": 0} == pytest.approx({**ours, "seconds": 0}, abs=tolerance)
 
 
-def witness_loss(folder, die_at=None):
-    """A loss that notes on which node it runs. One worker is killed in its `die_at`-th batch."""
+def witness_loss(folder, die_at=None, after=0):
+    """A loss that notes on which node it runs `after` so many batches. One worker dies in its `die_at`-th."""
     driver, calls = os.getpid(), []
 
     def loss(outputs, targets):
         if os.getpid() != driver and ray.is_initialized():  # a local run's forks are not Ray's workers
-            (folder / f"worker-{os.getpid()}.{ray.get_runtime_context().get_node_id()}").touch()
+            if len(calls) >= after:
+                (folder / f"worker-{os.getpid()}.{ray.get_runtime_context().get_node_id()}").touch()
             calls.append(None)
             if len(calls) == die_at and not (folder / "killed").exists():
                 (folder / "killed").touch()
@@ -91,7 +92,9 @@ def test_two_nodes_give_the_local_result_although_a_worker_and_then_a_node_are_k
             model=normed_model(),
             clients=clients,
             test=random_clients([40], seed=1)[0],
-            loss=witness_loss(tmp_path, die_at=100),
+            loss=witness_loss(
+                tmp_path, die_at=100, after=30
+            ),  # a worker that only starts up has no work to lose
             algorithm="fedavgm",
             client={"batch_size": 4},
             rounds=80,
