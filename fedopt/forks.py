@@ -100,24 +100,30 @@ class Forks:
             theirs.close()
             self._children.append(child)
 
-    def map(self, common: object, jobs: Iterable[object]) -> Iterator[Any]:
-        """Results in the order of `jobs`. Only a few run ahead of the reader, which bounds memory."""
+    def map(self, common: object, jobs: Iterable[object], keep: bool = True) -> Iterator[Any]:
+        """Results in the order of `jobs`. Only a few run ahead of the reader, which bounds memory.
+
+        Without `keep`, their tensors may last only until the next call.
+        """
         shared, waiting = self._common.put(common), iter(jobs)
+        job = next(waiting, None)
         idle = list(self._trays)
         running: dict[Any, int] = {}
         finished: dict[int, Any] = {}
         started = delivered = 0
         try:
             while True:
-                while idle and started - delivered < 3 * len(self._trays) and (job := next(waiting, None)):
+                while job and idle and started - delivered < 3 * len(self._trays):
                     pipe = idle.pop()
                     pipe.send((shared, self._trays[pipe][0].put(job)))
-                    running[pipe], started = started, started + 1
+                    running[pipe], started, job = started, started + 1, next(waiting, None)
                 if delivered == started:
                     return
                 ready: list[Any] = wait(list(running), 0 if delivered in finished else None)
                 for pipe in ready:
-                    finished[running.pop(pipe)] = self._trays[pipe][1].get(pipe.recv_bytes(), copy=True)
+                    finished[running.pop(pipe)] = self._trays[pipe][1].get(
+                        pipe.recv_bytes(), keep or bool(job)
+                    )
                     idle.append(pipe)
                 if not ready:  # idle children get their next job first
                     yield finished.pop(delivered)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from typing import Any
 
@@ -14,12 +15,12 @@ from fedopt.engine.conduct import Conduct, Record
 from fedopt.engine.server_model import ServerModel
 from fedopt.errors import DivergedError, SettingsError
 from fedopt.executors.base import Executor
-from fedopt.local.evaluator import Evaluator
+from fedopt.local.evaluator import STRETCH, Evaluator
 from fedopt.losses import metrics
 from fedopt.messages import Task, Tensors, prefixed, under
 from fedopt.problem import Problem
 
-EVALUATION_SHARE = 1024  # examples in one thread's job
+LONGEST_JOB = 6  # stretches of examples that one thread evaluates at a time
 
 
 class Engine:
@@ -143,9 +144,8 @@ class Engine:
 
     def _tally(self, examples: Examples) -> Tensors:
         weights, count = self.model.published, len(examples)
-        shares = (
-            np.arange(at, min(at + EVALUATION_SHARE, count)) for at in range(0, count, EVALUATION_SHARE)
-        )
+        size = STRETCH * min(LONGEST_JOB, -(-count // (STRETCH * (os.cpu_count() or 1))))
+        shares = (np.arange(at, min(at + size, count)) for at in range(0, count, size))
         return metrics.merge(
             self.executor.spread(lambda own: self._evaluator.tally(weights, examples, own), shares)
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from fedopt.problem import Problem
 from fedopt.stacking.scorer import Scorer
 
 BATCH_BYTES = 1 << 20
-LARGEST_BATCH = 1024
+STRETCH = 1024  # examples that no batch spans, so that jobs of several give the same batches
 WORTH_STACKING = 256  # examples
 
 
@@ -48,7 +49,7 @@ class Evaluator:
         problem.layout.write(weights, self._model())
         size = BATCH_BYTES // sum(tensor.nbytes for tensor in tensors_in(examples.take(rows[:1])))
         tallies = []
-        for batch in rows.split(max(8, min(size, LARGEST_BATCH))):
+        for batch in chain.from_iterable(stretch.split(max(8, size)) for stretch in rows.split(STRETCH)):
             sample = examples.take(batch)
             seed = seeds.derive(problem.config.seed, "evaluation", int(batch[0]))
             with seeds.seeded(seed, problem.device) if self._draws else nullcontext():

@@ -140,6 +140,14 @@ class Classification(Loss):
         return [sum(counts) / (np.count_nonzero(counts) * max(1, count)) for count in counts]
 
 
+def _log_softmax(scores: Tensor) -> Tensor:
+    """Over a few classes, a CPU's vectors are better filled with many examples."""
+    if scores.is_cpu and scores.shape[-1] < 16 and scores.numel() >= 2000:
+        by_class = scores.reshape(-1, scores.shape[-1]).T.contiguous()
+        return by_class.log_softmax(0).T.contiguous().view(scores.shape)
+    return scores.log_softmax(-1)
+
+
 @functools.lru_cache
 def _reciprocal(count: int, dtype: torch.dtype) -> Tensor:
     return torch.tensor(1 / count, dtype=dtype, device="cpu")
@@ -169,7 +177,7 @@ class CrossEntropy(Classification, name="cross-entropy"):
         targets = batch.targets
         if targets.dtype != torch.int64 or outputs.shape[:-1] != targets.shape:
             return super().stacked(outputs, batch)
-        logs = outputs.log_softmax(-1)
+        logs = _log_softmax(outputs)
         if targets.ndim > 2 or self.class_weights is not None or not outputs.is_cpu:
             return self._stacked_by_shares(logs, batch)
         labels = targets.unsqueeze(2)

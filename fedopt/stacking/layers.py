@@ -10,8 +10,12 @@ from torch import Tensor
 
 from fedopt.stacking.graph import Node, NotStackableError
 from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.products import suits_onednn
 
 aten = torch.ops.aten
+WORTH_CONVERTING = (
+    50_000  # numbers, for oneDNN's tanh: torch's own is several times slower on AMD's processors
+)
 
 
 class ReLU(Operation):
@@ -33,6 +37,12 @@ class ReLU(Operation):
         return [aten.threshold_backward.default(gradient, saved, 0)]
 
 
+def _tanh(x: Tensor) -> Tensor:
+    if x.numel() < WORTH_CONVERTING or not (suits_onednn(x) and x.is_contiguous()):
+        return x.tanh()
+    return x.view(-1).to_mkldnn().tanh_().to_dense().view(x.shape)
+
+
 class Activation(Operation):
     """Smooth activations with their default settings, spared a trip through vmap and autograd."""
 
@@ -47,7 +57,7 @@ class Activation(Operation):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
-        self._function = node.function
+        self._function = _tanh if node.name == "tanh" else node.function
         self._backward, self._from_output = self.KERNELS[node.name]
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:

@@ -56,7 +56,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, ke
     """`total += alpha * left @ right` over a stack or, without `keep`, `total = left @ right`."""
     if total.stride(2) != 1:
         total, left, right = total.mT, right.mT, left.mT
-    large = left.numel() * right.shape[2] >= WORTH_A_CALL
+    large = left.numel() * right.shape[2] >= 2 * WORTH_A_CALL  # the default BLAS is at its best here
     if leave.bf16:
         _deposit(total, rounded(left) @ rounded(right), alpha, keep)
     elif large and _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
@@ -87,7 +87,7 @@ def _as_a_batch(left: Tensor, right: Tensor) -> bool:
         and can_batch()
         and min(rows, columns) >= 4
         and inner >= 8
-        and _suits_onednn(left)
+        and suits_onednn(left)
         and (columns >= WORTH_COPYING or _is_dense(left))
         and (rows >= WORTH_COPYING or _is_dense(right))
     )
@@ -101,11 +101,11 @@ def _one_by_one(left: Tensor, right: Tensor) -> bool:
         and min(rows, inner) >= 24
         # oneDNN first copies a transposed left side, which only a wide right side pays for.
         and (left.stride(-1) == 1 or columns >= WORTH_TRANSPOSING)
-        and _suits_onednn(left)
+        and suits_onednn(left)
     )
 
 
-def _suits_onednn(tensor: Tensor) -> bool:
+def suits_onednn(tensor: Tensor) -> bool:
     return _ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
 
 

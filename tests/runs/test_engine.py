@@ -114,6 +114,10 @@ def test_forks_keep_order_and_report_a_death():
         sizes = [3000, 1, 5, 20_000, 2, 7, 1, 900]
         results = list(workers.map(torch.tensor(2.0), [(size,) for size in sizes]))
         assert [float(result.sum()) for result in results] == [2 * size for size in sizes]
+        fleeting = list(workers.map(torch.tensor(3.0), [(size,) for size in sizes], keep=False))
+        assert [float(result.sum()) for result in fleeting + results] == [
+            n * s for n in (3, 2) for s in sizes
+        ]
         with pytest.raises(fedopt.RunError, match="worker process died"):
             list(workers.map(torch.tensor(2.0), [(1,), (-1,)]))
     finally:

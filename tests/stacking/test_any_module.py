@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.stacking import sizing, winograd
+from fedopt.stacking import layers, sizing, winograd
 from fedopt.stacking.graph import Value
 from fedopt.stacking.masks import QuickMasks
 from tests.stacking import zoo
@@ -121,8 +121,9 @@ def test_a_loss_that_mixes_its_batch_is_never_padded():
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_large_float32_products_equal_a_plain_loop(optimizer):
+def test_large_float32_products_equal_a_plain_loop(optimizer, monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(layers, "WORTH_CONVERTING", 10_000)
     model = nn.Sequential(nn.Linear(300, 260), nn.Tanh(), nn.Linear(260, 280), nn.Tanh(), nn.Linear(280, 3))
     clients = random_clients([200, 64, 40, 33], (300,), dtype=torch.float32)
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, **OPTIMIZERS[optimizer]), 2, 2, batch=32)
@@ -139,8 +140,8 @@ def test_winograd_convolutions_equal_a_plain_loop(
 ):
     monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
     torch.manual_seed(0)
-    layers = [nn.Conv2d(2, 4, kernel, **settings), nn.Tanh(), nn.Conv2d(4, 3, kernel, **settings)]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(dtype)
+    convolutions = [nn.Conv2d(2, 4, kernel, **settings), nn.Tanh(), nn.Conv2d(4, 3, kernel, **settings)]
+    model = nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(dtype)
     clients = random_clients(SIZES, (2, 7, 13), dtype=dtype)
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2)
     assert_same_state(train(model, clients), expected, tolerance)
