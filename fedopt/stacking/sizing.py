@@ -6,7 +6,7 @@ from fedopt.problem import Problem
 from fedopt.stacking.dense import deferral_limit
 from fedopt.stacking.program import Program
 
-CACHE_BYTES = 36 << 20
+CACHE_BYTES = 24 << 20
 MOST_BYTES = 128 << 20
 BYTES_PER_CALL = 1_750_000
 GPU_SHARE = 0.4  # of the free memory
@@ -31,6 +31,8 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
     numbers = max(numbers, problem.config.algorithm.vectors * layout.size)
     # Many small calls cost more than cache misses, and a stack shares them.
     budget = max(CACHE_BYTES, BYTES_PER_CALL * program.calls)
+    if seen == batch:  # a single step comes back to nothing
+        budget *= 3
     return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))
 
 
