@@ -56,7 +56,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, ke
     """`total += alpha * left @ right` over a stack or, without `keep`, `total = left @ right`."""
     if total.stride(2) != 1:
         total, left, right = total.mT, right.mT, left.mT
-    large = left.numel() * right.shape[2] >= 2 * WORTH_A_CALL  # the default BLAS is at its best here
+    # The default BLAS is at its best when it adds.
+    large = left.numel() * right.shape[2] >= (2 if keep else 1) * WORTH_A_CALL
     if leave.bf16:
         _deposit(total, rounded(left) @ rounded(right), alpha, keep)
     elif large and _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
