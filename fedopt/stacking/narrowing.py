@@ -59,8 +59,8 @@ def _narrow(graph: Graph, pick: Node, axis: int, position: int) -> None:
         elif id(node) in chosen:
             read = _sequences(node)
             nodes += [views.parts(value, [index], [define(value)]) for value in read if value not in narrowed]
-            swapped = {value: narrowed[value] for value in read}
-            args, kwargs = substitute((node.args, node.kwargs), Value, lambda v, own=swapped: own.get(v, v))
+            swapped = {value: narrowed[value] if value in read else value for value in node.inputs}
+            args, kwargs = substitute((node.args, node.kwargs), Value, swapped.__getitem__)
             if node.name == "dropout":  # it still draws the whole mask, as torch would
                 kwargs["part"] = (node.outputs[0].shape, index)
             node = replace(node, args=args, kwargs=kwargs, outputs=[define(node.outputs[0])])
