@@ -7,13 +7,13 @@ base:
   server: {clients_per_round: 10}
   rounds: 100
 variants:
-  FedSGD: {algorithm: fedsgd, rounds: 500, tune: {server.optimizer.lr: [0.1, 0.2, 0.4]}}
+  FedSGD: {algorithm: fedsgd, rounds: 500, tune: {server.optimizer.lr: [0.1, 0.2, 0.4, 0.8]}}
   FedAvg, E = 5, B = 540:
-    {client: {epochs: 5, batch_size: full}, rounds: 200, tune: {client.optimizer.lr: [0.03, 0.1, 0.3]}}
-  FedAvg, E = 1, B = 50: {client: {epochs: 1, batch_size: 50}, tune: {client.optimizer.lr: [0.03, 0.1, 0.3]}}
-  FedAvg, E = 5, B = 50: {client: {epochs: 5, batch_size: 50}, tune: {client.optimizer.lr: [0.03, 0.1, 0.3]}}
-  FedAvg, E = 1, B = 10: {client: {epochs: 1, batch_size: 10}, tune: {client.optimizer.lr: [0.03, 0.1, 0.3]}}
-  FedAvg, E = 5, B = 10: {client: {epochs: 5, batch_size: 10}, tune: {client.optimizer.lr: [0.01, 0.03, 0.1]}}
+    {client: {epochs: 5, batch_size: full}, rounds: 200, tune: {client.optimizer.lr: [0.03, 0.1, 0.3, 1]}}
+  FedAvg, E = 1, B = 50: {client: {epochs: 1, batch_size: 50}, tune: {client.optimizer.lr: [0.03, 0.1, 0.3, 1]}}
+  FedAvg, E = 5, B = 50: {client: {epochs: 5, batch_size: 50}, tune: {client.optimizer.lr: [0.03, 0.1, 0.3, 1]}}
+  FedAvg, E = 1, B = 10: {client: {epochs: 1, batch_size: 10}, tune: {client.optimizer.lr: [0.03, 0.1, 0.3, 1]}}
+  FedAvg, E = 5, B = 10: {client: {epochs: 5, batch_size: 10}, tune: {client.optimizer.lr: [0.01, 0.03, 0.1, 0.3]}}
 grid:
   partition:
     IID: {partition: {name: iid, clients: 100}, target: 0.8}
