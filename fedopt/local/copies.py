@@ -83,9 +83,10 @@ class Copies(ABC):
 
     def pull(self, share: float, active: int, unused: Collection[Slot]) -> None:
         """Move the first rows' parameters, but for the `unused`, this share of the way back to the start."""
+        rows = self.weights.parameters[:active]
         for slot in self._layout.parameters:
             if slot not in unused:
-                slot.view(self.weights.parameters[:active]).lerp_(slot.view(self._start.parameters), share)
+                slot.view(rows).lerp_(slot.view(self._start.parameters), share)
 
     def starting_point(self) -> Tensor:
         """The parameters before the first step: a row for each client, or one for all."""

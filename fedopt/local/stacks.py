@@ -17,12 +17,15 @@ def split(work: list[int], workers: int, capacity: int, overhead: float) -> list
     def cost(stack: slice) -> float:
         return before[stack.stop] - before[stack.start] + overhead * work[stack.start]
 
+    def cut_at(edges: list[int]) -> list[slice]:
+        return sorted((slice(*ends) for ends in pairwise(edges)), key=cost, reverse=True)
+
     def filled_to(limit: float) -> list[slice]:
         edges = [0]
         while (start := edges[-1]) < len(work):
             stop = bisect_right(before, before[start] + limit - overhead * work[start]) - 1
             edges.append(min(max(stop, start + 1), start + capacity))
-        return sorted((slice(*ends) for ends in pairwise(edges)), key=cost, reverse=True)
+        return cut_at(edges)
 
     def duration(stacks: list[slice]) -> float:
         free_at = [0.0] * workers
@@ -31,8 +34,7 @@ def split(work: list[int], workers: int, capacity: int, overhead: float) -> list
         return max(free_at)
 
     count = min(len(work), workers * -(-len(work) // (workers * capacity)))
-    edges = [-(-place * len(work) // count) for place in range(count + 1)]
-    even = sorted((slice(*ends) for ends in pairwise(edges)), key=cost, reverse=True)
+    even = cut_at([-(-place * len(work) // count) for place in range(count + 1)])
     if work[0] == work[-1]:
         return even
     least = (before[-1] + overhead * work[0]) / workers

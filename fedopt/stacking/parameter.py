@@ -25,7 +25,6 @@ class Parameter:
         # `.data` gives each view its own version, so that a step on one does not alarm autograd.
         self.flat = self._apart = (slot.view(values).data, slot.view(gradients).data)
         self._axes = [0, *(axis + 1 for axis in order or range(len(slot.shape)))]
-        self._lies_apart = order is not None
         if order is not None:
             value = torch.empty_permuted(
                 self.flat[0].shape, self._axes, dtype=values.dtype, device=values.device
@@ -71,12 +70,7 @@ class Parameter:
             return
         torch.sub(start, end, out=scratch)
         if weights is not None:
-            total = weighted_sum(self._rows(scratch), weights)
-            scratch = (
-                total.as_strided(delta.shape, scratch.stride())
-                if self._lies_apart
-                else total.view(delta.shape)
-            )
+            scratch = weighted_sum(self._rows(scratch), weights).as_strided(delta.shape, scratch.stride())
         delta.copy_(contiguous(scratch))
 
     def _ordered_start(self) -> Tensor:
