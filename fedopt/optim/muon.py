@@ -10,6 +10,7 @@ from torch import Tensor
 from fedopt.layout import Layout
 from fedopt.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Step, matrices, norms
+from fedopt.stacking import kernels
 from fedopt.stacking.products import product
 
 # An odd quintic that lifts small singular values quickly, and leaves the others between 0.7 and 1.2.
@@ -51,7 +52,8 @@ class Muon(Optimizer, name="muon"):
 
     def _turn(self, matrix: Tensor) -> None:
         length = norms(matrix)
-        turned = orthogonalise(matrix / length, self.iterations)
+        with kernels.allowed(kernels.leave.alone, bf16=False):
+            turned = orthogonalise(matrix / length, self.iterations)
         # The rows of a softmax layer's step add up to zero. The iterations magnify their sum's rounding
         # 500-fold, and no gradient would ever take it back.
         cancelled = norms(matrix.sum(1, keepdim=True)) < CANCELLED * math.sqrt(matrix.shape[1]) * length

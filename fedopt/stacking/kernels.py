@@ -18,11 +18,12 @@ leave = _Leave()
 
 @contextmanager
 def allowed(alone: bool = False, bf16: bool = False) -> Iterator[None]:
+    before = leave.alone, leave.bf16
     leave.alone, leave.bf16 = alone, bf16
     try:
         yield
     finally:
-        leave.alone = leave.bf16 = False
+        leave.alone, leave.bf16 = before
 
 
 def rounded(factor: Tensor) -> Tensor:

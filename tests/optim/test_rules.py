@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedopt.optim.muon import orthogonalise
+from fedopt.stacking import kernels
 from tests.optim.helpers import Bowls, Descent, assert_close, layout_of, randn
 
 VECTOR = layout_of((5,))
@@ -127,6 +128,15 @@ def test_muon_does_not_magnify_the_rounding_in_a_softmax_layers_step():
     exact, rounded = (Descent({"name": "muon", "lr": 1}, layout_of((4, 6))) for _ in range(2))
     apart = exact.feed(change.view(1, -1).clone()) - rounded.feed((change + 1e-7 * randn(6)).view(1, -1))
     assert apart.abs().max() < 1e-6
+
+
+def test_muon_keeps_full_precision_while_the_model_computes_in_bfloat16():
+    change = randn(1, 24)
+    exact, within = (Descent({"name": "muon", "lr": 1}, layout_of((4, 6))) for _ in range(2))
+    with kernels.allowed(bf16=True):
+        moved = within.feed(change.clone())
+        assert kernels.leave.bf16
+    assert torch.equal(moved, exact.feed(change))
 
 
 def test_muon_scaled_by_shape_is_torchs_up_to_its_bfloat16():
