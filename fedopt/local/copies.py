@@ -27,12 +27,25 @@ class Pass(NamedTuple):
     unused: tuple[Slot, ...] = ()  # parameters that got no gradient, which torch's optimizers would skip
 
 
-class Piece(NamedTuple):
-    """One tensor's numbers in any fixed order, as contiguous `[clients, numbers]`."""
+class Pieces(NamedTuple):
+    """A stack's numbers as `[1, capacity * P]`, tensor by tensor, each in any fixed order."""
 
-    slot: Slot
     x: Tensor
     gradient: Tensor
+    capacity: int
+    places: dict[Slot, slice]
+
+    def part(self, slot: Slot, rows: int, vector: Tensor) -> Tensor:
+        """One tensor's first rows in a vector like `x`, as `[rows, numbers]`."""
+        return vector[0, self.places[slot]].view(self.capacity, slot.stop - slot.start)[:rows]
+
+    @classmethod
+    def empty(cls, slots: Collection[Slot], capacity: int, like: Tensor) -> Pieces:
+        places, used = {}, 0
+        # Odd sizes last, so that the others start on a cache line.
+        for slot in sorted(slots, key=lambda slot: (slot.stop - slot.start) % 16 > 0):
+            places[slot] = slice(used, used := used + capacity * (slot.stop - slot.start))
+        return cls(like.new_empty(1, used), like.new_empty(1, used), capacity, places)
 
 
 class Copies(ABC):
@@ -58,7 +71,7 @@ class Copies(ABC):
     def gradients(self) -> Tensor:
         return self._gradients[: self._count]
 
-    def pieces(self) -> list[Piece] | None:
+    def pieces(self) -> Pieces | None:
         """In place of `weights` and `gradients`, if passes are quicker on tensors that lie apart."""
         return None
 

@@ -23,7 +23,7 @@ from fedopt.stacking.check import TRIAL_EXAMPLES, derive
 from fedopt.stacking.copies import StackedCopies
 from fedopt.stacking.graph import NotStackableError
 
-PREFETCH_BYTES = 1 << 19
+PREFETCH_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from fedopt.data.examples import Batch
 from fedopt.layout import Slot
-from fedopt.local.copies import Copies, Pass, Piece
+from fedopt.local.copies import Copies, Pass, Pieces
 from fedopt.messages import Tensors
 from fedopt.optim.base import Step
 from fedopt.problem import Problem
@@ -22,6 +23,8 @@ from fedopt.problem import Problem
 Adjust = Callable[[Tensor, Tensor], object]
 # Takes the step of this number, from 1, on batches that cover the rows still training.
 TakeStep = Callable[[int, list[Batch]], list[Pass]]
+# One tensor's numbers, gradient and optimizer state, each contiguous `[rows, numbers]`.
+Piece = tuple[Slot, Tensor, Tensor, Tensors]
 
 
 class Stepping:
@@ -64,16 +67,23 @@ class Stepping:
             self._copies.descend_by_norm(batch, partial(rate, number, batch.rows)) for batch in parts
         ]
 
-    def by_pieces(self, pieces: list[Piece]) -> TakeStep:
-        """An elementwise optimizer, on each tensor where it lies."""
-        own = [(piece, self._optimizer.init(piece.x, self._layout)) for piece in pieces]
+    def by_pieces(self, pieces: Pieces) -> TakeStep:
+        """An elementwise optimizer, on each tensor where it lies. A full stack takes one call for all."""
+        x, gradient, optimizer = pieces.x, pieces.gradient, self._optimizer
+        state = optimizer.init(x, self._layout)
+
+        @cache
+        def first_rows(active: int) -> list[Piece]:
+            slots = self._layout.parameters
+            return [_piece(slot, partial(pieces.part, slot, active), x, gradient, state) for slot in slots]
 
         def take_step(number: int, parts: list[Batch]) -> list[Pass]:
-            if (active := parts[-1].rows.stop) < own[0][0].x.shape[0]:
-                rows = slice(active)
-                own[:] = [(Piece(slot, x[rows], g[rows]), _rows(state, rows)) for (slot, x, g), state in own]
-            passes = [self._copies.backward(batch) for batch in parts]
-            self._step_pieces(own, self._step(number, passes))
+            passes, active = [self._copies.backward(batch) for batch in parts], parts[-1].rows.stop
+            step = self._step(number, passes)
+            if active < pieces.capacity or step.unused or self._skipped or optimizer.needs_loss:
+                self._step_pieces(first_rows(active), step)
+            else:
+                optimizer.step(x, gradient, state, step)
             return passes
 
         return take_step
@@ -129,20 +139,20 @@ class Stepping:
         loss = passes[0].loss if len(passes) == 1 else torch.cat([result.loss for result in passes])
         return Step(number, self._rates[number - 1], self._layout, loss, gradient_at, passes[0].unused)
 
-    def _step_pieces(self, pieces: Iterable[tuple[Piece, Tensors]], step: Step) -> None:
+    def _step_pieces(self, pieces: Iterable[Piece], step: Step) -> None:
         """As in torch, a parameter without a gradient is left alone and its step count stands still."""
         self._skipped.update(step.unused)
-        for (slot, x, gradient), state in pieces:
+        for slot, x, gradient, state in pieces:
             if slot not in step.unused:
                 own = replace(step, number=step.number - self._skipped[slot]) if self._skipped else step
                 self._optimizer.step(x, gradient, state, own)
 
-    def _cut(self, x: Tensor, gradient: Tensor, state: Tensors) -> Iterator[tuple[Piece, Tensors]]:
+    def _cut(self, x: Tensor, gradient: Tensor, state: Tensors) -> Iterator[Piece]:
         """Row by row, because fused kernels write outside a column slice of several rows."""
         for slot in self._layout.parameters:
             for row in range(len(x)):
                 part = (slice(row, row + 1), slice(slot.start, slot.stop))
-                yield Piece(slot, x[part], gradient[part]), {name: own[part] for name, own in state.items()}
+                yield _piece(slot, itemgetter(part), x, gradient, state)
 
     def _gradient_at(self, parts: list[Batch], parameters: Tensor) -> Tensor:
         """The same batches at other parameters."""
@@ -161,6 +171,10 @@ def without_trace(copies: Copies, count: int) -> Iterator[None]:
     saved = [tensor.clone() for tensor in current]
     yield
     torch._foreach_copy_(current, saved)
+
+
+def _piece(slot: Slot, cut: Callable[[Tensor], Tensor], x: Tensor, gradient: Tensor, state: Tensors) -> Piece:
+    return slot, cut(x), cut(gradient), {name: cut(tensor) for name, tensor in state.items()}
 
 
 def _rows(state: Tensors, rows: slice) -> Tensors:

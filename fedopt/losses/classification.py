@@ -149,8 +149,9 @@ def _log_softmax(scores: Tensor) -> Tensor:
 
 
 @functools.lru_cache
-def _reciprocal(count: int, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(1 / count, dtype=dtype, device="cpu")
+def _equal_shares(count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    share = torch.tensor(1 / count, dtype=dtype, device="cpu")
+    return share, -share.repeat(count)
 
 
 class CrossEntropy(Classification, name="cross-entropy"):
@@ -186,11 +187,12 @@ class CrossEntropy(Classification, name="cross-entropy"):
         except RuntimeError:  # a CPU checks the index anyway, so finding -100 this way costs nothing
             return self._stacked_by_shares(logs, batch)
         gradient = logs.exp_().scatter_(2, labels, picked.expm1())
-        # A tensor, because torch would convert a plain number at each use.
-        shares = _reciprocal(outputs.shape[1], outputs.dtype)
-        if batch.weights is not None:
-            shares = batch.weights.unsqueeze(2) * shares
-        return picked.mul_(shares).sum((1, 2)).neg_(), gradient.mul_(shares)
+        # Tensors, because torch would convert a plain number at each use.
+        share, negated = _equal_shares(outputs.shape[1], outputs.dtype)
+        if batch.weights is None:
+            return torch.mv(picked.squeeze(2), negated), gradient.mul_(share)
+        weights = batch.weights.unsqueeze(2)
+        return torch.mv(picked.mul_(weights).squeeze(2), negated), gradient.mul_(weights * share)
 
     def _stacked_by_shares(self, logs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         labels, shares = (part.unsqueeze(-1) for part in self._shares(batch.targets, logs.dtype, batch))

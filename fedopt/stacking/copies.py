@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,14 +12,17 @@ from torch import Tensor
 from fedopt.data.examples import Batch, map_tensors, tensors_in
 from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
-from fedopt.local.copies import Copies, Pass, Piece, Rate
+from fedopt.local.copies import Copies, Pass, Pieces, Rate
+from fedopt.losses.base import Loss
 from fedopt.models.base import clone
 from fedopt.stacking.dense import DenseWeight, deferral_limit, gram
 from fedopt.stacking.graph import NotStackableError
+from fedopt.stacking.kernels import leave
 from fedopt.stacking.masks import QuickMasks, TorchMasks
 from fedopt.stacking.operation import Run
 from fedopt.stacking.parameter import Parameter
 from fedopt.stacking.program import Program, Tape
+from fedopt.stacking.replay import Replayed, as_one_call
 from fedopt.stacking.trace import trace
 
 if TYPE_CHECKING:
@@ -80,15 +83,17 @@ class StackedCopies(Copies):
         super().__init__(problem, capacity)
         self._problem, self._programs = problem, programs
         first, flat = programs.first, (self._weights.parameters, self._gradients)
-        self._apart = problem.device.type in APART_ON
+        slots = problem.layout.parameters
+        self._pieces = Pieces.empty(slots, capacity, flat[0]) if problem.device.type in APART_ON else None
         self._parameters = [
             (DenseWeight if slot.name in first.dense else Parameter)(
-                slot, *flat, first.orders.get(slot.name, range(len(slot.shape))) if self._apart else None
+                slot, *flat, self._pieces, first.orders.get(slot.name)
             )
-            for slot in problem.layout.parameters
+            for slot in slots
         ]
         self._dense = {each.slot.name: each for each in self._parameters if isinstance(each, DenseWeight)}
         self._bindings: dict[object, _Binding] = {}
+        self._replays: dict[object, Replayed] = {}
         self.masks = QuickMasks if problem.device.type == "cpu" else TorchMasks
         self._lent = False  # whether a caller holds `weights`, and so expects each step to show in them
         self._plain: AutogradCopies | None = None
@@ -109,10 +114,12 @@ class StackedCopies(Copies):
                 parameter.lend()
         return super().weights
 
-    def pieces(self) -> list[Piece] | None:
-        if self._lent or not self._apart:
+    def pieces(self) -> Pieces | None:
+        if self._lent or self._pieces is None:
             return None
-        return [Piece(parameter.slot, *parameter.as_rows()) for parameter in self._parameters]
+        for parameter in self._parameters:
+            parameter.materialize()
+        return self._pieces
 
     def backward(self, batch: Batch) -> Pass:
         return self._pass(batch, Run(batch.rows, self._dense))
@@ -150,7 +157,7 @@ class StackedCopies(Copies):
         if (program := self._programs.get(inputs)) is None:
             return None
         run = Run(slice(0, count), self._dense, with_gradients=False)
-        values, _ = self._forward(program, self._bind(program, run.rows), run, inputs)
+        values, _ = self._forward(program, self._bind(program, run.rows), run, tensors_in(inputs))
         result: Tensor = values[program.graph.results[0].index]
         return result
 
@@ -180,9 +187,11 @@ class StackedCopies(Copies):
             _remember(self._bindings, key, _Binding(values, gradients, loose))
         return self._bindings[key]
 
-    def _forward(self, program: Program, binding: _Binding, run: Run, inputs: Any) -> tuple[list[Any], Tape]:
+    def _forward(
+        self, program: Program, binding: _Binding, run: Run, inputs: Sequence[Tensor]
+    ) -> tuple[list[Any], Tape]:
         values = binding.values.copy()
-        for value, tensor in zip(program.graph.inputs, tensors_in(inputs), strict=True):
+        for value, tensor in zip(program.graph.inputs, inputs, strict=True):
             values[value.index] = tensor
         for slot in self._problem.layout.counters:
             if slot.dtype != torch.int64:
@@ -194,13 +203,40 @@ class StackedCopies(Copies):
     def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None, rate: Rate | None = None) -> Pass:
         if (program := self._programs.get(batch.inputs)) is None:
             return self._pass_by_autograd(batch, run.lr)
-        binding, graph = self._bind(program, batch.rows), program.graph
-        run.targets = run.targets or binding.gradients
+        inputs, rows = tensors_in(batch.inputs), batch.rows
         if program.draws:
             run.masks = self.masks(batch.seeds, self._problem.device)
-        values, tape = self._forward(program, binding, run, batch.inputs)
+        if run.adding or any(weight.deferred for weight in self._dense.values()):
+            return Pass(*self._sweep(program, run, batch, inputs, shares, rate))
+        kind = (program, rows.start, rows.stop, self._lent, run.lr, rate is None, leave.alone, leave.bf16)
+        key = (*kind, *((tensor.dtype, tensor.stride()) for tensor in inputs))
+        if key not in self._replays:
+            _remember(self._replays, key, Replayed())
+        return Pass(
+            *self._replays[key].run(
+                lambda *_: self._sweep(program, run, batch, inputs, None, rate),
+                batch,
+                rate,
+                run.masks,
+                *inputs,
+            )
+        )
+
+    def _sweep(
+        self,
+        program: Program,
+        run: Run,
+        batch: Batch,
+        inputs: Sequence[Tensor],
+        shares: Tensor | None,
+        rate: Rate | None,
+    ) -> tuple[Tensor, Tensor, tuple[Slot, ...]]:
+        """Forward and back. It follows the rules of `replay` once no weight is deferred."""
+        binding, graph = self._bind(program, run.rows), program.graph
+        run.targets = run.targets or binding.gradients
+        values, tape = self._forward(program, binding, run, inputs)
         scores = values[graph.results[0].index]
-        loss, gradient = self._problem.loss.stacked(scores, batch)
+        loss, gradient = _losses(self._problem.loss, scores, batch)
         if shares is not None:
             gradient = gradient * shares.view(-1, *[1] * (gradient.ndim - 1))
         with program.dispatch():
@@ -227,7 +263,7 @@ class StackedCopies(Copies):
             torch._foreach_copy_(
                 [binding.values[graph.stored[name].index] for name in graph.updated], updated
             )
-        return Pass(loss, scores, unused)
+        return loss, scores, unused
 
     def _pass_by_autograd(self, batch: Batch, lr: float | None) -> Pass:
         plain = self._plain = self._plain or AutogradCopies(self._problem, "both")
@@ -246,6 +282,17 @@ class StackedCopies(Copies):
         return Pass(torch.cat(losses), torch.cat(scores), unused[0])
 
 
+@as_one_call
+def _losses(loss: Loss, scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    values, gradient = loss.stacked(scores, batch)
+    return values, gradient.contiguous()
+
+
+@as_one_call
+def _rates(rate: Rate, norms: Tensor, loss: Tensor) -> Tensor:
+    return rate(norms, loss).contiguous()
+
+
 def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, loss: Tensor) -> None:
     """`explicit` pairs parameters with their gradients. Wide dense layers never form theirs."""
     factored = []
@@ -259,7 +306,7 @@ def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, l
     left = [gram(x) for _, x, _ in factored] + whole
     right = [gram(gradient) for _, _, gradient in factored] + whole
     squares = torch.cat(left, 1).mul_(torch.cat(right, 1)).sum(1, keepdim=True)
-    rates = rate(squares.clamp_(min=0).sqrt_(), loss)
+    rates = _rates(rate, squares.clamp_(min=0).sqrt_(), loss)
     shaped = {axes: rates.view(-1, *[1] * (axes - 1)) for axes in {3, *(each.ndim for each, _ in explicit)}}
     for weight, x, gradient in factored:
         weight.descend(x, gradient * shaped[3], run.rows, 1)

@@ -41,8 +41,8 @@ class DenseWeight(Parameter):
     the whole stack shares one large product, and small clients never get a weight of their own at all.
     """
 
-    def __init__(self, slot: Slot, values: Tensor, gradients: Tensor, order: Sequence[int] | None) -> None:
-        super().__init__(slot, values, gradients, order)
+    def __init__(self, slot: Slot, values: Tensor, *placement: Any) -> None:
+        super().__init__(slot, values, *placement)
         self._limit = deferral_limit(slot.shape)
         self._stores = [values.new_empty(self._limit * len(values) * width) for width in slot.shape]
         self._filled = 0

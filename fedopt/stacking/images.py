@@ -15,10 +15,12 @@ from torch import Tensor
 from fedopt.stacking.graph import Node, Value
 from fedopt.stacking.kernels import rounded
 from fedopt.stacking.operation import Gradients, Operation, Run
-from fedopt.stacking.reorder import contiguous
+from fedopt.stacking.products import suits_onednn
+from fedopt.stacking.reorder import contiguous, in_order
 
 aten = torch.ops.aten
 CHANNELS_LAST = (0, 2, 3, 1)
+LANES = 16
 
 
 def merge_channels(x: Tensor) -> Tensor:
@@ -71,6 +73,7 @@ class Convolution(Operation):
     def __init__(self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int) -> None:
         super().__init__(tensors, node.outputs)
         self._geometry, self._groups = (*geometry, False, [0, 0]), groups
+        self._narrow = self.needs[0] and _too_narrow(tensors[0], tensors[1], geometry, groups)
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         clients = inputs[0].shape[0]
@@ -83,20 +86,44 @@ class Convolution(Operation):
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         (x, weight), clients = saved, gradients[0].shape[0]
-        back, *others = aten.convolution_backward.default(
-            rounded(merge_channels(gradients[0])),
-            x,
-            weight,
-            [weight.shape[0]],
-            *self._geometry,
-            self._groups * clients,
-            [*self.needs, False][:3],
-        )
+        gradient = rounded(merge_channels(gradients[0]))
+        swapped = self._narrow and x.dtype == gradients[0].dtype and suits_onednn(x)
+        mask = [self.needs[0] and not swapped, *self.needs[1:], False][:3]
+        back, *others = self._gradients(gradient, x, weight, clients, mask)
+        if swapped:
+            back = self._by_batch(gradient, x, weight, clients)
+        elif self.needs[0]:
+            back = split_channels(back.to(gradients[0].dtype), clients)
         dtype, wanted = gradients[0].dtype, zip(others, self.needs[1:], strict=False)
         return [
-            split_channels(back.to(dtype), clients) if self.needs[0] else None,
+            back if self.needs[0] else None,
             *(own.to(dtype).unflatten(0, (clients, -1)) if needed else None for own, needed in wanted),
         ]
+
+    def _gradients(self, gradient: Tensor, x: Tensor, weight: Tensor, clients: int, mask: list[bool]) -> Any:
+        return aten.convolution_backward.default(
+            gradient, x, weight, [weight.shape[0]], *self._geometry, self._groups * clients, mask
+        )
+
+    def _by_batch(self, gradient: Tensor, x: Tensor, weight: Tensor, clients: int) -> Tensor:
+        """The input's gradient, with the examples in a vector's lanes where the channels are too few.
+
+        Convolution commutes, so the kernels can play the images and the images the kernels.
+        """
+        (batch, _, *sides), channels = x.shape, weight.shape[1]
+        images, kernels = (in_order(each.transpose(0, 1), CHANNELS_LAST) for each in (weight, gradient))
+        like = x.new_empty(channels, *sides, clients * batch).permute(0, 3, 1, 2)
+        back: Tensor = self._gradients(images, like, kernels, clients, [True, False, False])[0]
+        return back.unflatten(1, (clients, batch)).movedim(0, 2)
+
+
+def _too_narrow(x: Value, weight: Value, geometry: list[list[int]], groups: int) -> bool:
+    """Whether `_by_batch` is quicker. The costs are measured ones, in multiplications for each output."""
+    (batch, channels, *sides), kernel = x.shape, weight.shape[2:].numel()
+    if geometry[0] != [1, 1] or geometry[2] != [1, 1] or groups > 1 or max(sides) > LANES:
+        return False
+    padded_batch, padded_channels = (-(-size // LANES) * LANES for size in (batch, channels))
+    return 1.15 * channels * padded_batch * kernel + 100 * batch < padded_channels * batch * kernel
 
 
 class MaxPool(Operation):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedopt.stacking.graph import Node, Value, leaves, substitute
 from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.replay import as_one_call
 
 
 class Mapped(Operation):
@@ -30,6 +31,7 @@ class Mapped(Operation):
             known.update(zip(node.outputs, leaves(results, Tensor), strict=True))
         return tuple(known[value] for value in self._results)
 
+    @as_one_call
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         if not (self.differentiable and run.with_gradients):
             return None, *self._mapped(*inputs)
@@ -40,6 +42,7 @@ class Mapped(Operation):
             outputs = self._mapped(*leaf_inputs)
         return (leaf_inputs, outputs), *(output.detach() for output in outputs)
 
+    @as_one_call
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         inputs, outputs = saved
         pairs = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None and y.requires_grad]

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.stacking.replay import as_one_call
+
 LEVELS = 1 << 16
 
 
@@ -20,6 +22,7 @@ class TorchMasks:
     def __init__(self, seeds: np.ndarray, device: torch.device) -> None:
         self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds.tolist()]
 
+    @as_one_call
     def fill(self, masks: Tensor, kept: float) -> None:
         for mask, generator in zip(masks, self._generators, strict=True):
             mask.bernoulli_(kept, generator=generator)
@@ -32,6 +35,7 @@ class QuickMasks:
     def __init__(self, seeds: np.ndarray, device: torch.device) -> None:
         self._generators = [np.random.SFC64(seed) for seed in seeds.tolist()]
 
+    @as_one_call
     def fill(self, masks: Tensor, kept: float) -> None:
         count, levels = masks.stride(0), min(max(1, round(kept * LEVELS)), LEVELS - 1)
         keep = np.empty((len(self._generators), count), bool)

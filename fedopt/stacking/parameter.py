@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedopt.layout import Slot
+from fedopt.local.copies import Pieces
 from fedopt.messages import weighted_sum
 from fedopt.stacking.reorder import contiguous, in_order
 
@@ -16,20 +17,30 @@ class Parameter:
     `value` and `gradient` are `[capacity, *shape]`, and become views of the flat vectors on `lend`.
     """
 
-    def __init__(self, slot: Slot, values: Tensor, gradients: Tensor, order: Sequence[int] | None) -> None:
+    def __init__(
+        self,
+        slot: Slot,
+        values: Tensor,
+        gradients: Tensor,
+        pieces: Pieces | None,
+        order: Sequence[int] | None,
+    ) -> None:
         """`values` and `gradients` are the flat vectors.
 
-        With `order`, the axes from the outermost in, it lies apart from them.
+        Given `pieces`, it lies there instead, with its axes in any `order`, from the outermost in.
         """
         self.slot = slot
         # `.data` gives each view its own version, so that a step on one does not alarm autograd.
         self.flat = self._apart = (slot.view(values).data, slot.view(gradients).data)
-        self._axes = [0, *(axis + 1 for axis in order or range(len(slot.shape)))]
-        if order is not None:
-            value = torch.empty_permuted(
-                self.flat[0].shape, self._axes, dtype=values.dtype, device=values.device
+        self._axes = list(range(len(slot.shape) + 1))
+        if pieces is not None:
+            self._axes[1:] = [axis + 1 for axis in order] if order else self._axes[1:]
+            like = torch.empty_permuted(self.flat[0].shape, self._axes, device="meta")
+            value, gradient = (
+                pieces.part(slot, len(values), vector).as_strided(like.shape, like.stride())
+                for vector in pieces[:2]
             )
-            self._apart = (value, torch.empty_like(value))
+            self._apart = (value.data, gradient.data)
         self.value, self.gradient = self._apart
         self.start, self._count = self.value[0], 0
         self.deferred = False  # whether `value` is still to be filled in
@@ -49,11 +60,6 @@ class Parameter:
             self.materialize()
         elif before is not self.value:
             self.value[: self._count] = before[: self._count]
-
-    def as_rows(self) -> tuple[Tensor, Tensor]:
-        """`value` and `gradient` as `[clients, numbers]`, in the order of their memory."""
-        self.materialize()
-        return self._rows(self.value), self._rows(self.gradient)
 
     def pull(self, share: float, active: int) -> None:
         if not self.deferred:

@@ -19,7 +19,7 @@ from fedopt.stacking.operation import Gradients, Operation, Run
 from fedopt.stacking.products import product
 from fedopt.stacking.reorder import contiguous
 
-NAME = "pooled_conv2d"
+NAME, WITH_RELU = "pooled_conv2d", "pooled_conv2d_relu"
 LARGEST_PATCH = 3 * 6 * 6
 
 
@@ -38,13 +38,12 @@ def suits(convolution: Node, pool: Node) -> bool:
 
 
 class PooledConvolution(Operation):
-    fresh = True
-
     def __init__(self, node: Node) -> None:
         arguments = convolution_arguments(node)
         assert arguments is not None
         tensors, (_, padding, _), _ = arguments
         super().__init__(tensors, node.outputs)
+        self._with_relu = node.name == WITH_RELU
         self._padding = [padding[1], padding[1], padding[0], padding[0]]
         self._weight_shape, self._sides = tensors[1].shape, node.outputs[0].shape[2:]
         outputs, channels, height, width = self._weight_shape
@@ -63,10 +62,14 @@ class PooledConvolution(Operation):
         y = torch.maximum(*rows.unbind(1)).view(clients, weight.shape[1], *self._sides, batch)
         if bias:
             y.add_(bias[0][:, :, None, None, None])
-        return (patches, corners, rows), split_channels(merge_channels(y.movedim(4, 1)), clients)
+        if self._with_relu:
+            y.relu_()
+        return (patches, corners, rows, y), split_channels(merge_channels(y.movedim(4, 1)), clients)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (patches, corners, rows), gradient = saved, contiguous(gradients[0].movedim(1, 4))
+        (patches, corners, rows, y), gradient = saved, contiguous(gradients[0].movedim(1, 4))
+        if self._with_relu:
+            gradient = torch.ops.aten.threshold_backward.default(gradient, y, 0)
         results: list[Tensor | None] = [None] * len(self.needs)
         if self.needs[1]:
             _to_the_winner(gradient.flatten(1), *rows.unbind(1))

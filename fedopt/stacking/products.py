@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.kernels import leave, rounded
+from fedopt.stacking.replay import as_one_call
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 WORTH_A_CALL = 3 << 19  # multiplications: below that, oneDNN's set-up costs more than it saves
@@ -61,7 +62,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, ke
     if leave.bf16:
         _deposit(total, rounded(left) @ rounded(right), alpha, keep)
     elif large and _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
-        _switched(total.baddbmm_, left, right, alpha=alpha, beta=int(keep))
+        _switched(Tensor.baddbmm_, total, left, right, alpha=alpha, beta=int(keep))
     elif not (large and _one_by_one(left, right)):
         total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
     else:
@@ -114,12 +115,12 @@ def _is_dense(stack: Tensor) -> bool:
     return stack.is_contiguous() or stack.mT.is_contiguous()
 
 
+@as_one_call
 def _switched(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    switch = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    if (before := switch.fp32_precision) == "bf16":
-        return function(*args, **kwargs)
-    switch.fp32_precision = "bf16"
+    """Under `torch.backends.mkldnn.matmul.fp32_precision = "bf16"`, whose property is five times slower."""
+    before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    torch._C._set_fp32_precision_setter("mkldnn", "matmul", "bf16")
     try:
         return function(*args, **kwargs)
     finally:
-        switch.fp32_precision = before
+        torch._C._set_fp32_precision_setter("mkldnn", "matmul", before)

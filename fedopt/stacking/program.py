@@ -153,7 +153,7 @@ def _layer(node: Node) -> Operation | None:
         return images.BatchNorm(node)
     if function is F.layer_norm and len(node.inputs) == 3:
         return attention.LayerNorm(node)
-    if name == pooled.NAME:
+    if name in (pooled.NAME, pooled.WITH_RELU):
         return pooled.PooledConvolution(node)
     if name == "max_pool2d" and len(first.shape) == 4:
         return images.MaxPool(node)

@@ -74,24 +74,26 @@ def _plain_indices(node: Node) -> list[tuple[Any, ...]] | None:
     return [(*[slice(None)] * axis, slice(*ends)) for ends in pairwise(edges)]
 
 
-def _pooled_after(graph: Graph, name: str) -> Iterator[tuple[int, Node, Node]]:
-    """Each call of this name whose result only the next call reads, a max-pooling. The last comes first."""
+def _pairs(graph: Graph, first: str, second: str) -> Iterator[tuple[int, Node, Node]]:
+    """Adjacent calls of these names, where only the second reads the first's result. The last comes first."""
     uses = graph.uses()
-    for place, (node, pool) in reversed(list(enumerate(pairwise(graph.nodes)))):
-        adjacent = (node.name, pool.name) == (name, "max_pool2d") and pool.args[:1] == tuple(node.outputs)
+    for place, (node, after) in reversed(list(enumerate(pairwise(graph.nodes)))):
+        adjacent = (node.name, after.name) == (first, second) and after.args[:1] == tuple(node.outputs)
         if adjacent and uses[node.outputs[0]] == 1:
-            yield place, node, pool
+            yield place, node, after
 
 
 def _pool_before_relu(graph: Graph) -> None:
     """The two commute, and this order leaves the ReLU a fraction of the work."""
-    for place, relu, pool in _pooled_after(graph, "relu"):
+    for place, relu, pool in _pairs(graph, "relu", "max_pool2d"):
         smaller = replace(pool.outputs[0], index=relu.outputs[0].index)
         graph.nodes[place] = replace(pool, args=(relu.inputs[0], *pool.args[1:]), outputs=[smaller])
         graph.nodes[place + 1] = Node("relu", torch.relu, (smaller,), {}, pool.outputs)
 
 
 def _join_first_convolution_and_pooling(graph: Graph) -> None:
-    for place, convolution, pool in _pooled_after(graph, "conv2d"):
+    for place, convolution, pool in _pairs(graph, "conv2d", "max_pool2d"):
         if pooled.suits(convolution, pool):
             graph.nodes[place : place + 2] = [replace(convolution, name=pooled.NAME, outputs=pool.outputs)]
+    for place, joined, relu in _pairs(graph, pooled.NAME, "relu"):
+        graph.nodes[place : place + 2] = [replace(joined, name=pooled.WITH_RELU, outputs=relu.outputs)]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.stacking import layers, sizing, winograd
+from fedopt.stacking import images, layers, sizing, winograd
 from fedopt.stacking.graph import Value
 from fedopt.stacking.masks import QuickMasks
 from tests.stacking import zoo
@@ -146,6 +146,22 @@ def test_winograd_convolutions_equal_a_plain_loop(
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2)
     assert_same_state(train(model, clients), expected, tolerance)
     assert "stacked, up to" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", ["pooled", "plain"])
+@pytest.mark.parametrize(
+    "settings", [{"kernel_size": 5}, {"kernel_size": (3, 4), "padding": (2, 1), "bias": False}]
+)
+def test_narrow_convolutions_that_put_the_batch_in_the_lanes_equal_a_plain_loop(first, settings, monkeypatch):
+    by_batch, calls = images.Convolution._by_batch, []
+    monkeypatch.setattr(images.Convolution, "_by_batch", lambda *given: calls.append(1) or by_batch(*given))
+    torch.manual_seed(0)
+    start = [nn.Conv2d(2, 3, 3), nn.ReLU(), *([nn.MaxPool2d(2)] if first == "pooled" else [])]
+    model = nn.Sequential(*start, nn.Conv2d(3, 3, **settings), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    clients = random_clients([40, 35, 32, 16, 2], (2, 14, 16), dtype=torch.float32)
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2, batch=16)
+    assert_same_state(train(model, clients, batch=16), expected, 1e-6)
+    assert calls
 
 
 def test_only_wide_convolutions_take_winograds_form():

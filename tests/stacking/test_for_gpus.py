@@ -15,11 +15,7 @@ from tests.support import assert_same_state, plain_fedavg, random_clients
 
 MODELS = ["mlp", "convnet", "residual", "transformer"]
 
-
-@pytest.fixture(autouse=True)
-def one_worker(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+pytestmark = pytest.mark.usefixtures("one_worker")
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
