@@ -114,9 +114,15 @@ class Forks:
         try:
             while True:
                 while job and idle and started - delivered < 3 * len(self._trays):
-                    pipe = idle.pop()
-                    pipe.send((shared, self._trays[pipe][0].put(job)))
-                    running[pipe], started, job = started, started + 1, next(waiting, None)
+                    following = next(waiting, None)
+                    if following is None and started < len(self._trays):
+                        # The last of a few jobs stays here, where it needs no copying and no waking.
+                        finished[started] = self._work(common, job)
+                    else:
+                        pipe = idle.pop()
+                        pipe.send((shared, self._trays[pipe][0].put(job)))
+                        running[pipe] = started
+                    started, job = started + 1, following
                 if delivered == started:
                     return
                 ready: list[Any] = wait(list(running), 0 if delivered in finished else None)

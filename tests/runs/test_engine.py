@@ -1,6 +1,7 @@
 """What holds for every simulation: exact evaluation, no leaks, and the same bits on any kind of worker."""
 
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -107,8 +108,11 @@ def test_forked_workers_give_the_same_bits_as_threads(algorithm, monkeypatch, tw
 @forks
 def test_forks_keep_order_and_report_a_death():
     def work(scale, job):
-        return torch.full((job[0],), scale.item()) if job[0] > 0 else psutil.Process().kill()
+        if job[0] < 0 and os.getpid() != parent:
+            psutil.Process().kill()
+        return torch.full((job[0],), scale.item())
 
+    parent = os.getpid()
     workers = Forks(2, work)
     try:
         sizes = [3000, 1, 5, 20_000, 2, 7, 1, 900]
@@ -118,8 +122,9 @@ def test_forks_keep_order_and_report_a_death():
         assert [float(result.sum()) for result in fleeting + results] == [
             n * s for n in (3, 2) for s in sizes
         ]
+        assert [len(result) for result in workers.map(torch.tensor(2.0), [(4,), (3,)], keep=False)] == [4, 3]
         with pytest.raises(fedopt.RunError, match="worker process died"):
-            list(workers.map(torch.tensor(2.0), [(1,), (-1,)]))
+            list(workers.map(torch.tensor(2.0), [(-1,), (1,)]))
     finally:
         workers.close()
 
