@@ -50,17 +50,18 @@ def global_state(device: torch.device) -> list[object]:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Run users' code that draws from the global generators, one thread at a time, and put them back."""
-    generators = [torch.default_generator]
-    if device is not None and device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
-        generators.append(torch.cuda.default_generators[index])
+    with put_back(device):
+        sow(seed, device)
+        yield
+
+
+@contextmanager
+def put_back(device: torch.device | None) -> Iterator[None]:
+    """Holds the global generators, within which `sow` may be called."""
+    generators = _torch_generators(device)
     with _global_generators:
         torch_states = [each.get_state() for each in generators]
         python_state, numpy_state = random.getstate(), np.random.get_state()
-        for each in generators:
-            each.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
         try:
             yield
         finally:
@@ -68,3 +69,17 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
                 each.set_state(state)
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def sow(seed: int, device: torch.device | None) -> None:
+    for each in _torch_generators(device):
+        each.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def _torch_generators(device: torch.device | None) -> list[torch.Generator]:
+    if device is None or device.type != "cuda":
+        return [torch.default_generator]
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return [torch.default_generator, torch.cuda.default_generators[index]]

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedopt import seeds
-from fedopt.data.examples import Batch
+from fedopt.data.examples import Batch, Sample
 from fedopt.layout import Weights, named_tensors, owner_of, real
-from fedopt.local.copies import Copies, Pass
+from fedopt.local.copies import Copies, Pass, if_alike
 from fedopt.losses.base import scores
 from fedopt.models.base import clone
 from fedopt.stacking.kernels import leave
+from fedopt.stacking.products import switched
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
 
 # Where the model draws from the global generators. Those stretches run one thread at a time.
 Randomness = Literal["none", "forward", "both"]
+Gradients = list[Tensor | None]
 
 
 def client_batch(batch: Batch, place: int) -> Batch:
@@ -31,76 +35,101 @@ def client_batch(batch: Batch, place: int) -> Batch:
 
 
 class AutogradCopies(Copies):
-    def __init__(self, problem: Problem, randomness: Randomness) -> None:
-        super().__init__(problem, capacity=1)
+    """A stack's rows take turns, each with a module of its own. They share all else that a step costs."""
+
+    def __init__(
+        self, problem: Problem, randomness: Randomness, switch: bool = False, capacity: int = 1
+    ) -> None:
+        """`switch`: whether a thread that computes alone should send the module's products to oneDNN."""
+        super().__init__(problem, capacity)
+        self._switch = switch
         self._problem, self._randomness = problem, randomness
-        self._model = clone(problem.model, share_frozen=True)
-        slots = problem.layout.parameters
-        tensors = named_tensors(self._model)
-        self._parameters = [tensors[slot.name] for slot in slots]
-        self._gradient_views = [slot.view(self._gradients[0]) for slot in slots]
-        views = problem.layout.views(self._weights.rows(0))
-        self._views = [views[slot.name] for slot in slots]
-        # Held as owner and attribute, because a forward pass may rebind a buffer.
-        self._places = [
-            (owner_of(self._model, name), name.split(".")[-1], view) for name, view in views.items()
-        ]
-        self._unsaved = [name for name, _ in problem.model.named_buffers() if name not in views]
+        self._replicas: list[_Replica] = []
 
     def load(self, start: Weights, count: int) -> None:
         super().load(start, count)
-        if self._unsaved:
-            own, initial = named_tensors(self._model), named_tensors(self._problem.model)
-            for name in self._unsaved:
-                if own[name].shape == initial[name].shape:
-                    own[name].detach().copy_(initial[name])
+        for row in range(len(self._replicas), count):
+            self._replicas.append(_Replica(self._problem, self._weights.rows(row), self._gradients[row]))
+        for replica in self._replicas[:count]:
+            replica.reset()
 
     def backward(self, batch: Batch) -> Pass:
-        result, gradients = self._run(batch)
-        for view, gradient in zip(self._gradient_views, gradients, strict=True):
-            if gradient is None:
-                view.zero_()
-            else:
-                view.copy_(gradient)
-        return result
+        return self._pass(batch, _Replica.store)
 
     def descend(self, batch: Batch, lr: float) -> Pass:
-        result, gradients = self._run(batch)
-        used = [(view, g) for view, g in zip(self._views, gradients, strict=True) if g is not None]
-        if used:
-            torch._foreach_add_([view for view, _ in used], [g for _, g in used], alpha=-lr)
-        return result
+        return self._pass(batch, partial(_Replica.descend, lr=lr))
 
-    def _run(self, batch: Batch) -> tuple[Pass, list[Tensor | None]]:
-        inputs, targets, weights = batch.client(0)
-        self._lend_weights()
-        with torch.enable_grad(), self._seeded(batch, "both"):
-            with self._seeded(batch, "forward"), self._rounding():
-                outputs = self._problem.loss.forward(self._model, inputs, targets)
+    def _pass(self, batch: Batch, use: Callable[[_Replica, Gradients], None]) -> Pass:
+        with_scores = len(batch.sizes) == 1 or self._problem.config.server.aggregator.needs_accuracy
+        run = partial(switched, self._run) if self._switch and leave.alone else self._run
+        losses, predictions, unused = [], [], []
+        # A thread that keeps no other waiting puts the generators back only once.
+        with (
+            seeds.put_back(self._problem.device)
+            if self._randomness != "none" and leave.alone
+            else nullcontext()
+        ):
+            for place, replica in enumerate(self._replicas[batch.rows]):
+                loss, outputs = run(replica, batch.client(place), int(batch.seeds[place]))
+                gradients = replica.take_gradients()
+                use(replica, gradients)
+                losses.append(loss)
+                if with_scores and isinstance(own := scores(outputs), Tensor):
+                    predictions.append(own.detach().unsqueeze(0))
+                slots = zip(self._layout.parameters, gradients, strict=True)
+                unused.append(tuple(slot for slot, gradient in slots if gradient is None))
+        joined = torch.cat(predictions) if len(predictions) > 1 else next(iter(predictions), None)
+        return Pass(torch.cat(losses).to(self._gradients.dtype), joined, if_alike(unused))
+
+    def _run(self, replica: _Replica, sample: Sample, seed: int) -> tuple[Tensor, Any]:
+        inputs, targets, weights = sample
+        replica.lend_weights()
+        with torch.enable_grad(), self._seeded(seed, "both"):
+            with self._seeded(seed, "forward"), self._rounding():
+                outputs = self._problem.loss.forward(replica.model, inputs, targets)
                 loss = self._problem.loss.mean(outputs, targets, weights)
             if loss.requires_grad:
                 loss.backward()
-        self._take_weights_back()
-        gradients = [
-            None if p.grad is None else real(p.grad.to_dense().resolve_conj()) for p in self._parameters
-        ]
-        for parameter in self._parameters:
-            parameter.grad = None
-        slots = zip(self._problem.layout.parameters, gradients, strict=True)
-        unused = tuple(slot for slot, gradient in slots if gradient is None)
-        predictions = scores(outputs)
-        predictions = predictions.detach().unsqueeze(0) if isinstance(predictions, Tensor) else None
-        return Pass(loss.detach().view(1).to(self._gradients.dtype), predictions, unused), gradients
+        replica.take_weights_back()
+        return loss.detach().view(1), outputs
 
     def _rounding(self) -> AbstractContextManager[object]:
         return torch.autocast(self._problem.device.type, torch.bfloat16) if leave.bf16 else nullcontext()
 
-    def _seeded(self, batch: Batch, stretch: Randomness) -> AbstractContextManager[None]:
+    def _seeded(self, seed: int, stretch: Randomness) -> AbstractContextManager[None]:
         if self._randomness != stretch:
             return nullcontext()
-        return seeds.seeded(int(batch.seeds[0]), self._problem.device)
+        if leave.alone:
+            seeds.sow(seed, self._problem.device)
+            return nullcontext()
+        return seeds.seeded(seed, self._problem.device)
 
-    def _lend_weights(self) -> None:
+
+class _Replica:
+    """A copy of the module that works on one row of the flat vectors."""
+
+    def __init__(self, problem: Problem, weights: Weights, gradient: Tensor) -> None:
+        self._initial, self.model = problem.model, clone(problem.model, share_frozen=True)
+        slots, tensors = problem.layout.parameters, named_tensors(self.model)
+        self._parameters = [tensors[slot.name] for slot in slots]
+        self._gradient_views = [slot.view(gradient) for slot in slots]
+        views = problem.layout.views(weights)
+        self._views = [views[slot.name] for slot in slots]
+        # Held as owner and attribute, because a forward pass may rebind a buffer.
+        self._places = [
+            (owner_of(self.model, name), name.split(".")[-1], view) for name, view in views.items()
+        ]
+        self._unsaved = [name for name, _ in problem.model.named_buffers() if name not in views]
+        _keep_channels_last(self.model)
+
+    def reset(self) -> None:
+        if self._unsaved:
+            own, initial = named_tensors(self.model), named_tensors(self._initial)
+            for name in self._unsaved:
+                if own[name].shape == initial[name].shape:
+                    own[name].detach().copy_(initial[name])
+
+    def lend_weights(self) -> None:
         """Tensors share memory with the flat vectors where their type allows, and get a copy otherwise."""
         for owner, attribute, view in self._places:
             tensor = getattr(owner, attribute)
@@ -111,10 +140,46 @@ class AutogradCopies(Copies):
             else:
                 real(tensor.detach()).copy_(view)
 
-    def _take_weights_back(self) -> None:
+    def take_weights_back(self) -> None:
         for owner, attribute, view in self._places:
             tensor = getattr(owner, attribute)
+            if tensor.data_ptr() == view.data_ptr():
+                continue
             # A narrower parameter is only a rounded copy of its master.
-            rounded = isinstance(tensor, torch.nn.Parameter) and tensor.dtype != view.dtype
-            if tensor.data_ptr() != view.data_ptr() and not rounded:
+            if tensor.dtype == view.dtype or not isinstance(tensor, nn.Parameter):
                 view.copy_(real(tensor.detach()))
+
+    def take_gradients(self) -> Gradients:
+        gradients = [parameter.grad for parameter in self._parameters]
+        for parameter in self._parameters:
+            parameter.grad = None
+        return [None if own is None else real(own.to_dense().resolve_conj()) for own in gradients]
+
+    def store(self, gradients: Gradients) -> None:
+        for view, gradient in zip(self._gradient_views, gradients, strict=True):
+            if gradient is None:
+                view.zero_()
+            else:
+                view.copy_(gradient)
+
+    def descend(self, gradients: Gradients, lr: float) -> None:
+        used = [(view, g) for view, g in zip(self._views, gradients, strict=True) if g is not None]
+        if used:
+            torch._foreach_add_([view for view, _ in used], [g for _, g in used], alpha=-lr)
+
+
+def _keep_channels_last(model: nn.Module) -> None:
+    """In the flat vector a weight loses that quicker layout, so its layer's input gets it instead."""
+
+    def convert(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if len(inputs) != 1 or inputs[0].ndim != 4:
+            return None
+        return (inputs[0].to(memory_format=torch.channels_last),)
+
+    for layer in model.modules():
+        if (
+            type(layer) is nn.Conv2d
+            and layer.weight.stride(1) == 1
+            and layer.weight.stride(0) > layer.in_channels
+        ):
+            layer.register_forward_pre_hook(convert)

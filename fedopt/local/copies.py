@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,12 +19,18 @@ if TYPE_CHECKING:
 
 # From each row's gradient norm, `[rows, 1]`, and loss to its rate, `[rows, 1]`.
 Rate = Callable[[Tensor, Tensor], Tensor]
+# The parameters that got no gradient, which torch's optimizers would skip. None if the rows differ in that.
+Unused = tuple[Slot, ...] | None
 
 
 class Pass(NamedTuple):
     loss: Tensor  # [clients]
     scores: Any  # [clients, batch, ...]
-    unused: tuple[Slot, ...] = ()  # parameters that got no gradient, which torch's optimizers would skip
+    unused: Unused = ()
+
+
+def if_alike(unused: Sequence[Unused]) -> Unused:
+    return unused[0] if unused.count(unused[0]) == len(unused) else None
 
 
 class Pieces(NamedTuple):

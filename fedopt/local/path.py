@@ -18,7 +18,7 @@ from fedopt.local.batches import Batching
 from fedopt.local.copies import Copies
 from fedopt.models.base import clone
 from fedopt.problem import Problem
-from fedopt.stacking import sizing
+from fedopt.stacking import products, sizing
 from fedopt.stacking.check import TRIAL_EXAMPLES, derive
 from fedopt.stacking.copies import StackedCopies
 from fedopt.stacking.graph import NotStackableError
@@ -53,15 +53,17 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
         raise InputError(f"the model and loss fail on a batch ({shapes}): {describe(error)}") from error
     example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // TRIAL_EXAMPLES
     batching = Batching(smallest=_smallest_batch(problem, sample), prefetch=PREFETCH_BYTES // example_bytes)
+    typical = int(np.median(sizes[sizes > 0]))
     try:
         if not problem.config.stack:
             raise NotStackableError("`stack` is off")
         programs, padding = derive(problem, sample)
     except NotStackableError as reason:
+        switch = sizing.has_large_products(problem, typical) and _bears_the_switch(problem, sample)
+        copies = partial(AutogradCopies, problem, randomness, switch)
         return Path(
-            f"plain autograd, because {reason}", 1, batching, lambda _: AutogradCopies(problem, randomness)
+            f"plain autograd, because {reason}", min(sizing.plain_capacity(problem), cohort), batching, copies
         )
-    typical = int(np.median(sizes[sizes > 0]))
     fitting = sizing.capacity(problem, programs.first, typical)
     # Where clients differ, one worker takes a few large ones and another many small ones.
     capacity = min(fitting, len(sizes), cohort if cohort == 1 or sizes.min() == sizes.max() else 2 * cohort)
@@ -88,6 +90,16 @@ def _try_step(problem: Problem, sample: Sample) -> Randomness:
                 module.register_forward_pre_hook(lambda layer, _: reruns.append(layer))
         loss.backward()
     return "none" if not draws else "both" if reruns else "forward"
+
+
+def _bears_the_switch(problem: Problem, sample: Sample) -> bool:
+    if not (problem.device.type == "cpu" and products.can_batch()):
+        return False
+    try:
+        products.switched(_try_step, problem, sample.map(lambda tensor: tensor[:3]))
+    except Exception:  # torch refuses to report its precision meanwhile, if the module asks
+        return False
+    return True
 
 
 def _smallest_batch(problem: Problem, sample: Sample) -> int:

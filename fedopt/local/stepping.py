@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedopt.data.examples import Batch
 from fedopt.layout import Slot
-from fedopt.local.copies import Copies, Pass, Pieces
+from fedopt.local.copies import Copies, Pass, Pieces, if_alike
 from fedopt.messages import Tensors
 from fedopt.optim.base import Step
 from fedopt.problem import Problem
@@ -44,7 +44,7 @@ class Stepping:
             # The pull comes second and shortens the step, which is longer to make up for that.
             passes = [copies.descend(batch, lr / (1 - lr * pull)) for batch in parts]
             if pull:
-                copies.pull(lr * pull, active, passes[0].unused)
+                copies.pull(lr * pull, active, _unused(passes))
             if drift is not None:
                 copies.weights.parameters[:active].sub_(drift[:active], alpha=lr)
             return passes
@@ -137,7 +137,7 @@ class Stepping:
         self, number: int, passes: list[Pass], gradient_at: Callable[[Tensor], Tensor] | None = None
     ) -> Step:
         loss = passes[0].loss if len(passes) == 1 else torch.cat([result.loss for result in passes])
-        return Step(number, self._rates[number - 1], self._layout, loss, gradient_at, passes[0].unused)
+        return Step(number, self._rates[number - 1], self._layout, loss, gradient_at, _unused(passes))
 
     def _step_pieces(self, pieces: Iterable[Piece], step: Step) -> None:
         """As in torch, a parameter without a gradient is left alone and its step count stands still."""
@@ -171,6 +171,12 @@ def without_trace(copies: Copies, count: int) -> Iterator[None]:
     saved = [tensor.clone() for tensor in current]
     yield
     torch._foreach_copy_(current, saved)
+
+
+def _unused(passes: list[Pass]) -> tuple[Slot, ...]:
+    if (unused := if_alike([result.unused for result in passes])) is None:
+        raise RuntimeError("the clients reach different parameters")  # so the trainer takes them apart
+    return unused
 
 
 def _piece(slot: Slot, cut: Callable[[Tensor], Tensor], x: Tensor, gradient: Tensor, state: Tensors) -> Piece:

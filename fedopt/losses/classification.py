@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -171,6 +172,9 @@ class CrossEntropy(Classification, name="cross-entropy"):
         rows = by_label(scores(outputs), targets)
         self._require_classes(rows.shape[1])
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        # With every label ignored the mean is NaN. Only a CPU can look without waiting.
+        if rows.is_cpu and not math.isnan((mean := F.cross_entropy(rows, targets.flatten())).item()):
+            return mean
         total = F.cross_entropy(rows, targets.flatten(), reduction="sum")
         return total / (targets != IGNORED).sum().clamp_(min=1)
 

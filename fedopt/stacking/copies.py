@@ -12,7 +12,7 @@ from torch import Tensor
 from fedopt.data.examples import Batch, map_tensors, tensors_in
 from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
-from fedopt.local.copies import Copies, Pass, Pieces, Rate
+from fedopt.local.copies import Copies, Pass, Pieces, Rate, if_alike
 from fedopt.losses.base import Loss
 from fedopt.models.base import clone
 from fedopt.stacking.dense import DenseWeight, deferral_limit, gram
@@ -279,7 +279,7 @@ class StackedCopies(Copies):
             for each in self._parameters:
                 each.value[row], each.gradient[row] = (tensor[row] for tensor in each.flat)
         losses, scores, unused = zip(*passes, strict=True)
-        return Pass(torch.cat(losses), torch.cat(scores), unused[0])
+        return Pass(torch.cat(losses), torch.cat(scores), if_alike(unused))
 
 
 @as_one_call

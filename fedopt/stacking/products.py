@@ -5,13 +5,15 @@ torch's default BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fedopt.stacking.kernels import leave, rounded
 from fedopt.stacking.replay import as_one_call
+
+Result = TypeVar("Result")
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 WORTH_A_CALL = 3 << 19  # multiplications: below that, oneDNN's set-up costs more than it saves
@@ -32,7 +34,7 @@ def can_batch() -> bool:
         return False
     numbers = torch.linspace(1, 2, 2 * 64 * 128, dtype=torch.float32, device="cpu").view(2, 64, 128)
     identity = torch.eye(128).to(numbers).repeat(2, 1, 1)
-    return torch.equal(_switched(torch.bmm, numbers, identity), numbers)
+    return torch.equal(switched(torch.bmm, numbers, identity), numbers)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -41,7 +43,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return (rounded(left) @ rounded(right)).to(left.dtype)
     large = left.numel() * right.shape[-1] >= WORTH_A_CALL
     if large and left.ndim == 3 and _as_a_batch(left, right):
-        return _switched(torch.bmm, left, right)
+        return switched(torch.bmm, left, right)
     if not (large and _one_by_one(left, right)):
         return torch.bmm(left, right) if left.ndim == 3 else torch.mm(left, right)
     if left.ndim == 2:
@@ -62,7 +64,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, ke
     if leave.bf16:
         _deposit(total, rounded(left) @ rounded(right), alpha, keep)
     elif large and _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
-        _switched(Tensor.baddbmm_, total, left, right, alpha=alpha, beta=int(keep))
+        switched(Tensor.baddbmm_, total, left, right, alpha=alpha, beta=int(keep))
     elif not (large and _one_by_one(left, right)):
         total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
     else:
@@ -116,8 +118,9 @@ def _is_dense(stack: Tensor) -> bool:
 
 
 @as_one_call
-def _switched(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Under `torch.backends.mkldnn.matmul.fp32_precision = "bf16"`, whose property is five times slower."""
+def switched(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    """With torch's products sent to oneDNN. `can_batch` says when that is safe."""
+    # These are `torch.backends.mkldnn.matmul.fp32_precision`, without the property's microseconds.
     before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
     torch._C._set_fp32_precision_setter("mkldnn", "matmul", "bf16")
     try:

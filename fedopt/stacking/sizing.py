@@ -9,6 +9,8 @@ from fedopt.stacking.program import Program
 CACHE_BYTES = 24 << 20
 MOST_BYTES = 128 << 20
 BYTES_PER_CALL = 1_750_000
+MOST_PLAIN = 16
+LARGE_PRODUCTS = 6_000_000  # multiplications in a forward pass; below, oneDNN slows a plain module down
 GPU_SHARE = 0.4  # of the free memory
 
 
@@ -34,6 +36,19 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
     if seen == batch:  # a single step comes back to nothing
         budget *= 3
     return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))
+
+
+def plain_capacity(problem: Problem) -> int:
+    """How many clients take turns through plain autograd."""
+    vectors = max(1 if _descends(problem) else 3, problem.config.algorithm.vectors)
+    buffers = sum(buffer.nbytes for buffer in problem.model.buffers())
+    each = vectors * problem.layout.size * problem.layout.dtype.itemsize + buffers
+    return max(1, min(CACHE_BYTES // each, MOST_PLAIN))
+
+
+def has_large_products(problem: Problem, examples: int) -> bool:
+    matrices = sum(slot.stop - slot.start for slot in problem.layout.parameters if len(slot.shape) == 2)
+    return matrices * _batch_and_total(problem, examples)[0] >= LARGE_PRODUCTS
 
 
 def overhead(capacity: int) -> float:

@@ -102,6 +102,36 @@ def test_a_scripted_model_trains_as_its_source_does():
     assert_same_state(train(torch.jit.script(model), clients), train(model, clients))
 
 
+@pytest.mark.usefixtures("one_worker")
+def test_a_plain_convolution_keeps_the_channels_last_layout_that_it_was_given():
+    layouts, model = set(), build(zoo.convnet).to(memory_format=torch.channels_last)
+    model[3].register_forward_hook(lambda _, given, result: layouts.add(result.stride(1)))
+    clients = random_clients(SIZES, (2, 8, 8))
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2)
+    assert_same_state(train(model, clients, stack=False), expected)
+    assert layouts == {1}
+
+
+@pytest.mark.usefixtures("one_worker")
+@pytest.mark.parametrize("asks_for_the_precision", [False, True])
+def test_large_plain_products_keep_full_precision(asks_for_the_precision):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(500, 400), nn.Tanh(), nn.Linear(400, 3))
+    if asks_for_the_precision:
+        model.register_forward_pre_hook(lambda *_: torch.get_float32_matmul_precision() and None)
+    clients = random_clients([128, 128, 70], (500,), dtype=torch.float32)
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2, batch=64)
+    assert_same_state(train(model, clients, batch=64, stack=False), expected, tolerance=1e-6)
+
+
+@pytest.mark.usefixtures("one_worker")
+def test_clients_that_reach_different_layers_equal_a_plain_loop():
+    make, shape = zoo.PLAIN["branches on data"]
+    model, clients = build(make), random_clients([12] * 6, shape)
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, **OPTIMIZERS["momentum"]), 2, 2)
+    assert_same_state(train(model, clients, OPTIMIZERS["momentum"]), expected)
+
+
 def test_a_python_counter_in_forward_keeps_counting(capsys):
     def forward(self, x):
         self.calls += 1
