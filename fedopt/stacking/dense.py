@@ -46,13 +46,17 @@ class DenseWeight(Parameter):
         self._limit = deferral_limit(slot.shape)
         self._stores = [values.new_empty(self._limit * len(values) * width) for width in slot.shape]
         self._filled = 0
+        self._first: tuple[Tensor, Tensor, float] | None = None  # an only step is not worth storing
 
     def reset(self, start: Tensor, count: int) -> None:
         super().reset(start, count)
-        self._filled = 0
+        self._filled, self._first = 0, None
 
     def _history(self, first: int, stop: int) -> list[Tensor]:
         """S and X as `[clients, examples, width]`, stored example by example so that any prefix is dense."""
+        if self._first is not None:
+            step, self._first = self._first, None
+            self._store(*step, slice(0, self._count), 0)
         return [
             store.as_strided((self._count, stop - first, n), (n, self._count * n, 1), first * self._count * n)
             for store, n in zip(self._stores, self.slot.shape, strict=True)
@@ -80,12 +84,18 @@ class DenseWeight(Parameter):
             self.materialize()
             add_product(self.value[rows], gradient.mT, x, alpha=-lr)
             return
-        steps, inputs = self._history(self._filled, filled)
+        if not self._filled and rows.stop == self._count:
+            self._first = (x, gradient, lr)
+        else:
+            self._store(x, gradient, lr, rows, self._filled)
+        self._filled = filled
+
+    def _store(self, x: Tensor, gradient: Tensor, lr: float, rows: slice, place: int) -> None:
+        steps, inputs = self._history(place, place + x.shape[1])
         torch.mul(gradient, -lr, out=steps[rows])
         inputs[rows] = x
         if rows.stop < self._count:
             steps[rows.stop :], inputs[rows.stop :] = 0, 0
-        self._filled = filled
 
     def spell_out(self, x: Tensor, gradient: Tensor, rows: slice) -> tuple[Tensor, Tensor] | None:
         """The rows' weights and their gradient, unless the batch is so small that its factors are cheaper."""
@@ -111,22 +121,32 @@ class DenseWeight(Parameter):
         if not (self.deferred and self._filled):
             super().write_delta(delta, weights)
             return
-        steps, inputs = self._history(0, self._filled)
-        if weights is None:
-            add_product(delta, -steps.mT, inputs, keep=False)
+        if self._first is None:
+            (steps, inputs), factor = self._history(0, self._filled), -1.0
         else:
-            scaled = steps.transpose(0, 1) * -weights.unsqueeze(1)
-            add_product(delta, _as_one(scaled).mT, _as_one(inputs.transpose(0, 1)), keep=False)
+            inputs, steps, factor = self._first
+        if weights is None:
+            add_product(delta, factor * steps.mT, inputs, keep=False)
+            return
+        factors = [steps * (factor * weights).view(-1, 1, 1), inputs]
+        if self._first is None:  # in the order of their memory
+            factors = [each.transpose(0, 1) for each in factors]
+        add_product(delta, _as_one(factors[0]).mT, _as_one(factors[1]), keep=False)
 
 
 class Linear(Operation):
-    """`name` is given if the weight is a parameter that nothing else reads, and so a DenseWeight."""
+    """`name` is given if the weight is a parameter that nothing else reads, and so a DenseWeight.
+
+    `x_shared` says that the input may lie in one of the model's tensors, which a step changes.
+    """
 
     fresh = True
 
-    def __init__(self, node: Node, x: Value, weight: Value, bias: Value | None, name: str | None) -> None:
+    def __init__(
+        self, node: Node, x: Value, weight: Value, bias: Value | None, name: str | None, x_shared: bool
+    ) -> None:
         super().__init__([x, weight, *([bias] if bias else [])], node.outputs)
-        self._name, self._frozen = name, weight.constant
+        self._name, self._frozen, self._x_shared = name, weight.constant, x_shared
         self._shapes = None if len(x.shape) == 2 else (x.shape, node.outputs[0].shape)
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
@@ -159,7 +179,7 @@ class Linear(Operation):
         if self._name and run.lr is not None and not run.dense[self._name].deferred:
             add_product(weight, gradient.mT, x, alpha=-run.lr)
         elif self._name:
-            self._deliver(run, self._name, x, gradient)
+            self._deliver(run, self._name, x.clone() if self._x_shared else x, gradient)
         elif self.needs[1]:
             results[1] = product(gradient.mT, x)
         if len(results) == 3 and self.needs[2]:

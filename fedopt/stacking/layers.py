@@ -21,9 +21,10 @@ WORTH_CONVERTING = (
 class ReLU(Operation):
     light = True
 
-    def __init__(self, node: Node, in_place: bool) -> None:
+    def __init__(self, node: Node, owns_input: bool, owns_gradient: bool) -> None:
+        """It overwrites what it owns."""
         super().__init__(node.inputs, node.outputs)
-        self._relu = torch.relu_ if in_place else torch.relu
+        self._relu, self._owns_gradient = torch.relu_ if owns_input else torch.relu, owns_gradient
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         y = self._relu(inputs[0])
@@ -34,7 +35,9 @@ class ReLU(Operation):
         if gradient.is_contiguous() and not saved.is_contiguous():
             # Into the images' layout, which the layer before wants. A copy does that faster than the kernel.
             gradient = torch.empty_like(saved).copy_(gradient)
-        return [aten.threshold_backward.default(gradient, saved, 0)]
+        elif not self._owns_gradient:
+            return [aten.threshold_backward.default(gradient, saved, 0)]
+        return [aten.threshold_backward.grad_input(gradient, saved, 0, grad_input=gradient)]
 
 
 def _tanh(x: Tensor) -> Tensor:

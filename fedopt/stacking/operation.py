@@ -51,5 +51,5 @@ class Operation:
         raise NotImplementedError
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        """The gradient of each input that `needs` one. It leaves `gradients` as they are."""
+        """The gradient of each input that `needs` one. Others may still read `gradients`."""
         raise NotImplementedError

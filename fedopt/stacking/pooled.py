@@ -75,7 +75,8 @@ class PooledConvolution(Operation):
             _to_the_winner(gradient.flatten(1), *rows.unbind(1))
             _to_the_winner(rows, *corners.unbind(2))
             shifted = product(corners.view(len(patches), -1, patches.shape[2]), patches.mT)
-            results[1] = self._kernels(self._corners(shifted).sum((1, 2)))
+            # Two additions, because torch's sum is slow over such strides.
+            results[1] = self._kernels(torch.add(*torch.add(*self._corners(shifted).unbind(1)).unbind(1)))
         if len(results) == 3 and self.needs[2]:
             results[2] = gradient.flatten(2).sum(2)
         return results

@@ -37,10 +37,15 @@ class Program:
         self._uses = graph.uses()
         self._names = {value: name for name, value in graph.stored.items()}
         self._fresh: set[Value] = set()
+        self._shared = set(graph.stored.values())  # and whatever may be a view of them
+        # A product's gradient is a new tensor.
+        self._multiplied = {node.inputs[0] for node in graph.nodes if node.name in ("linear", "conv2d")}
         self._operations: list[Operation] = []
         waiting: list[Node] = []
         for node in graph.nodes:
             operation = self._hand_written(node)
+            if not (operation and operation.fresh) and not self._shared.isdisjoint(node.inputs):
+                self._shared.update(node.outputs)
             if operation is None or (waiting and operation.light):
                 waiting.append(node)
                 continue
@@ -102,7 +107,8 @@ class Program:
     def _hand_written(self, node: Node) -> Operation | None:
         first = node.inputs[0]
         if node.name == "relu":
-            return layers.ReLU(node, in_place=first in self._fresh and self._uses[first] == 1)
+            owns_gradient = self._uses[node.outputs[0]] == 1 and node.outputs[0] in self._multiplied
+            return layers.ReLU(node, first in self._fresh and self._uses[first] == 1, owns_gradient)
         if node.name == "linear":
             return self._linear(node)
         if node.name == "conv2d" and (arguments := images.convolution_arguments(node)):
@@ -129,7 +135,7 @@ class Program:
             self.dense.add(name)
             if not x.needs_gradient and weight.shape[0] >= WIDE_OUTPUTS:
                 self.orders[name] = (1, 0)  # only x W^T reads it, which then needs no transposing
-        return Linear(node, x, weight, bias, name)
+        return Linear(node, x, weight, bias, name, x in self._shared)
 
     def _reaches_scores(self, start: Node) -> bool:
         """Whether a gradient flows back to this call, with no `detach` in the way."""

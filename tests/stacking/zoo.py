@@ -173,6 +173,14 @@ STACKED = {
         lambda: Custom(lambda m, x: m.b(x + torch.tanh(m.a(x)) * m.gain), gain=nn.Parameter(torch.ones(6))),
         (6,),
     ),
+    "a parameter as input": (
+        lambda: Custom(
+            lambda m, x: m.b(x + m.wide(m.query.T)[:, :6]),
+            query=nn.Parameter(torch.ones(40, 1)),
+            wide=nn.Linear(40, 40),
+        ),
+        (6,),
+    ),
     "unused layer": (lambda: Custom(lambda m, x: m.b(x)), (6,)),
     "detached": (lambda: Custom(lambda m, x: m.b(m.a(x).detach())), (6,)),
     "layer used twice": (lambda: Custom(lambda m, x: m.b(m.a(m.a(x).relu()))), (6,)),
