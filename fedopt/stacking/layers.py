@@ -21,10 +21,9 @@ WORTH_CONVERTING = (
 class ReLU(Operation):
     light = True
 
-    def __init__(self, node: Node, owns_input: bool, owns_gradient: bool) -> None:
-        """It overwrites what it owns."""
+    def __init__(self, node: Node, in_place: bool) -> None:
         super().__init__(node.inputs, node.outputs)
-        self._relu, self._owns_gradient = torch.relu_ if owns_input else torch.relu, owns_gradient
+        self._relu = torch.relu_ if in_place else torch.relu
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         y = self._relu(inputs[0])
@@ -35,7 +34,7 @@ class ReLU(Operation):
         if gradient.is_contiguous() and not saved.is_contiguous():
             # Into the images' layout, which the layer before wants. A copy does that faster than the kernel.
             gradient = torch.empty_like(saved).copy_(gradient)
-        elif not self._owns_gradient:
+        elif not run.owns_gradient:
             return [aten.threshold_backward.default(gradient, saved, 0)]
         return [aten.threshold_backward.grad_input(gradient, saved, 0, grad_input=gradient)]
 
@@ -72,10 +71,11 @@ class Activation(Operation):
 
 
 class Add(Operation):
-    fresh = light = True
+    fresh = light = hands_on = True
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, in_place: bool) -> None:
         super().__init__(node.inputs, node.outputs)
+        self._add = Tensor.add_ if in_place and node.inputs[0].shape == node.outputs[0].shape else torch.add
         result = node.outputs[0].shape
         self._shapes = [value.shape for value in node.inputs]
         # Broadcasting adds its axes after the clients'.
@@ -83,7 +83,7 @@ class Add(Operation):
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         a, b = (x.view(-1, *shape) if shape else x for x, shape in zip(inputs, self._aligned, strict=True))
-        return None, a + b
+        return None, self._add(a, b)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         (gradient,) = gradients
@@ -99,7 +99,7 @@ class Add(Operation):
 class WithNumber(Operation):
     """A sum, product or quotient, as in BatchNorm's count of batches and attention's scale."""
 
-    light = True
+    light = hands_on = True
     NAMES = ("add", "mul", "div")
 
     def __init__(self, node: Node) -> None:
@@ -114,7 +114,7 @@ class WithNumber(Operation):
 
 
 class Mean(Operation):
-    light = True
+    light = hands_on = True
 
     def __init__(self, node: Node, axes: Sequence[int]) -> None:
         super().__init__(node.inputs, node.outputs)

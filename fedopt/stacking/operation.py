@@ -31,13 +31,15 @@ class Run:
     targets: dict[str, Tensor] | None = None
     adding: bool = False
     with_gradients: bool = True
+    owns_gradient: bool = False  # whether the operation now going back may overwrite the gradient it is given
 
 
 class Operation:
     """Works on `[clients, *shape]` for each of its values, with any strides. It keeps no state."""
 
     calls = 1  # roughly how many simple layers it equals in Python's time
-    fresh = False  # its output is a new tensor that it does not save, so a ReLU may overwrite it
+    fresh = False  # its output is a new tensor that it does not save, so its only reader may overwrite it
+    hands_on = False  # its gradients may be views, and not new tensors
     light = False  # vmap does as well on it, so it does not interrupt a run of mapped calls
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
@@ -51,5 +53,5 @@ class Operation:
         raise NotImplementedError
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        """The gradient of each input that `needs` one. Others may still read `gradients`."""
+        """The gradient of each input that `needs` one."""
         raise NotImplementedError

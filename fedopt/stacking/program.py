@@ -38,8 +38,6 @@ class Program:
         self._names = {value: name for name, value in graph.stored.items()}
         self._fresh: set[Value] = set()
         self._shared = set(graph.stored.values())  # and whatever may be a view of them
-        # A product's gradient is a new tensor.
-        self._multiplied = {node.inputs[0] for node in graph.nodes if node.name in ("linear", "conv2d")}
         self._operations: list[Operation] = []
         waiting: list[Node] = []
         for node in graph.nodes:
@@ -88,14 +86,25 @@ class Program:
     def backward(self, run: Run, tape: Tape, gradient: Tensor) -> dict[int, Tensor]:
         """The gradients of the parameters, by value index, other than the dense weights'."""
         known = {self.graph.results[0].index: gradient}
+        owned: set[int] = set()  # the values whose gradient shares its memory with nothing
         while tape:
             operation, saved = tape.pop()
             arrived = [known.pop(index, None) for index in operation.outputs]
             if arrived[0] is None and all(each is None for each in arrived):
                 continue
+            run.owns_gradient = operation.outputs[0] in owned
             for index, result in zip(operation.inputs, operation.backward(run, saved, *arrived), strict=True):
-                if result is not None:
-                    known[index] = known[index] + result if index in known else result
+                if result is None:
+                    continue
+                if index not in known:
+                    known[index] = result
+                    if operation.hands_on:
+                        continue
+                elif not operation.hands_on:
+                    known[index] = result.add_(known[index])
+                else:
+                    known[index] = known[index] + result
+                owned.add(index)
         return known
 
     def _add_mapped(self, nodes: list[Node]) -> None:
@@ -106,14 +115,14 @@ class Program:
 
     def _hand_written(self, node: Node) -> Operation | None:
         first = node.inputs[0]
+        in_place = first in self._fresh and self._uses[first] == 1
         if node.name == "relu":
-            owns_gradient = self._uses[node.outputs[0]] == 1 and node.outputs[0] in self._multiplied
-            return layers.ReLU(node, first in self._fresh and self._uses[first] == 1, owns_gradient)
+            return layers.ReLU(node, in_place)
         if node.name == "linear":
             return self._linear(node)
         if node.name == "conv2d" and (arguments := images.convolution_arguments(node)):
             return self._convolution(node, *arguments)
-        return _layer(node)
+        return _layer(node, in_place)
 
     def _convolution(
         self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int
@@ -146,8 +155,8 @@ class Program:
         return self.graph.results[0] in reached
 
 
-def _layer(node: Node) -> Operation | None:
-    """The operations that need to know nothing of the rest of the graph."""
+def _layer(node: Node, in_place: bool) -> Operation | None:
+    """The operations that need to know only whether they may overwrite their first input."""
     name, function, first, output = node.name, node.function, node.inputs[0], node.outputs[0]
     if name in _RECURRENT:
         raise NotStackableError(f"torch's fused {name} has no stacked form")
@@ -164,10 +173,12 @@ def _layer(node: Node) -> Operation | None:
     if name == "max_pool2d" and len(first.shape) == 4:
         return images.MaxPool(node)
     alike = all(value.dtype == output.dtype for value in node.inputs)
-    return _arithmetic(node) if alike and node.args[:1] == (first,) and output.shape.numel() else None
+    return (
+        _arithmetic(node, in_place) if alike and node.args[:1] == (first,) and output.shape.numel() else None
+    )
 
 
-def _arithmetic(node: Node) -> Operation | None:
+def _arithmetic(node: Node, in_place: bool) -> Operation | None:
     """For calls that keep the type, and have a tensor as their first argument."""
     name, first, rest = node.name, node.inputs[0], [*node.args[1:], *node.kwargs.values()]
     if name in views.RESHAPES:
@@ -189,7 +200,7 @@ def _arithmetic(node: Node) -> Operation | None:
     if name in layers.WithNumber.NAMES and isinstance(rest[0], int | float):
         return layers.WithNumber(node)
     if name == "add" and isinstance(rest[0], Value):
-        return layers.Add(node)
+        return layers.Add(node, in_place)
     if name == "matmul" and min(len(first.shape), len(rest[0].shape)) >= 2:
         return attention.MatrixProduct(node) if first.shape[:-2] == rest[0].shape[:-2] else None
     return None

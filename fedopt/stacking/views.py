@@ -21,7 +21,7 @@ def parts(whole: Value, indices: list[tuple[Any, ...]], outputs: list[Value]) ->
 
 
 class Reshape(Operation):
-    light = True
+    light = hands_on = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs[:1], node.outputs)
@@ -35,7 +35,7 @@ class Reshape(Operation):
 
 
 class Permute(Operation):
-    light = True
+    light = hands_on = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
