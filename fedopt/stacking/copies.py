@@ -125,7 +125,7 @@ class StackedCopies(Copies):
         return self._pass(batch, Run(batch.rows, self._dense))
 
     def descend(self, batch: Batch, lr: float) -> Pass:
-        return self._pass(batch, Run(batch.rows, self._dense, lr=lr))
+        return self._pass(batch, Run(batch.rows, self._dense, alpha=-lr))
 
     def descend_by_norm(self, batch: Batch, rate: Rate) -> Pass:
         if self._programs.get(batch.inputs) is None:
@@ -202,24 +202,19 @@ class StackedCopies(Copies):
 
     def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None, rate: Rate | None = None) -> Pass:
         if (program := self._programs.get(batch.inputs)) is None:
-            return self._pass_by_autograd(batch, run.lr)
+            return self._pass_by_autograd(batch, None if run.alpha is None else -run.alpha)
         inputs, rows = tensors_in(batch.inputs), batch.rows
         if program.draws:
             run.masks = self.masks(batch.seeds, self._problem.device)
         if run.adding or any(weight.deferred for weight in self._dense.values()):
             return Pass(*self._sweep(program, run, batch, inputs, shares, rate))
-        kind = (program, rows.start, rows.stop, self._lent, run.lr, rate is None, leave.alone, leave.bf16)
-        key = (*kind, *((tensor.dtype, tensor.stride()) for tensor in inputs))
-        if key not in self._replays:
-            _remember(self._replays, key, Replayed())
+        arguments = (batch, run.alpha, rate, run.masks, *inputs)
+        kind = (program, rows.start, rows.stop, self._lent, run.alpha is None, rate is None)
+        key = (kind, leave.alone, leave.bf16, *[(tensor.dtype, tensor.stride()) for tensor in inputs])
+        if (replayed := self._replays.get(key)) is None:
+            _remember(self._replays, key, replayed := Replayed())
         return Pass(
-            *self._replays[key].run(
-                lambda *_: self._sweep(program, run, batch, inputs, None, rate),
-                batch,
-                rate,
-                run.masks,
-                *inputs,
-            )
+            *replayed.run(lambda *_: self._sweep(program, run, batch, inputs, None, rate), *arguments)
         )
 
     def _sweep(
@@ -247,12 +242,12 @@ class StackedCopies(Copies):
         gradients = [found[index] for _, index in used]
         if rate is not None:
             _step_by_norm(run, [(values[index], found[index]) for _, index in used], rate, loss)
-        elif run.lr is not None and used:
-            torch._foreach_add_([values[index] for _, index in used], gradients, alpha=-run.lr)
+        elif run.alpha is not None and used:
+            torch._foreach_add_([values[index] for _, index in used], gradients, alpha=run.alpha)
         elif run.adding:
             for (name, _), own in zip(used, gradients, strict=True):
                 run.targets[name].add_(own if len(run.targets[name]) == len(own) else own.sum(0))
-        elif run.lr is None:
+        elif run.alpha is None:
             if used:
                 torch._foreach_copy_([run.targets[name] for name, _ in used], gradients)
             for slot in unused:
@@ -309,7 +304,7 @@ def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, l
     rates = _rates(rate, squares.clamp_(min=0).sqrt_(), loss)
     shaped = {axes: rates.view(-1, *[1] * (axes - 1)) for axes in {3, *(each.ndim for each, _ in explicit)}}
     for weight, x, gradient in factored:
-        weight.descend(x, gradient * shaped[3], run.rows, 1)
+        weight.descend(x, gradient * shaped[3], run.rows, -1)
     if explicit:
         parameters, gradients = zip(*explicit, strict=True)
         torch._foreach_addcmul_(parameters, gradients, [shaped[each.ndim] for each in parameters], -1)

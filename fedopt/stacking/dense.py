@@ -78,21 +78,21 @@ class DenseWeight(Parameter):
             result.baddbmm_(torch.bmm(gradient, steps[rows].mT), inputs[rows])
         return result
 
-    def descend(self, x: Tensor, gradient: Tensor, rows: slice, lr: float) -> None:
+    def descend(self, x: Tensor, gradient: Tensor, rows: slice, alpha: float) -> None:
         filled = self._filled + x.shape[1]
         if not self.deferred or rows.start or filled > self._limit:
             self.materialize()
-            add_product(self.value[rows], gradient.mT, x, alpha=-lr)
+            add_product(self.value[rows], gradient.mT, x, alpha=alpha)
             return
         if not self._filled and rows.stop == self._count:
-            self._first = (x, gradient, lr)
+            self._first = (x, gradient, alpha)
         else:
-            self._store(x, gradient, lr, rows, self._filled)
+            self._store(x, gradient, alpha, rows, self._filled)
         self._filled = filled
 
-    def _store(self, x: Tensor, gradient: Tensor, lr: float, rows: slice, place: int) -> None:
+    def _store(self, x: Tensor, gradient: Tensor, alpha: float, rows: slice, place: int) -> None:
         steps, inputs = self._history(place, place + x.shape[1])
-        torch.mul(gradient, -lr, out=steps[rows])
+        torch.mul(gradient, alpha, out=steps[rows])
         inputs[rows] = x
         if rows.stop < self._count:
             steps[rows.stop :], inputs[rows.stop :] = 0, 0
@@ -122,13 +122,13 @@ class DenseWeight(Parameter):
             super().write_delta(delta, weights)
             return
         if self._first is None:
-            (steps, inputs), factor = self._history(0, self._filled), -1.0
+            (steps, inputs), factor = self._history(0, self._filled), 1.0
         else:
             inputs, steps, factor = self._first
         if weights is None:
-            add_product(delta, factor * steps.mT, inputs, keep=False)
+            add_product(delta, -factor * steps.mT, inputs, keep=False)
             return
-        factors = [steps * (factor * weights).view(-1, 1, 1), inputs]
+        factors = [steps * (-factor * weights).view(-1, 1, 1), inputs]
         if self._first is None:  # in the order of their memory
             factors = [each.transpose(0, 1) for each in factors]
         add_product(delta, _as_one(factors[0]).mT, _as_one(factors[1]), keep=False)
@@ -176,8 +176,8 @@ class Linear(Operation):
                     else shared_product(gradient, self._frozen)
                 )
             results[0] = back.view(x.shape[0], *self._shapes[0]) if self._shapes else back
-        if self._name and run.lr is not None and not run.dense[self._name].deferred:
-            add_product(weight, gradient.mT, x, alpha=-run.lr)
+        if self._name and run.alpha is not None and not run.dense[self._name].deferred:
+            add_product(weight, gradient.mT, x, alpha=run.alpha)
         elif self._name:
             self._deliver(run, self._name, x.clone() if self._x_shared else x, gradient)
         elif self.needs[1]:
@@ -191,8 +191,8 @@ class Linear(Operation):
         if run.held is not None:
             run.held.append((run.dense[name], x, gradient))
             return
-        if run.lr is not None:
-            run.dense[name].descend(x, gradient, run.rows, run.lr)
+        if run.alpha is not None:
+            run.dense[name].descend(x, gradient, run.rows, run.alpha)
             return
         assert run.targets is not None
         target = run.targets[name]

@@ -25,9 +25,9 @@ class Run:
     dense: dict[str, DenseWeight]
     masks: Masks | None = None  # if the model has dropout
     # Dense layers deliver their own weight's gradient in the first of these ways that is set: into `held`,
-    # as input and output gradient; as a step of size `lr`; into `targets`, over what is there or added to it.
+    # as input and output gradient; as a step, times `alpha`; into `targets`, in place of or added to them.
     held: list[tuple[DenseWeight, Tensor, Tensor]] | None = None
-    lr: float | None = None
+    alpha: float | None = None  # minus the rate
     targets: dict[str, Tensor] | None = None
     adding: bool = False
     with_gradients: bool = True

@@ -3,8 +3,9 @@
 A sixth of a small step is Python that decides the same things every time, and views that come out the same.
 A recording keeps only the calls that compute, on the same strides, so it gives the same bits.
 
-Recorded code must follow two rules. It reads no tensor's values. And each tensor that it touches is an
-argument, the result of a torch call, or there to stay, as a parameter is. All else goes in `as_one_call`.
+Recorded code must follow three rules, outside `as_one_call`. It reads no tensor's values. It hands on an
+argument that is no tensor as it is, and derives nothing from it. And each tensor that it touches is an
+argument, the result of a torch call, or there to stay, as a parameter is.
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ METHODS = {
     "momentum": {"client": {"optimizer": {"lr": 0.05, "momentum": 0.9}}},
     "by norm": {"client": {"optimizer": "adagrad-norm", "clip": 0.5}},
     "svrg": {"client": {"svrg": {}}},
-    "falling rate": {"client": {"schedule": "cosine"}},
+    "falling rate": {"client": {"schedule": {"name": "cosine", "clock": "step"}, "steps": 14}},
     "scaffold": {"algorithm": "scaffold"},
     "fedprox": {"algorithm": "fedprox"},
     "accuracy": {"server": {"aggregator": {"name": "ida", "intrac": True}}},
