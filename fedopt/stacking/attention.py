@@ -11,8 +11,6 @@ from fedopt.stacking.graph import Node
 from fedopt.stacking.operation import Gradients, Operation, Run
 from fedopt.stacking.products import product
 
-aten = torch.ops.aten
-
 
 class MatrixProduct(Operation):
     """Of two tensors with the same leading axes."""
@@ -46,39 +44,12 @@ class Softmax(Operation):
     def __init__(self, node: Node, axis: int) -> None:
         super().__init__(node.inputs, node.outputs)
         self._function, self._axis = node.function, axis + (axis >= 0)
+        logarithmic = node.name == "log_softmax"
+        self._backward = torch._log_softmax_backward_data if logarithmic else torch._softmax_backward_data
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         y = self._function(inputs[0], self._axis)
         return y, y
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [torch._softmax_backward_data(gradients[0], saved, self._axis, saved.dtype)]
-
-
-class LayerNorm(Operation):
-    fresh = True
-
-    def __init__(self, node: Node) -> None:
-        x, shape, weight, bias, self._eps = node.bind(
-            "input", "normalized_shape", weight=None, bias=None, eps=1e-5
-        )
-        super().__init__([x, weight, bias], node.outputs)
-        self._shape = list(shape)
-
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        x, weight, bias = (tensor.reshape(tensor.shape[0], -1, *self._shape) for tensor in inputs)
-        normal, *statistics = torch.native_layer_norm(x, self._shape, None, None, self._eps)
-        return (x, weight, normal, statistics), torch.addcmul(bias, normal, weight).view(inputs[0].shape)
-
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        x, weight, normal, statistics = saved
-        gradient, back = gradients[0].reshape(x.shape), None
-        if self.needs[0]:
-            back = aten.native_layer_norm_backward.default(
-                gradient * weight, x, self._shape, *statistics, None, None, [True, False, False]
-            )[0].view(gradients[0].shape)
-        return [
-            back,
-            normal.mul_(gradient).sum(1) if self.needs[1] else None,
-            gradient.sum(1) if self.needs[2] else None,
-        ]
+        return [self._backward(gradients[0], saved, self._axis, saved.dtype)]

@@ -237,7 +237,7 @@ class StackedCopies(Copies):
         with program.dispatch():
             found = program.backward(run, tape, gradient)
 
-        unused = tuple(slot for slot, index in binding.loose if index not in found)
+        unused = tuple(slot for slot, index in binding.loose if not (index in found or index in run.stepped))
         used = [(slot.name, index) for slot, index in binding.loose if index in found]
         gradients = [found[index] for _, index in used]
         if rate is not None:

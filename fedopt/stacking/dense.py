@@ -137,15 +137,18 @@ class DenseWeight(Parameter):
 class Linear(Operation):
     """`name` is given if the weight is a parameter that nothing else reads, and so a DenseWeight.
 
-    `x_shared` says that the input may lie in one of the model's tensors, which a step changes.
+    `x_shared` says that the input may lie in one of the model's tensors, which a step changes, and
+    `reused` that the weight is a parameter with other readers.
     """
 
     fresh = True
 
     def __init__(
-        self, node: Node, x: Value, weight: Value, bias: Value | None, name: str | None, x_shared: bool
+        self, node: Node, tensors: list[Value], name: str | None, x_shared: bool, reused: bool
     ) -> None:
-        super().__init__([x, weight, *([bias] if bias else [])], node.outputs)
+        super().__init__(tensors, node.outputs)
+        x, weight = tensors[:2]
+        self._joins = reused and x.shape[:-1].numel() <= deferral_limit(weight.shape)
         self._name, self._frozen, self._x_shared = name, weight.constant, x_shared
         self._shapes = None if len(x.shape) == 2 else (x.shape, node.outputs[0].shape)
 
@@ -180,6 +183,8 @@ class Linear(Operation):
             add_product(weight, gradient.mT, x, alpha=run.alpha)
         elif self._name:
             self._deliver(run, self._name, x.clone() if self._x_shared else x, gradient)
+        elif self.needs[1] and self._joins:
+            run.factors.setdefault(self.inputs[1], []).append((x, gradient))
         elif self.needs[1]:
             results[1] = product(gradient.mT, x)
         if len(results) == 3 and self.needs[2]:

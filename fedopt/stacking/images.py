@@ -1,4 +1,4 @@
-"""Stacked forms of convolution, pooling and BatchNorm.
+"""Stacked forms of convolution and pooling.
 
 Images keep the clients beside the channels, and both innermost: a stack of convolutions is then one grouped
 convolution, and pooling and normalisation fill their vector registers.
@@ -146,45 +146,21 @@ class MaxPool(Operation):
         return [split_channels(back, gradient.shape[0])]
 
 
-class BatchNorm(Operation):
-    """Each client's channels are channels of their own, so their statistics do not mix."""
-
+class AveragePool(Operation):
     fresh = True
 
     def __init__(self, node: Node) -> None:
-        *tensors, self._training, self._momentum, self._eps = node.bind(
-            "input",
-            "running_mean",
-            "running_var",
-            weight=None,
-            bias=None,
-            training=False,
-            momentum=0.1,
-            eps=1e-5,
+        defaults = {"ceil_mode": False, "count_include_pad": True, "divisor_override": None}
+        x, kernel, stride, padding, *rest = node.bind(
+            "input", "kernel_size", stride=None, padding=0, **defaults
         )
-        self._places = [place for place, value in enumerate(tensors) if value]
-        super().__init__([tensors[place] for place in self._places], node.outputs)
+        super().__init__([x], node.outputs)
+        self._geometry = (pair(kernel), pair(stride or kernel), pair(padding), *rest)
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        given = dict(zip(self._places, inputs, strict=True))
         x = merge_channels(inputs[0])
-        mean, variance, weight, bias = (given[n].flatten() if n in given else None for n in range(1, 5))
-        y, *batch_statistics = torch.native_batch_norm(
-            x, weight, bias, mean, variance, self._training, self._momentum, self._eps
-        )
-        if self._training and mean is not None and variance is not None:
-            given[1].copy_(mean.view(given[1].shape))
-            given[2].copy_(variance.view(given[2].shape))
-        return (x, weight, mean, variance, *batch_statistics), split_channels(y, inputs[0].shape[0])
+        return x, split_channels(aten.avg_pool2d.default(x, *self._geometry), inputs[0].shape[0])
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        clients, needs = gradients[0].shape[0], dict(zip(self._places, self.needs, strict=True))
-        wanted = [needs.get(place, False) for place in (0, 3, 4)]
-        back, weight, bias = aten.native_batch_norm_backward.default(
-            merge_channels(gradients[0]), *saved, self._training, self._eps, wanted
-        )
-        results = {3: weight, 4: bias}
-        return [
-            split_channels(back, clients) if wanted[0] else None,
-            *(results[place].view(clients, -1) if needs[place] else None for place in self._places[1:]),
-        ]
+        back = aten.avg_pool2d_backward.default(merge_channels(gradients[0]), saved, *self._geometry)
+        return [split_channels(back, gradients[0].shape[0])]

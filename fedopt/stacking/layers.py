@@ -1,99 +1,45 @@
-"""Stacked forms of activations, sums, means, dropout and embeddings."""
+"""Stacked forms of arithmetic, means, dropout and embeddings."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedopt.stacking.graph import Node, NotStackableError
+from fedopt.stacking.graph import Node, NotStackableError, Value
 from fedopt.stacking.operation import Gradients, Operation, Run
-from fedopt.stacking.products import suits_onednn
-
-aten = torch.ops.aten
-WORTH_CONVERTING = (
-    50_000  # numbers, for oneDNN's tanh: torch's own is several times slower on AMD's processors
-)
 
 
-class ReLU(Operation):
-    light = True
+class Arithmetic(Operation):
+    """A sum, difference or product of two tensors."""
+
+    NAMES = ("add", "sub", "mul")
+    fresh = light = True
 
     def __init__(self, node: Node, in_place: bool) -> None:
         super().__init__(node.inputs, node.outputs)
-        self._relu = torch.relu_ if in_place else torch.relu
-
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        y = self._relu(inputs[0])
-        return y, y
-
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (gradient,) = gradients
-        if gradient.is_contiguous() and not saved.is_contiguous():
-            # Into the images' layout, which the layer before wants. A copy does that faster than the kernel.
-            gradient = torch.empty_like(saved).copy_(gradient)
-        elif not run.owns_gradient:
-            return [aten.threshold_backward.default(gradient, saved, 0)]
-        return [aten.threshold_backward.grad_input(gradient, saved, 0, grad_input=gradient)]
-
-
-def _tanh(x: Tensor) -> Tensor:
-    if x.numel() < WORTH_CONVERTING or not (suits_onednn(x) and x.is_contiguous()):
-        return x.tanh()
-    return x.view(-1).to_mkldnn().tanh_().to_dense().view(x.shape)
-
-
-class Activation(Operation):
-    """Smooth activations with their default settings, spared a trip through vmap and autograd."""
-
-    light = True
-    # torch's backward kernel, and whether it reads the output rather than the input
-    KERNELS = {
-        "tanh": (aten.tanh_backward.default, True),
-        "sigmoid": (aten.sigmoid_backward.default, True),
-        "gelu": (aten.gelu_backward.default, False),
-        "silu": (aten.silu_backward.default, False),
-    }
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.inputs, node.outputs)
-        self._function = _tanh if node.name == "tanh" else node.function
-        self._backward, self._from_output = self.KERNELS[node.name]
-
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        y = self._function(inputs[0])
-        return y if self._from_output else inputs[0], y
-
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [self._backward(gradients[0], saved)]
-
-
-class Add(Operation):
-    fresh = light = hands_on = True
-
-    def __init__(self, node: Node, in_place: bool) -> None:
-        super().__init__(node.inputs, node.outputs)
-        self._add = Tensor.add_ if in_place and node.inputs[0].shape == node.outputs[0].shape else torch.add
-        result = node.outputs[0].shape
+        self._name, self.hands_on, result = node.name, node.name != "mul", node.outputs[0].shape
         self._shapes = [value.shape for value in node.inputs]
+        in_place = in_place and self._shapes[0] == result and node.name != "mul"
+        self._function = getattr(Tensor, f"{node.name}_" if in_place else node.name)
         # Broadcasting adds its axes after the clients'.
         self._aligned = [None if s == result else (*[1] * (len(result) - len(s)), *s) for s in self._shapes]
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         a, b = (x.view(-1, *shape) if shape else x for x, shape in zip(inputs, self._aligned, strict=True))
-        return None, self._add(a, b)
+        return (a, b) if self._name == "mul" else None, self._function(a, b)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (gradient,) = gradients
-        results: list[Tensor | None] = []
-        for needed, shape, aligned in zip(self.needs, self._shapes, self._aligned, strict=True):
-            if needed and aligned:
-                results.append(gradient.sum_to_size(len(gradient), *aligned).reshape(-1, *shape))
-            else:
-                results.append(gradient if needed else None)
-        return results
+        return [self._gradient(side, saved, gradients[0]) if self.needs[side] else None for side in (0, 1)]
+
+    def _gradient(self, side: int, factors: Any, gradient: Tensor) -> Tensor:
+        if self._name == "mul":
+            gradient = gradient * factors[1 - side]
+        if aligned := self._aligned[side]:
+            gradient = gradient.sum_to_size(len(gradient), *aligned).reshape(-1, *self._shapes[side])
+        return -gradient if self._name == "sub" and side else gradient
 
 
 class WithNumber(Operation):
@@ -159,24 +105,33 @@ class Dropout(Operation):
 
 
 class Embedding(Operation):
-    def __init__(self, node: Node) -> None:
+    """A table that nothing else reads takes plain SGD's step itself, on only the rows that were read."""
+
+    def __init__(self, node: Node, exclusive: Collection[Value]) -> None:
         defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False}
         tokens, table, padding, max_norm, _, by_frequency = node.bind("input", "weight", **defaults)
         if max_norm or by_frequency:
             raise NotStackableError("an embedding has max_norm or scale_grad_by_freq")
         super().__init__([tokens, table], node.outputs)
         self._padding = None if padding is None else padding % table.shape[0]
+        self._exclusive = table in exclusive
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         tokens, tables = inputs
         vectors = [torch.embedding(table, own) for table, own in zip(tables, tokens, strict=True)]
-        return (tokens, tables.shape), torch.stack(vectors)
+        return inputs, torch.stack(vectors)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (tokens, shape), (gradient,) = saved, gradients
-        total = gradient.new_zeros(shape)
-        for table, own, vectors in zip(total, tokens, gradient, strict=True):
-            table.index_add_(0, own.flatten(), vectors.reshape(-1, shape[2]))
+        (tokens, tables), (gradient,) = saved, gradients
         if self._padding is not None:
-            total[:, self._padding] = 0
-        return [None, total]
+            gradient = gradient.masked_fill((tokens == self._padding).unsqueeze(-1), 0)
+        alpha = run.alpha if self._exclusive else None
+        total = tables.new_zeros(tables.shape) if alpha is None else tables
+        for table, own, vectors in zip(total, tokens, gradient, strict=True):
+            table.index_add_(
+                0, own.flatten(), vectors.reshape(-1, table.shape[1]), alpha=1 if alpha is None else alpha
+            )
+        if alpha is None:
+            return [None, total]
+        run.stepped.add(self.inputs[1])
+        return [None, None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -31,6 +31,10 @@ class Run:
     targets: dict[str, Tensor] | None = None
     adding: bool = False
     with_gradients: bool = True
+    # By value index: the tables that have taken their own step, and for each weight that several small
+    # batches read, their inputs and output gradients.
+    stepped: set[int] = field(default_factory=set)
+    factors: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
     owns_gradient: bool = False  # whether the operation now going back may overwrite the gradient it is given
 
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedopt.stacking import attention, images, layers, pooled, views, winograd
+from fedopt.stacking import activations, attention, images, layers, norms, pooled, views, winograd
 from fedopt.stacking.dense import Linear
 from fedopt.stacking.graph import Graph, Node, NotStackableError, Value
 from fedopt.stacking.mapped import Mapped
 from fedopt.stacking.operation import Operation, Run
+from fedopt.stacking.products import product
 from fedopt.stacking.rewrites import simplify
 from fedopt.stacking.trace import DROPOUTS
 
@@ -36,6 +37,7 @@ class Program:
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
         self._uses = graph.uses()
         self._names = {value: name for name, value in graph.stored.items()}
+        self._exclusive = {value for value in self._names if self._uses[value] == 1 and value.needs_gradient}
         self._fresh: set[Value] = set()
         self._shared = set(graph.stored.values())  # and whatever may be a view of them
         self._operations: list[Operation] = []
@@ -105,6 +107,10 @@ class Program:
                 else:
                     known[index] = known[index] + result
                 owned.add(index)
+        for index, pairs in run.factors.items():
+            x, gradient = (torch.cat(factors, 1) for factors in zip(*pairs, strict=True))
+            total = product(gradient.mT, x)
+            known[index] = total.add_(known[index]) if index in known else total
         return known
 
     def _add_mapped(self, nodes: list[Node]) -> None:
@@ -117,9 +123,11 @@ class Program:
         first = node.inputs[0]
         in_place = first in self._fresh and self._uses[first] == 1
         if node.name == "relu":
-            return layers.ReLU(node, in_place)
+            return activations.ReLU(node, in_place)
         if node.name == "linear":
             return self._linear(node)
+        if node.function is F.embedding:
+            return layers.Embedding(node, self._exclusive)
         if node.name == "conv2d" and (arguments := images.convolution_arguments(node)):
             return self._convolution(node, *arguments)
         return _layer(node, in_place)
@@ -138,13 +146,13 @@ class Program:
         x, weight, bias = node.bind("input", "weight", bias=None)
         if len(weight.shape) != 2 or (bias and bias.shape != weight.shape[:1]):
             return None
-        exclusive = self._uses[weight] == 1 and weight.needs_gradient and self._reaches_scores(node)
-        name = self._names.get(weight) if exclusive else None
+        name = self._names[weight] if weight in self._exclusive and self._reaches_scores(node) else None
         if name:
             self.dense.add(name)
             if not x.needs_gradient and weight.shape[0] >= WIDE_OUTPUTS:
                 self.orders[name] = (1, 0)  # only x W^T reads it, which then needs no transposing
-        return Linear(node, x, weight, bias, name, x in self._shared)
+        reused = weight in self._names and self._uses[weight] > 1
+        return Linear(node, [x, weight, *([bias] if bias else [])], name, x in self._shared, reused)
 
     def _reaches_scores(self, start: Node) -> bool:
         """Whether a gradient flows back to this call, with no `detach` in the way."""
@@ -162,20 +170,21 @@ def _layer(node: Node, in_place: bool) -> Operation | None:
         raise NotStackableError(f"torch's fused {name} has no stacked form")
     if name in DROPOUTS:
         return layers.Dropout(node)
-    if function is F.embedding:
-        return layers.Embedding(node)
     if function is F.batch_norm:
-        return images.BatchNorm(node)
+        return norms.BatchNorm(node)
     if function is F.layer_norm and len(node.inputs) == 3:
-        return attention.LayerNorm(node)
+        return norms.LayerNorm(node)
+    if function is F.group_norm and len(node.inputs) == 3:
+        return norms.GroupNorm(node)
     if name in (pooled.NAME, pooled.WITH_RELU):
         return pooled.PooledConvolution(node)
-    if name == "max_pool2d" and len(first.shape) == 4:
-        return images.MaxPool(node)
-    alike = all(value.dtype == output.dtype for value in node.inputs)
-    return (
-        _arithmetic(node, in_place) if alike and node.args[:1] == (first,) and output.shape.numel() else None
-    )
+    if name in ("max_pool2d", "avg_pool2d") and len(first.shape) == 4:
+        return (images.MaxPool if name == "max_pool2d" else images.AveragePool)(node)
+    if any(value.dtype != output.dtype for value in node.inputs) or not output.shape.numel():
+        return None
+    if name in views.Join.NAMES and "axis" not in node.kwargs and all(v.shape.numel() for v in node.inputs):
+        return views.Join(node)
+    return _arithmetic(node, in_place) if node.args[:1] == (first,) else None
 
 
 def _arithmetic(node: Node, in_place: bool) -> Operation | None:
@@ -187,9 +196,9 @@ def _arithmetic(node: Node, in_place: bool) -> Operation | None:
         return views.Permute(node)
     if name == views.PARTS:
         return views.Parts(node)
-    if name in layers.Activation.KERNELS and len(node.args) == 1 and all(v in (False, "none") for v in rest):
-        return layers.Activation(node)
-    if name in ("softmax", "_safe_softmax", "mean") and first.shape:
+    if name in activations.KINDS:
+        return activations.Activation(node)
+    if name in ("softmax", "log_softmax", "_safe_softmax", "mean") and first.shape:
         (axes,) = node.bind("input", dim=None)[1:]
         if isinstance(axes, int) and name != "mean":
             return attention.Softmax(node, axes)
@@ -199,8 +208,8 @@ def _arithmetic(node: Node, in_place: bool) -> Operation | None:
         return None
     if name in layers.WithNumber.NAMES and isinstance(rest[0], int | float):
         return layers.WithNumber(node)
-    if name == "add" and isinstance(rest[0], Value):
-        return layers.Add(node, in_place)
+    if name in layers.Arithmetic.NAMES and isinstance(rest[0], Value):
+        return layers.Arithmetic(node, in_place)
     if name == "matmul" and min(len(first.shape), len(rest[0].shape)) >= 2:
         return attention.MatrixProduct(node) if first.shape[:-2] == rest[0].shape[:-2] else None
     return None

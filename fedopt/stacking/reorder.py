@@ -33,6 +33,25 @@ def in_order(x: Tensor, axes: Sequence[int]) -> Tensor:
     return contiguous(x.permute(*axes)).permute(*sorted(range(len(axes)), key=axes.__getitem__))
 
 
+def memory_order(x: Tensor) -> list[int]:
+    """The axes from the outermost in."""
+    return sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
+
+
+def laid_like(other: Tensor, x: Tensor) -> Tensor:
+    """`x` itself, or a copy in the order of `other` if they differ in their innermost axis.
+
+    An elementwise kernel would take two such tensors one number at a time.
+    """
+    if x.stride() == other.stride() or 0 in x.stride() or _innermost(x) == _innermost(other):
+        return x
+    return in_order(x, memory_order(other))
+
+
+def _innermost(x: Tensor) -> int:
+    return min(range(x.ndim), key=lambda axis: x.stride(axis) if x.shape[axis] > 1 else math.inf)
+
+
 @functools.lru_cache(maxsize=1024)
 def _plan(shape: torch.Size, strides: tuple[int, ...]) -> list[tuple[int, int]] | None:
     """The rows and the size of the matrices that each shuffle transposes."""

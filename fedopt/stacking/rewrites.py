@@ -37,6 +37,8 @@ def _free_of_strides(node: Node) -> Node:
     first, output = node.inputs[0], node.outputs[0]
     if node.name == "adaptive_avg_pool2d" and output.shape[-2:] == (1, 1):
         return Node("mean", torch.mean, (first, (-2, -1), True), {}, node.outputs)
+    if node.name == "adaptive_avg_pool1d" and output.shape[-1] == 1:
+        return Node("mean", torch.mean, (first, -1, True), {}, node.outputs)
     if node.name not in views.RESHAPES or first.dtype != output.dtype:
         return node
     if node.name.endswith("_as"):

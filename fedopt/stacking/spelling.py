@@ -12,6 +12,7 @@ from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.images import pair
 
 LONGEST_ATTENTION = 512  # beyond it, the written-out form takes too much memory
+MOST_CELLS = 256  # of a recurrent network, over all its layers; more take too long to trace
 
 
 def _attention(
@@ -49,8 +50,68 @@ def _convolution(*args: Any, **named: Any) -> Any:
     return F.linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2).contiguous()
 
 
+def _convolution_in_a_row(*args: Any, **named: Any) -> Any:
+    """A sequence is an image of one row."""
+    if named or len(args) != 7 or args[0].ndim != 3:
+        return NotImplemented
+    x, weight, bias, stride, padding, dilation, groups = args
+    padding = padding if isinstance(padding, str) else (0, pair(padding)[0])
+    steps, gaps = ((1, pair(size)[0]) for size in (stride, dilation))
+    return F.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, steps, padding, gaps, groups).squeeze(2)
+
+
+def _max_pool_in_a_row(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    if input.ndim != 3 or return_indices:
+        return NotImplemented
+    kernel, steps, gaps = ((1, pair(size)[0]) for size in (kernel_size, stride or kernel_size, dilation))
+    return F.max_pool2d(input.unsqueeze(2), kernel, steps, (0, pair(padding)[0]), gaps, ceil_mode).squeeze(2)
+
+
+def _gru(*args: Any) -> Any:
+    """On a CPU torch's own is many small calls too, which a stack can share."""
+    if isinstance(args[2], Tensor):  # a packed sequence
+        return NotImplemented
+    x, starts, weights, _, layers, dropout, training, both_ways, batch_first = args
+    x, ways, each = x.transpose(0, 1) if batch_first else x, 1 + both_ways, len(weights) // len(starts)
+    if not x.is_cpu or len(x) * len(starts) > MOST_CELLS:
+        return NotImplemented
+    ends = []
+    for layer in range(layers):
+        x, outputs = F.dropout(x, dropout, training) if layer else x, []
+        for way in range(ways):
+            place = layer * ways + way
+            states = _gru_states(x, starts[place], bool(way), *weights[place * each : (place + 1) * each])
+            ends.append(states[0 if way else -1])
+            outputs.append(torch.stack(states))
+        x = torch.cat(outputs, 2) if both_ways else outputs[0]
+    return x.transpose(0, 1) if batch_first else x, torch.stack(ends)
+
+
+def _gru_states(
+    x: Tensor, state: Tensor, backwards: bool, from_input: Tensor, from_state: Tensor, *biases: Tensor
+) -> list[Tensor]:
+    inputs, width, states = F.linear(x, from_input, *biases[:1]), state.size(1), []
+    for time in range(len(x))[:: -1 if backwards else 1]:
+        recurrent = F.linear(state, from_state, *biases[1:])
+        reset, keep = (recurrent[:, : 2 * width] + inputs[time, :, : 2 * width]).sigmoid().chunk(2, 1)
+        candidate = (reset * recurrent[:, 2 * width :] + inputs[time, :, 2 * width :]).tanh()
+        states.append(state := keep * (state - candidate) + candidate)
+    return states[::-1] if backwards else states
+
+
 # Each gives NotImplemented for a call that it leaves as it is.
 SPELLED: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     "conv2d": _convolution,
+    "conv1d": _convolution_in_a_row,
+    "max_pool1d": _max_pool_in_a_row,
+    "gru": _gru,
 }

@@ -67,3 +67,22 @@ class Parts(Operation):
             if gradient is not None:
                 total[index].add_(gradient)
         return [total]
+
+
+class Join(Operation):
+    NAMES = ("cat", "concat", "stack")
+    fresh = light = hands_on = True
+
+    def __init__(self, node: Node) -> None:
+        tensors, axis = node.bind("tensors", dim=0)
+        super().__init__(tensors, node.outputs)
+        self._function, self._axis = node.function, axis % len(node.outputs[0].shape) + 1
+        self._sizes = None if node.name == "stack" else [value.shape[axis] for value in tensors]
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        return None, self._function(inputs, self._axis)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        (gradient,) = gradients
+        parts = gradient.split(self._sizes, self._axis) if self._sizes else gradient.unbind(self._axis)
+        return [part if needed else None for part, needed in zip(parts, self.needs, strict=True)]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.stacking import images, layers, sizing, winograd
+from fedopt.stacking import activations, images, sizing, winograd
 from fedopt.stacking.graph import Value
 from fedopt.stacking.masks import QuickMasks
 from tests.stacking import zoo
@@ -153,7 +153,7 @@ def test_a_loss_that_mixes_its_batch_is_never_padded():
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_large_float32_products_equal_a_plain_loop(optimizer, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(layers, "WORTH_CONVERTING", 10_000)
+    monkeypatch.setattr(activations, "WORTH_CONVERTING", 10_000)
     model = nn.Sequential(nn.Linear(300, 260), nn.Tanh(), nn.Linear(260, 280), nn.Tanh(), nn.Linear(280, 3))
     clients = random_clients([200, 64, 40, 33], (300,), dtype=torch.float32)
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, **OPTIMIZERS[optimizer]), 2, 2, batch=32)
@@ -216,7 +216,9 @@ def test_a_transposed_first_layer_changes_nothing(algorithm):
     assert_same_state(trained, train(model, clients, batch=7, algorithm=algorithm, stack=False))
 
 
-@pytest.mark.parametrize("name", ["mlp", "residual", "tied", "branches on one size", "wide"])
+@pytest.mark.parametrize(
+    "name", ["mlp", "residual", "tied", "embedding", "gru", "branches on one size", "wide"]
+)
 @pytest.mark.parametrize("client", [{"optimizer": "adagrad-norm"}, {"optimizer": {"lr": 0.1}, "clip": 0.5}])
 def test_steps_sized_by_the_gradients_norm_agree_on_both_paths(name, client):
     wide = lambda: nn.Sequential(nn.Linear(120, 100), nn.Tanh(), nn.Linear(100, 3)), (120,)
@@ -226,7 +228,7 @@ def test_steps_sized_by_the_gradients_norm_agree_on_both_paths(name, client):
     assert_same_state(fedopt.simulate(**settings).model, fedopt.simulate(**settings, stack=False).model)
 
 
-@pytest.mark.parametrize("name", ["mlp", "residual", "unused layer", "branches on one size"])
+@pytest.mark.parametrize("name", ["mlp", "residual", "embedding", "unused layer", "branches on one size"])
 @pytest.mark.parametrize(("stack", "mu"), [(True, 0.7), (False, 0.7), (True, 8)])
 def test_fedprox_equals_a_penalty_in_a_plain_loop(name, stack, mu):
     class Penalised(torch.optim.SGD):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fedopt
-from fedopt.stacking import layers, replay, winograd
+from fedopt.stacking import activations, replay, winograd
 from fedopt.stacking.copies import StackedCopies
 from tests.stacking import zoo
 from tests.stacking.test_any_module import build
@@ -61,7 +61,7 @@ def test_every_way_to_step(name, method, monkeypatch):
 @pytest.mark.parametrize("precision", [None, "bf16"])
 @pytest.mark.parametrize("tile", [None, 2])
 def test_the_float32_kernels(tile, precision, monkeypatch):
-    monkeypatch.setattr(layers, "WORTH_CONVERTING", 10_000)
+    monkeypatch.setattr(activations, "WORTH_CONVERTING", 10_000)
     monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
     torch.manual_seed(0)
     convolutions = [nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2)]

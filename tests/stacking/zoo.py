@@ -101,6 +101,49 @@ def _slices(self, x):
     return self.b(mixed.softmax(-1)[:, -1] + hidden[:, 0])
 
 
+def _activations(self, x):
+    x = F.leaky_relu(self.a(x), 0.2, inplace=True) + F.elu(3 * x, 0.5) + F.gelu(x, approximate="tanh")
+    x = F.hardtanh(x, -0.5, 0.7) + F.relu6(4 * x) + F.hardswish(3 * x) + F.leaky_relu(x)
+    return F.log_softmax(self.b(x), dim=1)
+
+
+def _gates_and_joins(self, x):
+    y = self.a(x)
+    pair = torch.stack([y * y.sigmoid(), x - y], dim=-1) * self.b.bias[:2] - self.a.bias[0]
+    return self.b(self.c(torch.cat((pair.flatten(1), y, y[:, :3]), 1)))
+
+
+def _group_norm():
+    pools = [nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.AvgPool2d(2, ceil_mode=True)]
+    return nn.Sequential(
+        nn.Conv2d(2, 6, 2), nn.GroupNorm(2, 6), nn.Tanh(), *pools, nn.Flatten(), nn.Linear(24, 3)
+    )
+
+
+def _sequence_convolutions(*middle):
+    first = [nn.Conv1d(2, 4, 3, stride=2, padding=1), *middle, nn.ReLU(), nn.MaxPool1d(3, 2, ceil_mode=True)]
+    second = [nn.Conv1d(4, 6, 3, padding="same", dilation=2, groups=2), nn.BatchNorm1d(6), nn.MaxPool1d(2)]
+    return nn.Sequential(*first, *second, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(6, 3))
+
+
+def _embeds(self, x):
+    return self.b(self.words((3 * x.abs()).long().clamp(max=8)).tanh().mean(1))
+
+
+def _embeds_and_scores(self, x):
+    return F.linear(self.words((3 * x.abs()).long().clamp(max=8)).mean(1), self.words.weight)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network, self.head = network, nn.Linear(network.hidden_size * (1 + network.bidirectional), 3)
+
+    def forward(self, x):
+        outputs, ends = self.network(x)
+        return self.head(outputs.mean(1)) + ends[..., :3].sum(0)
+
+
 def _tied():
     first, second = nn.Linear(6, 6), nn.Linear(6, 6)
     second.weight = first.weight
@@ -181,6 +224,17 @@ STACKED = {
         ),
         (6,),
     ),
+    "settings of activations": (lambda: Custom(_activations), (6,)),
+    "gates and joins": (lambda: Custom(_gates_and_joins, c=nn.Linear(21, 6)), (6,)),
+    "group norm": (_group_norm, (2, 7, 6)),
+    "sequence convolutions": (_sequence_convolutions, (2, 19)),
+    "embedding": (lambda: Custom(_embeds, words=nn.Embedding(9, 6, padding_idx=1)), (4,)),
+    "embedding tied to the head": (lambda: Custom(_embeds_and_scores, words=nn.Embedding(9, 6)), (4,)),
+    "gru": (lambda: Recurrent(nn.GRU(2, 12, batch_first=True)), (4, 2)),
+    "deep gru": (
+        lambda: Recurrent(nn.GRU(2, 3, 2, bias=False, bidirectional=True, batch_first=True)),
+        (3, 2),
+    ),
     "unused layer": (lambda: Custom(lambda m, x: m.b(x)), (6,)),
     "detached": (lambda: Custom(lambda m, x: m.b(m.a(x).detach())), (6,)),
     "layer used twice": (lambda: Custom(lambda m, x: m.b(m.a(m.a(x).relu()))), (6,)),
@@ -216,6 +270,8 @@ RANDOM = {
     "channel dropout": (lambda: nn.Sequential(nn.Dropout2d(0.3), convnet()), (2, 8, 8)),
     "dropout at one position": (lambda: Transformer(0.2, position=1), (5,)),
     "attention dropout": (lambda: Transformer(0.2), (5,)),
+    "dropout in a gru": (lambda: Recurrent(nn.GRU(2, 5, 2, dropout=0.3, batch_first=True)), (3, 2)),
+    "dropout in a sequence": (lambda: _sequence_convolutions(nn.Dropout(0.3)), (2, 19)),
     "noise": (lambda: Custom(lambda m, x: m.b(m.a(x) + torch.randn(6))), (6,)),
     "python random": (lambda: Custom(lambda m, x: m.b(m.a(x) * random.random())), (6,)),
     "checkpointed": (
