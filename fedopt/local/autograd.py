@@ -169,10 +169,15 @@ class _Replica:
 
 
 def _keep_channels_last(model: nn.Module) -> None:
-    """In the flat vector a weight loses that quicker layout, so its layer's input gets it instead."""
+    """In the flat vector a weight loses that quicker layout, so its layer's input gets it instead.
+
+    In that layout torch's GroupNorm loses precision, and its InstanceNorm gets a batch of one wrong.
+    """
+    if any(isinstance(layer, nn.GroupNorm) for layer in model.modules()):
+        return
 
     def convert(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if len(inputs) != 1 or inputs[0].ndim != 4:
+        if len(inputs) != 1 or inputs[0].ndim != 4 or len(inputs[0]) == 1:
             return None
         return (inputs[0].to(memory_format=torch.channels_last),)
 

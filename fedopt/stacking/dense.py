@@ -179,9 +179,7 @@ class Linear(Operation):
                     else shared_product(gradient, self._frozen)
                 )
             results[0] = back.view(x.shape[0], *self._shapes[0]) if self._shapes else back
-        if self._name and run.alpha is not None and not run.dense[self._name].deferred:
-            add_product(weight, gradient.mT, x, alpha=run.alpha)
-        elif self._name:
+        if self._name:
             self._deliver(run, self._name, x.clone() if self._x_shared else x, gradient)
         elif self.needs[1] and self._joins:
             run.factors.setdefault(self.inputs[1], []).append((x, gradient))

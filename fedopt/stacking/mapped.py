@@ -15,7 +15,7 @@ from fedopt.stacking.replay import as_one_call
 class Mapped(Operation):
     """Consecutive calls share one trip through vmap and autograd, which is most of their cost."""
 
-    hands_on = True
+    uses_autograd = hands_on = True
 
     def __init__(self, nodes: list[Node], outputs: list[Value]) -> None:
         made = {value for node in nodes for value in node.outputs}

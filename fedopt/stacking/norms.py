@@ -68,27 +68,27 @@ class GroupNorm(Operation):
         x, self._groups, weight, bias, self._eps = node.bind(
             "input", "num_groups", weight=None, bias=None, eps=1e-5
         )
-        super().__init__([x, weight, bias], node.outputs)
+        super().__init__([x, weight, bias] if weight else [x], node.outputs)
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         clients, x = inputs[0].shape[0], self._merged(inputs[0])
-        weight, bias = (tensor.flatten().contiguous() for tensor in inputs[1:])
+        weight, bias = [tensor.flatten().contiguous() for tensor in inputs[1:]] or (None, None)
         sizes = (*x.shape[:2], math.prod(x.shape[2:]), clients * self._groups)
+        # On channels last the kernel takes the variance from sums of squares, which an offset would ruin.
+        means = x.mean(tuple(range(2, x.ndim)), keepdim=True) if x.ndim > 2 else x
+        means = means.reshape(len(x), sizes[3], -1)
+        x = x - means.mean(2, keepdim=True).expand_as(means).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
         y, *statistics = aten.native_group_norm.default(x, weight, bias, *sizes, self._eps)
         return (x, *statistics, weight, *sizes), split_channels(y, clients)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        clients = gradients[0].shape[0]
+        clients, affine = gradients[0].shape[0], len(self.needs) == 3
+        # On channels last the kernel crashes unless it is asked for the input's gradient.
         back, *others = aten.native_group_norm_backward.default(
-            self._merged(gradients[0]), *saved, self.needs
+            self._merged(gradients[0]), *saved, [True, affine, affine]
         )
-        return [
-            split_channels(back, clients) if self.needs[0] else None,
-            *(
-                own.view(clients, -1) if needed else None
-                for own, needed in zip(others, self.needs[1:], strict=True)
-            ),
-        ]
+        results = [split_channels(back, clients), *(own.view(clients, -1) for own in others if affine)]
+        return [own if needed else None for own, needed in zip(results, self.needs, strict=True)]
 
     @staticmethod
     def _merged(x: Tensor) -> Tensor:

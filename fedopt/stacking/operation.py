@@ -44,6 +44,7 @@ class Operation:
     calls = 1  # roughly how many simple layers it equals in Python's time
     fresh = False  # its output is a new tensor that it does not save, so its only reader may overwrite it
     hands_on = False  # its gradients may be views, and not new tensors
+    uses_autograd = False
     light = False  # vmap does as well on it, so it does not interrupt a run of mapped calls
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:

@@ -62,9 +62,9 @@ class Program:
         for index in last_reader.keys() - kept:
             self._spent[last_reader[index]].append(index)
         self.calls = sum(operation.calls for operation in self._operations)
-        # Only mapped calls need autograd, whose bookkeeping is a twentieth of a small step even when off.
-        mapped = any(isinstance(operation, Mapped) for operation in self._operations)
-        self.dispatch = nullcontext if mapped else torch._C._AutoDispatchBelowADInplaceOrView
+        # Autograd's bookkeeping is a twentieth of a small step even when it is off.
+        needed = any(operation.uses_autograd for operation in self._operations)
+        self.dispatch = nullcontext if needed else torch._C._AutoDispatchBelowADInplaceOrView
 
     def example_bytes(self) -> int:
         """Roughly what a forward pass holds for each example."""
@@ -128,16 +128,18 @@ class Program:
             return self._linear(node)
         if node.function is F.embedding:
             return layers.Embedding(node, self._exclusive)
-        if node.name == "conv2d" and (arguments := images.convolution_arguments(node)):
+        if node.name in images.CONVOLUTIONS and (arguments := images.convolution_arguments(node)):
             return self._convolution(node, *arguments)
         return _layer(node, in_place)
 
     def _convolution(
         self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int
     ) -> Operation:
-        tile = winograd.best_tile(tensors, geometry, groups, node.outputs[0]) if self._with_winograd else None
-        if tensors[1] in self._names:
-            self.orders[self._names[tensors[1]]] = winograd.WEIGHT_ORDER if tile else images.CHANNELS_LAST
+        with_winograd = self._with_winograd and node.name == "conv2d"
+        tile = winograd.best_tile(tensors, geometry, groups, node.outputs[0]) if with_winograd else None
+        if (weight := tensors[1]) in self._names:
+            order = winograd.WEIGHT_ORDER if tile else images.channels_last(len(weight.shape))
+            self.orders[self._names[weight]] = order
         if tile:
             return winograd.Winograd(node, tensors, geometry[1], tile)
         return images.Convolution(node, tensors, geometry, groups)
@@ -174,12 +176,14 @@ def _layer(node: Node, in_place: bool) -> Operation | None:
         return norms.BatchNorm(node)
     if function is F.layer_norm and len(node.inputs) == 3:
         return norms.LayerNorm(node)
-    if function is F.group_norm and len(node.inputs) == 3:
+    if function is F.group_norm and len(node.inputs) != 2:
         return norms.GroupNorm(node)
     if name in (pooled.NAME, pooled.WITH_RELU):
         return pooled.PooledConvolution(node)
-    if name in ("max_pool2d", "avg_pool2d") and len(first.shape) == 4:
-        return (images.MaxPool if name == "max_pool2d" else images.AveragePool)(node)
+    if name == "max_pool2d" and len(first.shape) == 4:
+        return images.MaxPool(node)
+    if images.Channelwise.suits(node):
+        return images.Channelwise(node)
     if any(value.dtype != output.dtype for value in node.inputs) or not output.shape.numel():
         return None
     if name in views.Join.NAMES and "axis" not in node.kwargs and all(v.shape.numel() for v in node.inputs):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedopt.stacking.graph import NotStackableError
-from fedopt.stacking.images import pair
+from fedopt.stacking.images import per_axis
 
 LONGEST_ATTENTION = 512  # beyond it, the written-out form takes too much memory
 MOST_CELLS = 256  # of a recurrent network, over all its layers; more take too long to trace
@@ -43,7 +43,7 @@ def _convolution(*args: Any, **named: Any) -> Any:
     """A strided 1 x 1 convolution, as in a ResNet's shortcuts, is slow in oneDNN. It is a linear layer."""
     if named or args[4:] != ((0, 0), (1, 1), 1):  # no padding, dilation or groups, as nn.Conv2d says it
         return NotImplemented
-    (x, weight, bias), (down, across) = args[:3], pair(args[3])
+    (x, weight, bias), (down, across) = args[:3], per_axis(args[3])
     if x.ndim != 4 or weight.shape[2:] != (1, 1) or down == across == 1:
         return NotImplemented
     pixels = x[..., ::down, ::across].permute(0, 2, 3, 1)
@@ -55,8 +55,8 @@ def _convolution_in_a_row(*args: Any, **named: Any) -> Any:
     if named or len(args) != 7 or args[0].ndim != 3:
         return NotImplemented
     x, weight, bias, stride, padding, dilation, groups = args
-    padding = padding if isinstance(padding, str) else (0, pair(padding)[0])
-    steps, gaps = ((1, pair(size)[0]) for size in (stride, dilation))
+    padding = padding if isinstance(padding, str) else (0, per_axis(padding)[0])
+    steps, gaps = ((1, per_axis(size)[0]) for size in (stride, dilation))
     return F.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, steps, padding, gaps, groups).squeeze(2)
 
 
@@ -71,8 +71,26 @@ def _max_pool_in_a_row(
 ) -> Any:
     if input.ndim != 3 or return_indices:
         return NotImplemented
-    kernel, steps, gaps = ((1, pair(size)[0]) for size in (kernel_size, stride or kernel_size, dilation))
-    return F.max_pool2d(input.unsqueeze(2), kernel, steps, (0, pair(padding)[0]), gaps, ceil_mode).squeeze(2)
+    kernel, steps, gaps = ((1, per_axis(size)[0]) for size in (kernel_size, stride or kernel_size, dilation))
+    return F.max_pool2d(
+        input.unsqueeze(2), kernel, steps, (0, per_axis(padding)[0]), gaps, ceil_mode
+    ).squeeze(2)
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """Without running statistics it is GroupNorm with a group for each channel."""
+    if running_mean is not None or running_var is not None or not use_input_stats:
+        return NotImplemented
+    return F.group_norm(input, input.size(1), weight, bias, eps)
 
 
 def _gru(*args: Any) -> Any:
@@ -113,5 +131,6 @@ SPELLED: dict[str, Callable[..., Any]] = {
     "conv2d": _convolution,
     "conv1d": _convolution_in_a_row,
     "max_pool1d": _max_pool_in_a_row,
+    "instance_norm": _instance_norm,
     "gru": _gru,
 }

@@ -112,6 +112,14 @@ def test_a_plain_convolution_keeps_the_channels_last_layout_that_it_was_given():
     assert layouts == {1}
 
 
+@pytest.mark.parametrize("stack", [True, False])
+def test_channels_last_changes_nothing_under_instance_norm_and_batches_of_one(stack):
+    layers = [nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4), nn.Conv2d(4, 3, 2), nn.Flatten(), nn.Linear(18, 3)]
+    model, clients = build(lambda: nn.Sequential(*layers)), random_clients([5, 9], (2, 5, 6))
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2)
+    assert_same_state(train(model.to(memory_format=torch.channels_last), clients, stack=stack), expected)
+
+
 @pytest.mark.usefixtures("one_worker")
 @pytest.mark.parametrize("asks_for_the_precision", [False, True])
 def test_large_plain_products_keep_full_precision(asks_for_the_precision):
@@ -192,6 +200,17 @@ def test_narrow_convolutions_that_put_the_batch_in_the_lanes_equal_a_plain_loop(
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2, batch=16)
     assert_same_state(train(model, clients, batch=16), expected, 1e-6)
     assert calls
+
+
+@pytest.mark.parametrize("groups", [2, 4])
+def test_group_norm_keeps_its_precision_on_inputs_with_an_offset(groups, capsys):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.GroupNorm(groups, 4), nn.Conv2d(4, 3, 20), nn.Flatten())
+    clients = random_clients([12, 8, 8], (4, 20, 20), dtype=torch.float32)
+    clients[1][0].add_(300)
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.001), rounds=2, epochs=2)
+    assert_same_state(train(model, clients, {"lr": 0.001}), expected, 1e-6)
+    assert "stacked, up to" in capsys.readouterr().err
 
 
 def test_only_wide_convolutions_take_winograds_form():

@@ -120,6 +120,19 @@ def _group_norm():
     )
 
 
+def _upsampling():
+    transposed = nn.ConvTranspose2d(4, 6, (3, 2), 2, (1, 0), output_padding=(1, 0), groups=2)
+    larger = [nn.Upsample(scale_factor=1.5, mode="bilinear"), transposed, nn.InstanceNorm2d(6, affine=True)]
+    smaller = [nn.AdaptiveMaxPool2d(4), nn.InstanceNorm2d(6), nn.AdaptiveAvgPool2d((3, 1))]
+    return nn.Sequential(nn.Conv2d(2, 4, 2), *larger, *smaller, nn.Flatten(), nn.Linear(18, 3))
+
+
+def _volumes():
+    down = [nn.Conv3d(2, 3, 3, padding="same"), nn.BatchNorm3d(3), nn.ReLU(), nn.MaxPool3d(2)]
+    up = [nn.ConvTranspose3d(3, 2, 2, (1, 1, 2)), nn.GroupNorm(1, 2), nn.AvgPool3d(3)]
+    return nn.Sequential(*down, *up, nn.Flatten(), nn.Linear(4, 3))
+
+
 def _sequence_convolutions(*middle):
     first = [nn.Conv1d(2, 4, 3, stride=2, padding=1), *middle, nn.ReLU(), nn.MaxPool1d(3, 2, ceil_mode=True)]
     second = [nn.Conv1d(4, 6, 3, padding="same", dilation=2, groups=2), nn.BatchNorm1d(6), nn.MaxPool1d(2)]
@@ -227,6 +240,8 @@ STACKED = {
     "settings of activations": (lambda: Custom(_activations), (6,)),
     "gates and joins": (lambda: Custom(_gates_and_joins, c=nn.Linear(21, 6)), (6,)),
     "group norm": (_group_norm, (2, 7, 6)),
+    "upsampling": (_upsampling, (2, 4, 3)),
+    "volumes": (_volumes, (2, 5, 4, 6)),
     "sequence convolutions": (_sequence_convolutions, (2, 19)),
     "embedding": (lambda: Custom(_embeds, words=nn.Embedding(9, 6, padding_idx=1)), (4,)),
     "embedding tied to the head": (lambda: Custom(_embeds_and_scores, words=nn.Embedding(9, 6)), (4,)),
