@@ -138,7 +138,7 @@ class _Mislabelled(Examples):
 
     def __init__(self, source: Examples, changes: Tensor, classes: int) -> None:
         self._source, self._changes, self._classes = source, changes, classes
-        self.uniform = source.uniform
+        self.uniform, self.forkable = source.uniform, source.forkable
 
     def __len__(self) -> int:
         return len(self._source)

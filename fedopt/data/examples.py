@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,11 @@ class Examples(ABC):
 
     # Whether `take` ignores its seed and gives one shape, so that one call can serve a whole stack.
     uniform = False
+
+    @cached_property
+    def forkable(self) -> bool:
+        """Whether forked processes may read it too. They would share the position in any open file."""
+        return self.uniform
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -121,7 +127,7 @@ class PixelExamples(Examples):
 class _Relabelled(Examples):
     def __init__(self, source: Examples, targets: Tensor) -> None:
         self._source, self._targets = source, targets
-        self.uniform = source.uniform
+        self.uniform, self.forkable = source.uniform, source.forkable
 
     def __len__(self) -> int:
         return len(self._targets)
@@ -133,7 +139,7 @@ class _Relabelled(Examples):
 class _Selected(Examples):
     def __init__(self, source: Examples, rows: Tensor) -> None:
         self._source, self._rows = source, rows
-        self.uniform = source.uniform
+        self.uniform, self.forkable = source.uniform, source.forkable
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -145,7 +151,7 @@ class _Selected(Examples):
 class _Delivered(Examples):
     def __init__(self, source: Examples, device: torch.device, dtype: torch.dtype) -> None:
         self._source, self._device, self._dtype = source, device, dtype
-        self.uniform = source.uniform
+        self.uniform, self.forkable = source.uniform, source.forkable
 
     def __len__(self) -> int:
         return len(self._source)

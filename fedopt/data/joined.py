@@ -51,6 +51,7 @@ def _end_to_end(*tensors: Tensor) -> Tensor:
 class _Joined(Examples):
     def __init__(self, parts: Sequence[Examples], uniform: bool) -> None:
         self._parts, self.uniform = parts, uniform
+        self.forkable = all(part.forkable for part in parts)
         self._offsets = offsets_of(np.array([len(part) for part in parts]))
 
     def __len__(self) -> int:

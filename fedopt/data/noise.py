@@ -47,6 +47,7 @@ class NoisyExamples(Examples):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "uniform", self.clean.uniform)
+        object.__setattr__(self, "forkable", self.clean.forkable)
 
     def __len__(self) -> int:
         return len(self.clean)

@@ -49,9 +49,8 @@ class LocalExecutor(Executor):
             self._workers.close()
             raise
         self._evaluator = Evaluator(problem)
-        # Lazy data may hold open files, so it stays with threads.
         self._may_fork = (
-            whole_rounds and self._workers.count > 1 and federation.train.examples.uniform and can_fork()
+            whole_rounds and self._workers.count > 1 and federation.train.examples.forkable and can_fork()
         )
         # Batched kernels round differently, so a run that is to use them forks at once, and not by the clock.
         large = cohort * problem.layout.size >= WORTH_BATCHING and products.can_batch()

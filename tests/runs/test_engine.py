@@ -105,6 +105,34 @@ def test_forked_workers_give_the_same_bits_as_threads(algorithm, monkeypatch, tw
     assert_same_state(forked, threaded, tolerance=0)
 
 
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return self.x[row] + torch.randn(6), self.y[row]
+
+
+@forks
+def test_a_dataset_is_forked_only_if_it_says_so_and_gives_the_same_bits(monkeypatch, two_cores):
+    monkeypatch.setattr(local, "WORTH_FORKING_SECONDS", -1)
+    model, children, models = torch.nn.Linear(6, 3).double(), [], []
+    for _ in range(2):
+        result = fedopt.simulate(
+            model=model,
+            clients=[Noisy(*client) for client in random_clients([30, 12, 25, 7])],
+            rounds=2,
+            callbacks=[lambda _: children.append(len(psutil.Process().children()))],
+        )
+        models.append(result.model)
+        monkeypatch.setattr(Noisy, "forkable", True, raising=False)
+    assert children[-1] == children[0] + 2
+    assert_same_state(*models, tolerance=0)
+
+
 @forks
 def test_forks_keep_order_and_report_a_death():
     def work(scale, job):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,18 @@ class DatasetExamples(Examples):
         if len(rows) and not -len(given) <= rows.min() <= rows.max() < len(given):
             raise InputError(f"{party}: its Subset has indices beyond the Dataset's {len(given):,} items")
         return cls(given, rows % max(1, len(given)), party, collate)
+
+    @cached_property
+    def forkable(self) -> bool:
+        """Users' code may keep a file or a connection open, unless they say otherwise."""
+        loader = getattr(self.dataset, "loader", self.dataset)
+        stock = self._is_torchvisions() and getattr(loader, "__module__", "").startswith("torchvision.")
+        known = not self.collate and (stock or type(self.dataset) is list)
+        return bool(getattr(self.dataset, "forkable", known))
+
+    def _is_torchvisions(self) -> bool:
+        owner = next(kind for kind in type(self.dataset).__mro__ if "__getitem__" in vars(kind))
+        return owner.__module__.startswith("torchvision.")
 
     def tensors(self) -> Sample | None:
         """Everything at once, where that is the same as item by item."""
@@ -126,10 +139,9 @@ class DatasetExamples(Examples):
 
     def _listed_labels(self, probed: np.ndarray, seen: np.ndarray, task: Task) -> np.ndarray | None:
         """torchvision's convention, which saves decoding every picture. It has to be certain to apply."""
-        owner = next(kind for kind in type(self.dataset).__mro__ if "__getitem__" in vars(kind))
         listed = getattr(self.dataset, "targets", None)
         changed = self.collate or getattr(self.dataset, "target_transform", None)
-        if listed is None or changed or not owner.__module__.startswith("torchvision."):
+        if listed is None or changed or not self._is_torchvisions():
             return None
         labels = read_targets(listed, task, self.party)[self.rows]
         return labels if np.array_equal(labels[probed], seen) else None

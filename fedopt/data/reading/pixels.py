@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -152,6 +153,10 @@ class Augmented(Examples):
     source: Examples
     crop: int  # the most pixels that a picture shifts each way
     flip: bool
+
+    @cached_property
+    def forkable(self) -> bool:
+        return self.source.forkable
 
     def __len__(self) -> int:
         return len(self.source)

@@ -47,6 +47,8 @@ class TokenExamples(Examples):
     pad: int
     next_token: bool
 
+    forkable = True
+
     @classmethod
     def of(
         cls, columns: Sequence[Sequence[str]], recipe: Mapping[str, Any], next_token: bool
