@@ -117,7 +117,7 @@ class Worker:
             description = validate(Description, contents.read_object(plan.description))
         except ValueError as error:
             raise ProtocolError(f"the description of the data is malformed: {error}") from None
-        self.participant = Participant(self._holdings, description, plan.number)
+        self.participant = Participant(self._holdings, description, plan.number, alone=True)
         self._frozen_digest = contents.frozen_digest(self.participant.problem)
 
     def _answer(self, job: Job, task: Task) -> Answer | None:

@@ -85,13 +85,17 @@ def _labels(examples: Examples) -> np.ndarray | None:
 class Participant:
     """Keeps nothing between tasks. `memory` is what `train` gave with the last update that counted."""
 
-    def __init__(self, holdings: Holdings, description: Description, number: int) -> None:
+    def __init__(
+        self, holdings: Holdings, description: Description, number: int, alone: bool = False
+    ) -> None:
+        """`alone`: no other thread of the process computes while it trains."""
         description, train, test = holdings.share(description, number)
         self.number, self.examples = number, len(train.order)
         self.problem = problem = prepare(holdings.config, description, train.examples)
         self.has_test = test is not None and len(test.order) > 0
         self._test = None if test is None else test.to(problem.device, problem.input_dtype)
         self._trainer = Trainer(problem, train.to(problem.device, problem.input_dtype))
+        self._alone = self._trainer.alone = alone
         self._evaluator = Evaluator(problem)
         self.cancelled = self._trainer.cancelled  # set it to make `train` raise CancelledError
 
@@ -103,7 +107,7 @@ class Participant:
         for name, tensor in own.items():
             tensor.copy_(tensors[name])
         self._trainer = Trainer(self.problem, self._trainer.population)
-        self._trainer.cancelled = self.cancelled
+        self._trainer.cancelled, self._trainer.alone = self.cancelled, self._alone
 
     def train(self, task: Task, memory: Tensors) -> Outcome:
         (outcome,) = self._trainer.train(task, np.array([self.number]), memory)
