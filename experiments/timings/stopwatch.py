@@ -1,4 +1,4 @@
-"""What the cases share: their registry and two ways to time."""
+"""What the cases share: their registry and three ways to time."""
 
 import statistics
 import subprocess
@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+import fedopt
 
 # Gets whether to take the large input, and an empty folder. Returns seconds, without the preparation.
 Measure = Callable[[bool, Path], float]
@@ -38,6 +40,12 @@ def timed(work: Callable[[], object], repeats: int = 1) -> float:
         work()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds)
+
+
+def median_round(**settings: object) -> float:
+    """Of a simulation, from round 3 on. The method is FedAvg unless they say otherwise."""
+    result = fedopt.simulate(**{"algorithm": "fedavg", "rounds": 6, **settings})
+    return statistics.median(row["seconds"] for row in result.history[2:])
 
 
 def command(folder: Path, *words: object) -> float:

@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 
 import torch
-from stopwatch import case, timed
+from stopwatch import case, median_round, timed
 from torch import nn
 
 import fedopt
@@ -43,8 +43,7 @@ def round_seconds(settings, large, folder):
     settings = {"model": "mlp", "algorithm": "fedavg", **settings}
     server = {"clients_per_round": cohort, **settings.pop("server", {})}
     client = {} if settings["algorithm"] == "fedsgd" else {"batch_size": 10}
-    result = fedopt.simulate(clients=clients, rounds=ROUNDS, client=client, server=server, **settings)
-    return statistics.median(row["seconds"] for row in result.history[1:])
+    return median_round(clients=clients, rounds=ROUNDS, client=client, server=server, **settings)
 
 
 def add_round(name, **settings):

@@ -1,20 +1,12 @@
 """How a round's time follows the population, the cohort and the test set, and what bf16 changes."""
 
-import statistics
 from functools import partial
 
 import torch
-from stopwatch import case
+from stopwatch import case, median_round
 from torch import nn
 
-import fedopt
-
 FEATURES, CLASSES = 20, 10
-
-
-def median_round(**settings):
-    result = fedopt.simulate(**{"algorithm": "fedavg", "rounds": 6, **settings})
-    return statistics.median(row["seconds"] for row in result.history[2:])
 
 
 def examples(count, *shape):

@@ -18,9 +18,10 @@ from fedopt.errors import describe
 from fedopt.layout import Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
 from fedopt.models.base import clone
-from fedopt.stacking.copies import Programs, StackedCopies
+from fedopt.stacking.copies import StackedCopies
 from fedopt.stacking.graph import NotStackableError
-from fedopt.stacking.masks import TorchMasks
+from fedopt.stacking.operations.masks import TorchMasks
+from fedopt.stacking.programs import Programs
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem

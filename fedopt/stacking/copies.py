@@ -2,72 +2,30 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedopt.data.examples import Batch, map_tensors, tensors_in
+from fedopt.data.examples import Batch, tensors_in
 from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
 from fedopt.local.copies import Copies, Pass, Pieces, Rate, if_alike
 from fedopt.losses.base import Loss
-from fedopt.models.base import clone
-from fedopt.stacking.dense import DenseWeight, deferral_limit, gram
-from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.kernels import leave
-from fedopt.stacking.masks import QuickMasks, TorchMasks
-from fedopt.stacking.operation import Run
+from fedopt.stacking.operations.base import Run
+from fedopt.stacking.operations.dense import DenseWeight, deferral_limit, gram
+from fedopt.stacking.operations.masks import QuickMasks, TorchMasks
 from fedopt.stacking.parameter import Parameter
 from fedopt.stacking.program import Program, Tape
+from fedopt.stacking.programs import Programs, remember
 from fedopt.stacking.replay import Replayed, as_one_call
-from fedopt.stacking.trace import trace
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
 
 APART_ON = ("cpu",)  # a GPU takes any strides, and prefers one call on a flat vector to many
-MOST_CACHED = 512  # programs, and bindings of them to rows
-
-
-class Programs:
-    """A model's program for each shape of batch, traced when that shape first comes."""
-
-    def __init__(self, problem: Problem, inputs: Any, training: bool = True) -> None:
-        """Raises NotStackableError if the model cannot be stacked on `inputs`, one client's batch."""
-        self._problem = problem
-        self._model = clone(problem.model, share_frozen=True)
-        if not training:
-            self._model.eval()
-        self._lock = threading.Lock()
-        self._by_shape: dict[object, Program | None] = {}
-        self.first = self._trace(inputs)
-
-    def _trace(self, inputs: Any) -> Program:
-        problem = self._problem
-        # A GPU's library has its own, and bfloat16 lacks the digits for it.
-        with_winograd = problem.device.type == "cpu" and not problem.config.client.precision
-        return Program(trace(self._model, problem.layout, inputs, problem.device), with_winograd)
-
-    def get(self, inputs: Any) -> Program | None:
-        """For a stack's inputs. None if the model takes a turn at this shape that cannot be stacked."""
-        key = (
-            inputs.shape[1:] if isinstance(inputs, Tensor) else tuple(t.shape[1:] for t in tensors_in(inputs))
-        )
-        if (program := self._by_shape.get(key)) is not None:
-            return program
-        with self._lock:
-            if key not in self._by_shape:
-                try:
-                    program = self._trace(map_tensors(lambda tensor: tensor[0], inputs))
-                except NotStackableError:
-                    program = None
-                _remember(
-                    self._by_shape, key, program if program and program.dense == self.first.dense else None
-                )
-            return self._by_shape[key]
 
 
 class _Binding(NamedTuple):
@@ -184,7 +142,7 @@ class StackedCopies(Copies):
             loose = [
                 (s, graph.stored[s.name].index) for s in layout.parameters if s.name not in program.dense
             ]
-            _remember(self._bindings, key, _Binding(values, gradients, loose))
+            remember(self._bindings, key, _Binding(values, gradients, loose))
         return self._bindings[key]
 
     def _forward(
@@ -212,7 +170,7 @@ class StackedCopies(Copies):
         kind = (program, rows.start, rows.stop, self._lent, run.alpha is None, rate is None)
         key = (kind, leave.alone, leave.bf16, *[(tensor.dtype, tensor.stride()) for tensor in inputs])
         if (replayed := self._replays.get(key)) is None:
-            _remember(self._replays, key, replayed := Replayed())
+            remember(self._replays, key, replayed := Replayed())
         return Pass(
             *replayed.run(lambda *_: self._sweep(program, run, batch, inputs, None, rate), *arguments)
         )
@@ -308,9 +266,3 @@ def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, l
     if explicit:
         parameters, gradients = zip(*explicit, strict=True)
         torch._foreach_addcmul_(parameters, gradients, [shaped[each.ndim] for each in parameters], -1)
-
-
-def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
-    if len(cache) >= MOST_CACHED:
-        del cache[next(iter(cache))]
-    cache[key] = value

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from fedopt.stacking import views
 from fedopt.stacking.graph import Graph, Node, Value, substitute
+from fedopt.stacking.operations import views
 
 _POSITIONWISE = {"linear", "layer_norm", "dropout", "relu", "gelu", "silu", "tanh", "sigmoid", "add"}
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedopt.stacking import pooled, views
 from fedopt.stacking.graph import Graph, Node, Value
 from fedopt.stacking.narrowing import narrow_to_the_position_read
+from fedopt.stacking.operations import pooled, views
 
 
 def simplify(graph: Graph) -> None:

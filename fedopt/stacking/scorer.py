@@ -12,7 +12,8 @@ from torch import Tensor
 from fedopt.data.examples import Sample, map_tensors, tensors_in
 from fedopt.layout import Weights
 from fedopt.stacking.check import TOLERANCE, close, vmap_must_not_loop
-from fedopt.stacking.copies import Programs, StackedCopies
+from fedopt.stacking.copies import StackedCopies
+from fedopt.stacking.programs import Programs
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem

@@ -3,7 +3,7 @@
 import torch
 
 from fedopt.problem import Problem
-from fedopt.stacking.dense import deferral_limit
+from fedopt.stacking.operations.dense import deferral_limit
 from fedopt.stacking.program import Program
 
 CACHE_BYTES = 24 << 20

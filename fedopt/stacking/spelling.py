@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedopt.stacking.graph import NotStackableError
-from fedopt.stacking.images import per_axis
+from fedopt.stacking.operations.images import per_axis
 
 LONGEST_ATTENTION = 512  # beyond it, the written-out form takes too much memory
 MOST_CELLS = 256  # of a recurrent network, over all its layers; more take too long to trace

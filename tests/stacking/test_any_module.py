@@ -13,9 +13,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.stacking import activations, images, sizing, winograd
+from fedopt.stacking import sizing
 from fedopt.stacking.graph import Value
-from fedopt.stacking.masks import QuickMasks
+from fedopt.stacking.operations import activations, convolution, winograd
+from fedopt.stacking.operations.masks import QuickMasks
 from tests.stacking import zoo
 from tests.support import assert_same_state, plain_fedavg, random_clients
 
@@ -191,8 +192,10 @@ def test_winograd_convolutions_equal_a_plain_loop(
     "settings", [{"kernel_size": 5}, {"kernel_size": (3, 4), "padding": (2, 1), "bias": False}]
 )
 def test_narrow_convolutions_that_put_the_batch_in_the_lanes_equal_a_plain_loop(first, settings, monkeypatch):
-    by_batch, calls = images.Convolution._by_batch, []
-    monkeypatch.setattr(images.Convolution, "_by_batch", lambda *given: calls.append(1) or by_batch(*given))
+    by_batch, calls = convolution.Convolution._by_batch, []
+    monkeypatch.setattr(
+        convolution.Convolution, "_by_batch", lambda *given: calls.append(1) or by_batch(*given)
+    )
     torch.manual_seed(0)
     start = [nn.Conv2d(2, 3, 3), nn.ReLU(), *([nn.MaxPool2d(2)] if first == "pooled" else [])]
     model = nn.Sequential(*start, nn.Conv2d(3, 3, **settings), nn.AdaptiveAvgPool2d(1), nn.Flatten())

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import fedopt
-from fedopt.stacking import activations, replay, winograd
+from fedopt.stacking import replay
 from fedopt.stacking.copies import StackedCopies
+from fedopt.stacking.operations import activations, winograd
 from tests.stacking import zoo
 from tests.stacking.test_any_module import build
 from tests.support import assert_same_state, random_clients

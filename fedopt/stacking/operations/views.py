@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fedopt.stacking.graph import Node, Value
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
 
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
 RESHAPES |= {"contiguous"}

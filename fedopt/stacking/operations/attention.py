@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
 from fedopt.stacking.products import product
 
 

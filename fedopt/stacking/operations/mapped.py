@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node, Value, leaves, substitute
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
 from fedopt.stacking.replay import as_one_call
 
 

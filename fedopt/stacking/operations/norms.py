@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node
-from fedopt.stacking.images import merge_channels, split_channels
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
+from fedopt.stacking.operations.images import merge_channels, split_channels
 
 aten = torch.ops.aten
 

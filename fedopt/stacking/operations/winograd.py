@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node, Value
-from fedopt.stacking.images import merge_channels, split_channels
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
+from fedopt.stacking.operations.images import merge_channels, split_channels
 from fedopt.stacking.products import product
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity. More would cost precision.

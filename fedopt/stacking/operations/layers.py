@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node, NotStackableError, Value
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
 
 
 class Arithmetic(Operation):

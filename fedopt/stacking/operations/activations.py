@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedopt.stacking.graph import Node
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
 from fedopt.stacking.products import suits_onednn
 from fedopt.stacking.reorder import laid_like, memory_order
 

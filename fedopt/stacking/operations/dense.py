@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedopt.layout import Slot
 from fedopt.stacking.graph import Node, Value
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
 from fedopt.stacking.parameter import Parameter
 from fedopt.stacking.products import add_product, product, shared_product
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fedopt.stacking.graph import Value
-from fedopt.stacking.masks import Masks
+from fedopt.stacking.operations.masks import Masks
 
 if TYPE_CHECKING:
-    from fedopt.stacking.dense import DenseWeight
+    from fedopt.stacking.operations.dense import DenseWeight
 
 Gradients = Sequence[Tensor | None]
 

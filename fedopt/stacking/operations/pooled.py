@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedopt.stacking.graph import Node
-from fedopt.stacking.images import convolution_arguments, merge_channels, pooling_arguments, split_channels
-from fedopt.stacking.operation import Gradients, Operation, Run
+from fedopt.stacking.operations.base import Gradients, Operation, Run
+from fedopt.stacking.operations.convolution import convolution_arguments
+from fedopt.stacking.operations.images import merge_channels, split_channels
+from fedopt.stacking.operations.pooling import pooling_arguments
 from fedopt.stacking.products import product
 from fedopt.stacking.reorder import contiguous
 
