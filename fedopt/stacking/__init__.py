@@ -1,6 +1,6 @@
 """The fast path: many clients trained at once, in a form derived from the user's own module.
 
-`trace` records the module's torch calls on one batch, and `rewrites` simplifies them. `program` turns each
-call into an operation on tensors with a leading client axis: a hand-written one, else `vmap`. `copies` runs
-the program forwards and backwards, and `check` compares the result with plain autograd.
+`trace` records the module's torch calls on one batch, and `rewrites` simplifies them. `translation` turns
+each into one of the `operations` on tensors with a leading client axis, and `program` sweeps through those.
+`copies` trains with the program, `replay` repeats its steps quickly, and `check` compares it with autograd.
 """

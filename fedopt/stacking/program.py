@@ -11,7 +11,6 @@ from torch import Tensor
 from fedopt.stacking.graph import Graph
 from fedopt.stacking.operations import views
 from fedopt.stacking.operations.base import Operation, Run
-from fedopt.stacking.products import product
 from fedopt.stacking.rewrites import simplify
 from fedopt.stacking.trace import DROPOUTS
 from fedopt.stacking.translation import Translation
@@ -82,8 +81,4 @@ class Program:
                 else:
                     known[index] = known[index] + result
                 owned.add(index)
-        for index, pairs in run.factors.items():
-            x, gradient = (torch.cat(factors, 1) for factors in zip(*pairs, strict=True))
-            total = product(gradient.mT, x)
-            known[index] = total.add_(known[index]) if index in known else total
         return known

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.operations.images import per_axis
+from fedopt.stacking.operations.recurrent import gru_states
 
 LONGEST_ATTENTION = 512  # beyond it, the written-out form takes too much memory
-MOST_CELLS = 256  # of a recurrent network, over all its layers; more take too long to trace
 
 
 def _attention(
@@ -94,35 +94,21 @@ def _instance_norm(
 
 
 def _gru(*args: Any) -> Any:
-    """On a CPU torch's own is many small calls too, which a stack can share."""
-    if isinstance(args[2], Tensor):  # a packed sequence
+    """Layer by layer and way by way. Packed sequences and a GPU's fused kernel are left as they are."""
+    if isinstance(args[2], Tensor) or not args[0].is_cpu:
         return NotImplemented
-    x, starts, weights, _, layers, dropout, training, both_ways, batch_first = args
-    x, ways, each = x.transpose(0, 1) if batch_first else x, 1 + both_ways, len(weights) // len(starts)
-    if not x.is_cpu or len(x) * len(starts) > MOST_CELLS:
-        return NotImplemented
+    x, starts, parameters, _, layers, dropout, training, both_ways, batch_first = args
+    x, ways, each = x.transpose(0, 1) if batch_first else x, 1 + both_ways, len(parameters) // len(starts)
     ends = []
     for layer in range(layers):
-        x, outputs = F.dropout(x, dropout, training) if layer else x, []
+        x, states = F.dropout(x, dropout, training) if layer else x, []
         for way in range(ways):
             place = layer * ways + way
-            states = _gru_states(x, starts[place], bool(way), *weights[place * each : (place + 1) * each])
-            ends.append(states[0 if way else -1])
-            outputs.append(torch.stack(states))
-        x = torch.cat(outputs, 2) if both_ways else outputs[0]
+            own = parameters[place * each : (place + 1) * each]  # the input's and the state's take turns
+            states.append(gru_states(bool(way), F.linear(x, *own[::2]), starts[place], *own[1::2]))
+            ends.append(states[way][0 if way else -1])
+        x = torch.cat(states, 2) if both_ways else states[0]
     return x.transpose(0, 1) if batch_first else x, torch.stack(ends)
-
-
-def _gru_states(
-    x: Tensor, state: Tensor, backwards: bool, from_input: Tensor, from_state: Tensor, *biases: Tensor
-) -> list[Tensor]:
-    inputs, width, states = F.linear(x, from_input, *biases[:1]), state.size(1), []
-    for time in range(len(x))[:: -1 if backwards else 1]:
-        recurrent = F.linear(state, from_state, *biases[1:])
-        reset, keep = (recurrent[:, : 2 * width] + inputs[time, :, : 2 * width]).sigmoid().chunk(2, 1)
-        candidate = (reset * recurrent[:, 2 * width :] + inputs[time, :, 2 * width :]).tanh()
-        states.append(state := keep * (state - candidate) + candidate)
-    return states[::-1] if backwards else states
 
 
 # Each gives NotImplemented for a call that it leaves as it is.

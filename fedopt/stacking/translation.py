@@ -16,6 +16,7 @@ from fedopt.stacking.operations import (
     norms,
     pooled,
     pooling,
+    recurrent,
     views,
     winograd,
 )
@@ -94,8 +95,7 @@ class Translation:
             self.dense.add(name)
             if not x.needs_gradient and weight.shape[0] >= WIDE_OUTPUTS:
                 self.orders[name] = (1, 0)  # only x W^T reads it, which then needs no transposing
-        reused = weight in self._names and self._uses[weight] > 1
-        return Linear(node, [x, weight, *([bias] if bias else [])], name, x in self._shared, reused)
+        return Linear(node, [x, weight, *([bias] if bias else [])], name, x in self._shared)
 
     def _reaches_scores(self, start: Node) -> bool:
         """Whether a gradient flows back to this call, with no `detach` in the way."""
@@ -111,6 +111,8 @@ def _layer(node: Node, in_place: bool) -> Operation | None:
     name, function, first, output = node.name, node.function, node.inputs[0], node.outputs[0]
     if name in _RECURRENT:
         raise NotStackableError(f"torch's fused {name} has no stacked form")
+    if function is recurrent.gru_states:
+        return recurrent.GRU(node)
     if name in DROPOUTS:
         return layers.Dropout(node)
     if function is F.batch_norm:

@@ -246,6 +246,13 @@ STACKED = {
     "embedding": (lambda: Custom(_embeds, words=nn.Embedding(9, 6, padding_idx=1)), (4,)),
     "embedding tied to the head": (lambda: Custom(_embeds_and_scores, words=nn.Embedding(9, 6)), (4,)),
     "gru": (lambda: Recurrent(nn.GRU(2, 12, batch_first=True)), (4, 2)),
+    "gru with a learned start": (
+        lambda: Custom(
+            lambda m, x: m.b(m.gru(x.transpose(0, 1), m.a(x[:, 0].repeat(1, 3))[None])[1][0]),
+            gru=nn.GRU(2, 6),
+        ),
+        (4, 2),
+    ),
     "deep gru": (
         lambda: Recurrent(nn.GRU(2, 3, 2, bias=False, bidirectional=True, batch_first=True)),
         (3, 2),

@@ -31,10 +31,7 @@ class Run:
     targets: dict[str, Tensor] | None = None
     adding: bool = False
     with_gradients: bool = True
-    # By value index: the tables that have taken their own step, and for each weight that several small
-    # batches read, their inputs and output gradients.
-    stepped: set[int] = field(default_factory=set)
-    factors: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    stepped: set[int] = field(default_factory=set)  # the tables that have taken their own step
     owns_gradient: bool = False  # whether the operation now going back may overwrite the gradient it is given
 
 

@@ -137,18 +137,14 @@ class DenseWeight(Parameter):
 class Linear(Operation):
     """`name` is given if the weight is a parameter that nothing else reads, and so a DenseWeight.
 
-    `x_shared` says that the input may lie in one of the model's tensors, which a step changes, and
-    `reused` that the weight is a parameter with other readers.
+    `x_shared` says that the input may lie in one of the model's tensors, which a step changes.
     """
 
     fresh = True
 
-    def __init__(
-        self, node: Node, tensors: list[Value], name: str | None, x_shared: bool, reused: bool
-    ) -> None:
+    def __init__(self, node: Node, tensors: list[Value], name: str | None, x_shared: bool) -> None:
         super().__init__(tensors, node.outputs)
         x, weight = tensors[:2]
-        self._joins = reused and x.shape[:-1].numel() <= deferral_limit(weight.shape)
         self._name, self._frozen, self._x_shared = name, weight.constant, x_shared
         self._shapes = None if len(x.shape) == 2 else (x.shape, node.outputs[0].shape)
 
@@ -181,8 +177,6 @@ class Linear(Operation):
             results[0] = back.view(x.shape[0], *self._shapes[0]) if self._shapes else back
         if self._name:
             self._deliver(run, self._name, x.clone() if self._x_shared else x, gradient)
-        elif self.needs[1] and self._joins:
-            run.factors.setdefault(self.inputs[1], []).append((x, gradient))
         elif self.needs[1]:
             results[1] = product(gradient.mT, x)
         if len(results) == 3 and self.needs[2]:
