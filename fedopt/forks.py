@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -106,6 +107,10 @@ class Forks:
         Without `keep`, their tensors may last only until the next call.
         """
         shared, waiting = self._common.put(common), iter(jobs)
+        first = list(islice(waiting, len(self._trays) + 1))
+        # If no job has to wait, the first stays here, where it needs no copying and no waking.
+        own = [first.pop(0)] if 0 < len(first) <= len(self._trays) else []
+        waiting = chain(first, waiting)
         job = next(waiting, None)
         idle = list(self._trays)
         running: dict[Any, int] = {}
@@ -114,15 +119,11 @@ class Forks:
         try:
             while True:
                 while job and idle and started - delivered < 3 * len(self._trays):
-                    following = next(waiting, None)
-                    if following is None and started < len(self._trays):
-                        # The last of a few jobs stays here, where it needs no copying and no waking.
-                        finished[started] = self._work(common, job)
-                    else:
-                        pipe = idle.pop()
-                        pipe.send((shared, self._trays[pipe][0].put(job)))
-                        running[pipe] = started
-                    started, job = started + 1, following
+                    pipe = idle.pop()
+                    pipe.send((shared, self._trays[pipe][0].put(job)))
+                    running[pipe], started, job = started, started + 1, next(waiting, None)
+                if own:
+                    yield self._work(common, own.pop())
                 if delivered == started:
                     return
                 ready: list[Any] = wait(list(running), 0 if delivered in finished else None)

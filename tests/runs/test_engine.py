@@ -152,7 +152,7 @@ def test_forks_keep_order_and_report_a_death():
         ]
         assert [len(result) for result in workers.map(torch.tensor(2.0), [(4,), (3,)], keep=False)] == [4, 3]
         with pytest.raises(fedopt.RunError, match="worker process died"):
-            list(workers.map(torch.tensor(2.0), [(-1,), (1,)]))
+            list(workers.map(torch.tensor(2.0), [(1,), (-1,)]))
     finally:
         workers.close()
 
