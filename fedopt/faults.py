@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from fedopt import seeds
-from fedopt.data.examples import Examples, Sample
+from fedopt.data.examples import Examples, Sample, Wrapped
 from fedopt.data.population import Population
 from fedopt.errors import SettingsError
 from fedopt.losses.outputs import IGNORED
@@ -133,15 +133,12 @@ class FaultyClients:
         return replace(population, examples=_Mislabelled(population.examples, table, classes))
 
 
-class _Mislabelled(Examples):
+class _Mislabelled(Wrapped):
     """Example i has the label (sign x label + shift) mod classes, with sign and shift from `changes[i]`."""
 
     def __init__(self, source: Examples, changes: Tensor, classes: int) -> None:
-        self._source, self._changes, self._classes = source, changes, classes
-        self.uniform, self.forkable = source.uniform, source.forkable
-
-    def __len__(self) -> int:
-        return len(self._source)
+        super().__init__(source)
+        self._changes, self._classes = changes, classes
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         sample = self._source.take(index, seed)

@@ -124,22 +124,29 @@ class PixelExamples(Examples):
         return PixelExamples(self._pixels, targets, self._dtype)
 
 
-class _Relabelled(Examples):
-    def __init__(self, source: Examples, targets: Tensor) -> None:
-        self._source, self._targets = source, targets
-        self.uniform, self.forkable = source.uniform, source.forkable
+class Wrapped(Examples):
+    """Another collection's examples, changed on their way out."""
+
+    def __init__(self, source: Examples) -> None:
+        self._source, self.uniform, self.forkable = source, source.uniform, source.forkable
 
     def __len__(self) -> int:
-        return len(self._targets)
+        return len(self._source)
+
+
+class _Relabelled(Wrapped):
+    def __init__(self, source: Examples, targets: Tensor) -> None:
+        super().__init__(source)
+        self._targets = targets
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         return self._source.take(index, seed)._replace(targets=self._targets[index.cpu()])
 
 
-class _Selected(Examples):
+class _Selected(Wrapped):
     def __init__(self, source: Examples, rows: Tensor) -> None:
-        self._source, self._rows = source, rows
-        self.uniform, self.forkable = source.uniform, source.forkable
+        super().__init__(source)
+        self._rows = rows
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -148,13 +155,10 @@ class _Selected(Examples):
         return self._source.take(self._rows[index.cpu()], seed)
 
 
-class _Delivered(Examples):
+class _Delivered(Wrapped):
     def __init__(self, source: Examples, device: torch.device, dtype: torch.dtype) -> None:
-        self._source, self._device, self._dtype = source, device, dtype
-        self.uniform, self.forkable = source.uniform, source.forkable
-
-    def __len__(self) -> int:
-        return len(self._source)
+        super().__init__(source)
+        self._device, self._dtype = device, dtype
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         return self._source.take(index.cpu(), seed).to(self._device, self._dtype)

@@ -59,9 +59,11 @@ class Scorer:
         parts = []
         for inputs, *labels in batches:
             lanes = self._lanes if len(tensors_in(inputs)[0]) % self._lanes == 0 else 1
-            scores = copies.scores(
-                map_tensors(lambda tensor, n=lanes: tensor.unflatten(0, (n, -1)), inputs), lanes
-            )
+            side_by_side = map_tensors(lambda tensor, n=lanes: tensor.unflatten(0, (n, -1)), inputs)
+            try:
+                scores = copies.scores(side_by_side, lanes)
+            except RuntimeError:  # vmap takes some calls in one layout only; the module shows a real error
+                return None
             if scores is None:
                 return None
             parts.append((scores.flatten(0, 1), *labels))

@@ -119,7 +119,7 @@ def _layer(node: Node, in_place: bool) -> Operation | None:
         return norms.BatchNorm(node)
     if function is F.layer_norm and len(node.inputs) == 3:
         return norms.LayerNorm(node)
-    if function is F.group_norm and len(node.inputs) != 2:
+    if function is F.group_norm and (len(node.inputs) == 1 or node.kwargs.get("weight")):
         return norms.GroupNorm(node)
     if name in (pooled.NAME, pooled.WITH_RELU):
         return pooled.PooledConvolution(node)

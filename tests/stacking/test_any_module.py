@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 import fedopt
 from fedopt.stacking import sizing
+from fedopt.stacking.copies import StackedCopies
 from fedopt.stacking.graph import Value
 from fedopt.stacking.operations import activations, convolution, winograd
 from fedopt.stacking.operations.masks import QuickMasks
@@ -214,6 +215,24 @@ def test_group_norm_keeps_its_precision_on_inputs_with_an_offset(groups, capsys)
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.001), rounds=2, epochs=2)
     assert_same_state(train(model, clients, {"lr": 0.001}), expected, 1e-6)
     assert "stacked, up to" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stacking_fails", [False, True])
+def test_lenet_with_group_norm_is_evaluated_as_its_module_is(stacking_fails, monkeypatch):
+    scores = StackedCopies.scores
+
+    def only_on_the_trial(copies, inputs, count):
+        if inputs.shape[1] > 1:
+            raise RuntimeError("no rule for this layout")
+        return scores(copies, inputs, count)
+
+    if stacking_fails:
+        monkeypatch.setattr(StackedCopies, "scores", only_on_the_trial)
+    *clients, (x, y) = random_clients([20, 20, 360], (1, 8, 8), dtype=torch.float32)
+    result = fedopt.simulate(model={"name": "lenet", "norm": "group"}, clients=clients, test=(x, y), rounds=1)
+    assert result.history[0]["test_loss"] == pytest.approx(
+        F.cross_entropy(result.model(x), y).item(), rel=1e-5
+    )
 
 
 def test_only_wide_convolutions_take_winograds_form():

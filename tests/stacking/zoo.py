@@ -240,6 +240,14 @@ STACKED = {
     "settings of activations": (lambda: Custom(_activations), (6,)),
     "gates and joins": (lambda: Custom(_gates_and_joins, c=nn.Linear(21, 6)), (6,)),
     "group norm": (_group_norm, (2, 7, 6)),
+    "group norm without a bias": (
+        lambda: Custom(
+            lambda m, x: m.b(F.group_norm(m.c(x), 2, m.gain).mean((2, 3))),
+            c=nn.Conv2d(2, 6, 2),
+            gain=nn.Parameter(torch.rand(6)),
+        ),
+        (2, 4, 3),
+    ),
     "upsampling": (_upsampling, (2, 4, 3)),
     "volumes": (_volumes, (2, 5, 4, 6)),
     "sequence convolutions": (_sequence_convolutions, (2, 19)),

@@ -68,11 +68,11 @@ class GroupNorm(Operation):
         x, self._groups, weight, bias, self._eps = node.bind(
             "input", "num_groups", weight=None, bias=None, eps=1e-5
         )
-        super().__init__([x, weight, bias] if weight else [x], node.outputs)
+        super().__init__([value for value in (x, weight, bias) if value], node.outputs)
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         clients, x = inputs[0].shape[0], self._merged(inputs[0])
-        weight, bias = [tensor.flatten().contiguous() for tensor in inputs[1:]] or (None, None)
+        weight, bias = [*(tensor.flatten().contiguous() for tensor in inputs[1:]), None, None][:2]
         sizes = (*x.shape[:2], math.prod(x.shape[2:]), clients * self._groups)
         # On channels last the kernel takes the variance from sums of squares, which an offset would ruin.
         means = x.mean(tuple(range(2, x.ndim)), keepdim=True) if x.ndim > 2 else x
@@ -82,12 +82,12 @@ class GroupNorm(Operation):
         return (x, *statistics, weight, *sizes), split_channels(y, clients)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        clients, affine = gradients[0].shape[0], len(self.needs) == 3
+        clients, count = gradients[0].shape[0], len(self.needs)
         # On channels last the kernel crashes unless it is asked for the input's gradient.
         back, *others = aten.native_group_norm_backward.default(
-            self._merged(gradients[0]), *saved, [True, affine, affine]
+            self._merged(gradients[0]), *saved, [True, count > 1, count > 2]
         )
-        results = [split_channels(back, clients), *(own.view(clients, -1) for own in others if affine)]
+        results = [split_channels(back, clients), *(own.view(clients, -1) for own in others[: count - 1])]
         return [own if needed else None for own, needed in zip(results, self.needs, strict=True)]
 
     @staticmethod
