@@ -64,11 +64,8 @@ class AutogradCopies(Copies):
         run = partial(switched, self._run) if self._switch and leave.alone else self._run
         losses, predictions, unused = [], [], []
         # A thread that keeps no other waiting puts the generators back only once.
-        with (
-            seeds.put_back(self._problem.device)
-            if self._randomness != "none" and leave.alone
-            else nullcontext()
-        ):
+        at_once = self._randomness != "none" and leave.alone
+        with seeds.put_back(self._problem.device) if at_once else nullcontext():
             for place, replica in enumerate(self._replicas[batch.rows]):
                 loss, outputs = run(replica, batch.client(place), int(batch.seeds[place]))
                 gradients = replica.take_gradients()

@@ -145,9 +145,8 @@ class _Recorder(TorchFunctionMode):
         return name
 
     def _variable(self, item: object) -> _Variable | None:
-        return (
-            self._variables.get(id(item)) if isinstance(item, Tensor) or id(item) in self._arguments else None
-        )
+        may_be_one = isinstance(item, Tensor) or id(item) in self._arguments
+        return self._variables.get(id(item)) if may_be_one else None
 
     def _targets(self, result: Any, line: _Line) -> str:
         if isinstance(result, tuple | list):
@@ -170,9 +169,8 @@ class _Recorder(TorchFunctionMode):
             return name
         shape, strides, offset = geometry
         shift = offset - variable.geometry[2]
-        return (
-            f"{name}.as_strided({shape}, {strides}{f', {name}.storage_offset() + {shift}' if shift else ''})"
-        )
+        start = f", {name}.storage_offset() + {shift}" if shift else ""
+        return f"{name}.as_strided({shape}, {strides}{start})"
 
     def _varies(self, item: Any) -> bool:
         return any(map(self._varies, item)) if type(item) in (tuple, list) else bool(self._variable(item))
