@@ -193,6 +193,7 @@ def test_winograd_convolutions_equal_a_plain_loop(
     "settings", [{"kernel_size": 5}, {"kernel_size": (3, 4), "padding": (2, 1), "bias": False}]
 )
 def test_narrow_convolutions_that_put_the_batch_in_the_lanes_equal_a_plain_loop(first, settings, monkeypatch):
+    monkeypatch.setattr(convolution, "suits_onednn", lambda _: True)  # on any processor
     by_batch, calls = convolution.Convolution._by_batch, []
     monkeypatch.setattr(
         convolution.Convolution, "_by_batch", lambda *given: calls.append(1) or by_batch(*given)
