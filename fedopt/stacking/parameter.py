@@ -32,9 +32,9 @@ class Parameter:
         self.slot = slot
         # `.data` gives each view its own version, so that a step on one does not alarm autograd.
         self.flat = self._apart = (slot.view(values).data, slot.view(gradients).data)
-        self._axes = list(range(len(slot.shape) + 1))
+        order = order if order and pieces is not None else range(len(slot.shape))
+        self._axes = [0, *(axis + 1 for axis in order)]
         if pieces is not None:
-            self._axes[1:] = [axis + 1 for axis in order] if order else self._axes[1:]
             like = torch.empty_permuted(self.flat[0].shape, self._axes, device="meta")
             value, gradient = (
                 pieces.part(slot, len(values), vector).as_strided(like.shape, like.stride())

@@ -72,13 +72,9 @@ class Program:
             for index, result in zip(operation.inputs, operation.backward(run, saved, *arrived), strict=True):
                 if result is None:
                     continue
-                if index not in known:
-                    known[index] = result
-                    if operation.hands_on:
-                        continue
-                elif not operation.hands_on:
-                    known[index] = result.add_(known[index])
-                else:
-                    known[index] = known[index] + result
-                owned.add(index)
+                if index in known or not operation.hands_on:
+                    owned.add(index)
+                if index in known:
+                    result = known[index] + result if operation.hands_on else result.add_(known[index])
+                known[index] = result
         return known

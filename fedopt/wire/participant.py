@@ -95,7 +95,7 @@ class Participant:
         self.has_test = test is not None and len(test.order) > 0
         self._test = None if test is None else test.to(problem.device, problem.input_dtype)
         self._trainer = Trainer(problem, train.to(problem.device, problem.input_dtype))
-        self._alone = self._trainer.alone = alone
+        self._trainer.alone = alone
         self._evaluator = Evaluator(problem)
         self.cancelled = self._trainer.cancelled  # set it to make `train` raise CancelledError
 
@@ -106,8 +106,8 @@ class Participant:
             raise ValueError("the frozen weights do not fit the model")
         for name, tensor in own.items():
             tensor.copy_(tensors[name])
-        self._trainer = Trainer(self.problem, self._trainer.population)
-        self._trainer.cancelled, self._trainer.alone = self.cancelled, self._alone
+        earlier, self._trainer = self._trainer, Trainer(self.problem, self._trainer.population)
+        self._trainer.cancelled, self._trainer.alone = earlier.cancelled, earlier.alone
 
     def train(self, task: Task, memory: Tensors) -> Outcome:
         (outcome,) = self._trainer.train(task, np.array([self.number]), memory)

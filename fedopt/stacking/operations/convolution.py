@@ -64,16 +64,16 @@ class Convolution(Operation):
         return (x, weight), split_channels(y.to(inputs[0].dtype), clients)
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (x, weight), clients = saved, gradients[0].shape[0]
+        (x, weight), clients, dtype = saved, gradients[0].shape[0], gradients[0].dtype
         gradient = rounded(merge_channels(gradients[0]))
-        swapped = self._narrow and x.dtype == gradients[0].dtype and suits_onednn(x)
+        swapped = self._narrow and suits_onednn(x)
         mask = [self.needs[0] and not swapped, *self.needs[1:], False][:3]
         back, *others = self._gradients(gradient, x, weight, clients, mask)
         if swapped:
             back = self._by_batch(gradient, x, weight, clients)
         elif self.needs[0]:
-            back = split_channels(back.to(gradients[0].dtype), clients)
-        dtype, wanted = gradients[0].dtype, zip(others, self.needs[1:], strict=False)
+            back = split_channels(back.to(dtype), clients)
+        wanted = zip(others, self.needs[1:], strict=False)
         return [
             back if self.needs[0] else None,
             *(own.to(dtype).unflatten(0, (clients, -1)) if needed else None for own, needed in wanted),

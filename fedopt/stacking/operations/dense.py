@@ -176,7 +176,8 @@ class Linear(Operation):
                 )
             results[0] = back.view(x.shape[0], *self._shapes[0]) if self._shapes else back
         if self._name:
-            self._deliver(run, self._name, x.clone() if self._x_shared else x, gradient)
+            outlasts_step = self._x_shared and run.dense[self._name].deferred
+            self._deliver(run, self._name, x.clone() if outlasts_step else x, gradient)
         elif self.needs[1]:
             results[1] = product(gradient.mT, x)
         if len(results) == 3 and self.needs[2]:

@@ -14,6 +14,7 @@ from fedopt.stacking.operations.images import merge_channels, per_axis, split_ch
 from fedopt.stacking.replay import as_one_call
 
 aten = torch.ops.aten
+_grad = as_one_call(torch.autograd.grad)
 
 
 def pooling_arguments(node: Node) -> tuple[Any, ...]:
@@ -71,7 +72,7 @@ class Channelwise(Operation):
 
     def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
         (x, y), (gradient,) = saved, gradients
-        (back,) = as_one_call(torch.autograd.grad)(y, x, merge_channels(gradient))
+        (back,) = _grad(y, x, merge_channels(gradient))
         return [split_channels(back, gradient.shape[0])]
 
 
