@@ -236,6 +236,18 @@ def test_lenet_with_group_norm_is_evaluated_as_its_module_is(stacking_fails, mon
     )
 
 
+def test_batch_norm_keeps_its_precision_on_large_pictures_with_an_offset(capsys):
+    torch.manual_seed(0)
+    head = [nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 3)]
+    model = nn.Sequential(nn.BatchNorm2d(2), *head)
+    clients = random_clients([8, 8], (2, 256, 256), dtype=torch.float32)
+    clients[1][0].add_(1000)
+    expected = plain_fedavg(model, clients, partial(torch.optim.SGD, lr=0.1), rounds=2, epochs=2, batch=8)
+    trained = train(model, clients, batch=8).state_dict()
+    torch.testing.assert_close(dict(trained), expected, atol=1e-4, rtol=1e-5)
+    assert "stacked, up to" in capsys.readouterr().err
+
+
 def test_only_wide_convolutions_take_winograds_form():
     def tile(inputs, outputs, side, stride=1):
         shapes = [(10, inputs, side, side), (outputs, inputs, 5, 5), (10, outputs, side, side)]

@@ -13,6 +13,7 @@ from fedopt.stacking.operations.base import Gradients, Operation, Run
 from fedopt.stacking.operations.images import merge_channels, split_channels
 
 aten = torch.ops.aten
+WORTH_CENTRING = 1 << 15  # numbers in a channel
 
 
 class BatchNorm(Operation):
@@ -38,10 +39,17 @@ class BatchNorm(Operation):
         given = dict(zip(self._places, inputs, strict=True))
         x = merge_channels(inputs[0])
         mean, variance, weight, bias = (given[n].flatten() if n in given else None for n in range(1, 5))
+        # On channels last the kernel adds a channel's numbers one by one, which an offset would ruin.
+        offset = None
+        if self._training and x.numel() >= WORTH_CENTRING * x.shape[1]:
+            offset = x.mean((0, *range(2, x.ndim)), keepdim=True)
+            x = x - offset
         y, *batch_statistics = torch.native_batch_norm(
             x, weight, bias, mean, variance, self._training, self._momentum, self._eps
         )
         if self._training and mean is not None and variance is not None:
+            if offset is not None:
+                mean.add_(offset.flatten(), alpha=self._momentum)
             given[1].copy_(mean.view(given[1].shape))
             given[2].copy_(variance.view(given[2].shape))
         return (x, weight, mean, variance, *batch_statistics), split_channels(y, inputs[0].shape[0])
