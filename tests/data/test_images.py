@@ -153,11 +153,12 @@ def test_lazy_reading_trains_the_same_model(sites):
 def test_fifty_thousand_pictures_train_in_bounded_memory(tmp_path):
     """Decoded they would take 1.4 GB."""
     script = (
-        "import fedopt, sys, time; started = time.process_time();"
+        "import fedopt, os, resource, sys; started = sum(os.times()[:4]);"
         "data = dict(name='images', path=sys.argv[1], size=96, memory_mb=0, test_examples=500);"
         "fedopt.simulate(data=data, model='linear', rounds=1, algorithm='fedavg');"
         "peak = open('/proc/self/status').read().split('VmHWM:')[1].split()[0];"
-        "print(time.process_time() - started, int(peak) // 1024)"
+        "peak = max(int(peak), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss);"
+        "print(sum(os.times()[:4]) - started, peak // 1024)"
     )
     originals, measured = write_pictures(tmp_path / "originals", ["cat", "dog"], 50, (96, 96)), []
     for count in (5000, 50_000):
