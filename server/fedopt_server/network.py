@@ -90,10 +90,9 @@ class Network:
     async def _stop(self) -> None:
         await self._health.enter_graceful_shutdown()
         await self._server.stop(None if self._hub.ending is None else CLOSING_SECONDS)
-        if others := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in others:
-                task.cancel()
-            await asyncio.wait(others, timeout=CLOSING_SECONDS)
+        # gRPC has cancelled the calls. Cancelling its own tasks as they end makes it print tracebacks.
+        if ending := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(ending, timeout=CLOSING_SECONDS)
 
     def _end_thread(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)

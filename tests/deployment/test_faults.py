@@ -1,6 +1,9 @@
 """Clients and servers that fail, stall and come back."""
 
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -134,6 +137,18 @@ def test_a_stopped_server_resumes_and_a_finished_one_releases_its_clients(lab):
     torch.testing.assert_close(lab.model(), lab.model("simulated"))
     all_exit(lab.server(*settings), lab.client(0, "--save", "own.safetensors"))
     assert len(lab.rows()) == 4 and (lab.folder / "own.safetensors").exists()
+
+
+def test_a_server_that_closes_amid_calls_prints_no_traceback(pytestconfig):
+    ended = subprocess.run(
+        [sys.executable, "-m", "tests.deployment.closings"],
+        cwd=pytestconfig.rootpath,
+        env={**os.environ, "GRPC_VERBOSITY": "NONE"},
+        capture_output=True,
+        text=True,
+        timeout=SECONDS,
+    )
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr
 
 
 def test_clients_that_do_not_fit_are_refused_at_joining(lab):
