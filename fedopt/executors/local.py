@@ -80,7 +80,7 @@ class LocalExecutor(Executor):
         stacks = self._trainer.stacks(task.round, clients, self._workers.count)
         jobs = ((stack, recall(stack.tolist())) for stack in stacks)
         if self._forks is not None:
-            return self._forks.map(task, jobs, keep=not task.summed)  # a sum is added up at once
+            return self._forks.map(task, jobs)
         return self._workers.map(lambda job: self._trainer.train(task, *job), jobs)
 
     def poll(self) -> Iterator[Reply]:

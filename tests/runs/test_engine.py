@@ -2,9 +2,11 @@
 
 import gc
 import os
+import random
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from functools import partial
 
 import psutil
@@ -146,15 +148,44 @@ def test_forks_keep_order_and_report_a_death():
         sizes = [3000, 1, 5, 20_000, 2, 7, 1, 900]
         results = list(workers.map(torch.tensor(2.0), [(size,) for size in sizes]))
         assert [float(result.sum()) for result in results] == [2 * size for size in sizes]
-        fleeting = list(workers.map(torch.tensor(3.0), [(size,) for size in sizes], keep=False))
-        assert [float(result.sum()) for result in fleeting + results] == [
-            n * s for n in (3, 2) for s in sizes
-        ]
-        assert [len(result) for result in workers.map(torch.tensor(2.0), [(4,), (3,)], keep=False)] == [4, 3]
+        later = list(workers.map(torch.tensor(3.0), [(size,) for size in sizes]))
+        assert [float(result.sum()) for result in later + results] == [n * s for n in (3, 2) for s in sizes]
+        assert [len(result) for result in workers.map(torch.tensor(2.0), [(4,), (0,)])] == [4, 0]
         with pytest.raises(fedopt.RunError, match="worker process died"):
             list(workers.map(torch.tensor(2.0), [(1,), (-1,)]))
     finally:
         workers.close()
+
+
+@forks
+def test_a_forks_result_lasts_while_any_view_does_and_then_makes_room(two_cores):
+    rng, kept, shared_mib = random.Random(0), {}, []
+    with closing(Forks(2, lambda _, job: torch.full((job[0],), job[1]))) as workers:
+        for round in range(30):
+            jobs = [(rng.randrange(100_000, 250_000), 10.0 * round + place) for place in range(10)]
+            for (_, value), result in zip(jobs, workers.map(None, jobs), strict=True):
+                kept[rng.randrange(4)] = value, result[5:].view(1, -1).numpy()
+            assert all((view == value).all() for value, view in kept.values())
+            shared_mib.append(psutil.Process().memory_info().shared / 2**20)
+    assert all((view == value).all() for value, view in kept.values())
+    assert shared_mib[-1] - shared_mib[0] < 50  # the results are 200 MiB in all
+
+
+MORE_THREADS = """
+import torch, fedopt
+from fedopt.executors import local
+local.WORTH_BATCHING, local.WORTH_FORKING_SECONDS = float("inf"), 1e-9
+def widen(row):
+    torch.set_num_threads(2)
+    torch.ones(1 << 22).sum()
+widen(None)
+print(len(fedopt.simulate(algorithm="fedavg", rounds=3, callbacks=[widen]).history))
+"""
+
+
+@forks
+def test_forks_do_not_hang_after_a_callback_has_used_more_threads():
+    assert subprocess.check_output([sys.executable, "-c", MORE_THREADS], text=True, timeout=90) == "3\n"
 
 
 def test_ten_runs_leave_no_thread_process_or_open_file_behind(tmp_path, monkeypatch, two_cores):
