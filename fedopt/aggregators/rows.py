@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -59,18 +60,15 @@ class Rows(ABC):
     def _each(self) -> Iterator[Tensor]: ...
 
     @abstractmethod
-    def _pieces(self, width: int) -> Iterator[Sequence[Tensor] | Tensor]:
-        """For each block of columns, its rows."""
+    def _blocks(self, width: int) -> Iterator[Callable[[], Tensor]]:
+        """For each block of columns, a way for any thread to copy it together."""
 
     def map(self, work: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         """`work` on each block of columns, in order. It may overwrite its block."""
         size = CPU_BLOCK if self.device.type == "cpu" else GPU_BLOCK
         width = max(1, size // self.count // ALIGNMENT) * ALIGNMENT
-
-        def on_block(rows: Sequence[Tensor] | Tensor) -> Tensor:
-            return work(rows.contiguous() if isinstance(rows, Tensor) else torch.stack(tuple(rows)))
-
-        return (self._spread if self.columns > width else map)(on_block, self._pieces(width))
+        spread = self._spread if self.columns > width else map
+        return spread(lambda block: work(block()), self._blocks(width))
 
     def by_columns(self, work: Callable[[Tensor], Tensor]) -> Tensor:
         """One client's shape, from a value for each column of each block."""
@@ -98,27 +96,34 @@ class _RowsInMemory(Rows):
 
     def __init__(self, like: Tensor, spread: Spread) -> None:
         super().__init__(like, spread)
-        self._rows: dict[int, Tensor] = {}
+        self._stacks: dict[tuple[int, ...], Tensor] = {}  # by their clients
 
     @property
     def count(self) -> int:
-        return len(self._rows)
+        return sum(map(len, self._stacks))
 
     def put(self, clients: list[int], rows: Tensor) -> None:
-        self._rows.update(zip(clients, rows, strict=True))
+        self._stacks[tuple(clients)] = rows
 
     def whole(self) -> Tensor:
         return torch.stack(list(self._each()))
 
     def _each(self) -> Iterator[Tensor]:
-        return (self._rows[client] for client in sorted(self._rows))
+        rows = dict(zip(chain(*self._stacks), chain(*self._stacks.values()), strict=True))
+        return (rows[client] for client in sorted(rows))
 
-    def _pieces(self, width: int) -> Iterator[Sequence[Tensor]]:
-        rows = list(self._each())
+    def _blocks(self, width: int) -> Iterator[Callable[[], Tensor]]:
+        groups = sorted(self._stacks)
+        clients = list(chain(*groups))
+        order = None if clients == sorted(clients) else torch.tensor(clients, device=self.device).argsort()
+
+        def joined(parts: tuple[Tensor, ...]) -> Tensor:
+            return torch.cat(parts) if order is None else torch.cat(parts).index_select(0, order)
+
         for start in range(0, self.columns, width * BLOCKS_AT_ONCE):
-            yield from zip(
-                *(row[start : start + width * BLOCKS_AT_ONCE].split(width) for row in rows), strict=True
-            )
+            stretches = (self._stacks[group][:, start : start + width * BLOCKS_AT_ONCE] for group in groups)
+            for parts in zip(*(stretch.split(width, 1) for stretch in stretches), strict=True):
+                yield functools.partial(joined, parts)
 
 
 class _RowsInFile(Rows):
@@ -150,12 +155,12 @@ class _RowsInFile(Rows):
     def _each(self) -> Iterator[Tensor]:
         return (self._read([client], 0, self.columns)[0] for client in sorted(self._offsets))
 
-    def _pieces(self, width: int) -> Iterator[Tensor]:
+    def _blocks(self, width: int) -> Iterator[Callable[[], Tensor]]:
         longest = min(LONGEST_READ, self._budget // READS_IN_BUDGET // self.count) // self.dtype.itemsize
         stretch = max(1, longest // width) * width
         for start in range(0, self.columns, stretch):
             read = self._read(sorted(self._offsets), start, min(stretch, self.columns - start))
-            yield from read.to(self.device).split(width, 1)
+            yield from (block.contiguous for block in read.to(self.device).split(width, 1))
 
     def _read(self, clients: list[int], start: int, columns: int) -> Tensor:
         rows = torch.empty(len(clients), columns, dtype=self.dtype)

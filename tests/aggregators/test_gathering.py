@@ -66,6 +66,14 @@ def test_the_budget_changes_no_bit_and_blocks_only_rounding(rule, count, monkeyp
         assert torch.equal(aggregated(rule, uploads, gather_mib=budget, **settings), in_memory)
 
 
+@pytest.mark.parametrize("rule", ["ida", "krum", "test-square-root"])
+def test_stacks_of_unequal_clients_are_gathered_in_client_order(rule, monkeypatch):
+    monkeypatch.setattr(storage, "CPU_BLOCK", 640)
+    settings = {"partition": {"name": "quantity", "clients": 9}, "server": {"aggregator": rule}, "rounds": 2}
+    in_memory, in_a_file = (fedopt.simulate(model="linear", gather_mib=mib, **settings) for mib in (9, 1e-6))
+    assert_same_state(in_memory.model, in_a_file.model, tolerance=0)
+
+
 def test_an_unusable_temporary_folder_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(fedopt.RunError, match="Raise gather_mib, or set TMPDIR"):
