@@ -26,7 +26,7 @@ class Task:
     round: int
     weights: Weights
     broadcast: Tensors = field(default_factory=dict)  # what else clients need, such as a control variate
-    summed: bool = False  # only the example-weighted sum is wanted, so a worker may add clients up
+    summed: bool = False  # only the weighted sum is wanted, so a worker may add clients up
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Updates:
     """The replies of one or more clients, a row each.
 
     `tensors` holds `delta`, `buffers` and `counters`, each start minus end, and whatever the algorithm adds.
-    When `summed`, each of them has a single row: the sum over clients, weighted by `examples`.
+    When `summed`, each of them has a single row: the sum over clients, by the aggregator's `mean_weights`.
     """
 
     round: int

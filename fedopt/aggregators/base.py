@@ -59,6 +59,10 @@ class Aggregator(Part, kind="aggregator", default="mean"):
         """Begin a round in which some or all of `clients` will reply."""
         return Gathering(self.aggregate, problem, clients, spread)
 
+    def mean_weights(self, examples: Tensor) -> Tensor:
+        """What clients with these example counts weigh in a mean, and so in `Updates.summed`."""
+        return examples
+
     def check_run(self, problem: Problem, cohort: int) -> None:
         """Raise SettingsError if the rule cannot serve this task with `cohort` clients a round."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -21,25 +21,22 @@ class Mean(Aggregator, name="mean"):
     summable: ClassVar[bool] = True
 
     def start(self, problem: Problem, clients: Sequence[int], spread: Spread = map) -> Aggregation:
-        return RunningMean(weighted=True)
+        return RunningMean(self.mean_weights)
 
 
-class PlainMean(Aggregator, name="plain-mean"):
+class PlainMean(Mean, name="plain-mean"):
     """The mean with every client counting the same."""
 
-    def start(self, problem: Problem, clients: Sequence[int], spread: Spread = map) -> Aggregation:
-        return RunningMean(weighted=False)
+    def mean_weights(self, examples: Tensor) -> Tensor:
+        return torch.ones_like(examples)
 
 
 class RunningMean:
-    def __init__(self, weighted: bool) -> None:
-        self._weighted = weighted
+    def __init__(self, weights: Callable[[Tensor], Tensor]) -> None:
+        self._weights = weights
         self._sums: Tensors = {}
         self._clients: list[int] = []
         self._examples: list[int] = []
-
-    def _weights(self, examples: Tensor) -> Tensor:
-        return examples if self._weighted else torch.ones_like(examples)
 
     def add(self, updates: Updates) -> None:
         weights = torch.ones(1) if updates.summed else self._weights(updates.examples)

@@ -78,7 +78,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
 
 
 def as_asked(work: LocalWork, rows: Tensors) -> Tensors:
-    """Uploads with a row for each client, added up by example counts if the task wants only that sum."""
+    """Uploads with a row for each client, added up as in the mean if the task wants only that sum."""
     if not work.task.summed:
         return rows
-    return {name: weighted_sum(tensor, work.examples).unsqueeze(0) for name, tensor in rows.items()}
+    return {name: weighted_sum(tensor, work.mean_weights).unsqueeze(0) for name, tensor in rows.items()}

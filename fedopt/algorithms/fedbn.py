@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from fedopt.algorithms.base import Algorithm, as_asked
 from fedopt.errors import SettingsError
-from fedopt.layout import Layout, Weights
+from fedopt.layout import Layout, Slot, Weights
 from fedopt.messages import Field, Tensors
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ class FedBN(Algorithm, name="fedbn"):
     """
 
     sums: ClassVar[bool] = True
-    vectors: ClassVar[int] = 3
 
     def check(self, config: Config) -> None:
         self.refuse_section(config, "privacy", "the guarantee assumes that clients remember nothing")
@@ -53,10 +52,10 @@ class FedBN(Algorithm, name="fedbn"):
 
     def client_update(self, work: LocalWork) -> Tensors:
         layout, copies = work.problem.layout, work.copies
-        _recall(copies.weights, work.memory, layout)
+        names = {slot.name for slots in _slots(layout, own=True) for slot in slots}
+        _recall(copies.views(names), work.memory, layout)
         work.run_steps()
-        own = zip(Weights._fields, copies.weights, _columns(layout, own=True), strict=True)
-        work.memory.update((f"own_{name}", _take(rows, columns)) for name, rows, columns in own)
+        work.memory.update(_remembered(copies.views(names), len(work.clients), work.problem))
         work.memory["has_trained"] = torch.ones(len(work.clients), 1, dtype=torch.bool)
         buffers, counters = copies.buffer_changes()
         changes = {"delta": work.delta(), **as_asked(work, {"buffers": buffers, "counters": counters})}
@@ -73,7 +72,7 @@ class FedBN(Algorithm, name="fedbn"):
 
     def personalize(self, weights: Weights, memory: Tensors, layout: Layout) -> Weights:
         own = Weights(*(vector.clone().unsqueeze(0) for vector in weights))
-        _recall(own, memory, layout)
+        _recall(layout.views(own), memory, layout)
         return own.rows(0)
 
     @torch.no_grad()
@@ -98,12 +97,13 @@ def _gathers_statistics(layer: nn.Module) -> TypeGuard[_BatchNorm]:
     return isinstance(layer, _BatchNorm) and layer.track_running_stats and layer.training
 
 
+def _slots(layout: Layout, own: bool) -> list[list[Slot]]:
+    """For each vector of `Weights`, the normalisation layers' tensors, or all the others."""
+    return [[s for s in slots if issubclass(layout.layers[s.name], NORMS) == own] for slots in layout.groups]
+
+
 def _columns(layout: Layout, own: bool) -> list[list[slice]]:
-    """For each vector of `Weights`, where the normalisation layers lie, or where all the others do."""
-    return [
-        [slice(s.start, s.stop) for s in slots if issubclass(layout.layers[s.name], NORMS) == own]
-        for slots in layout.groups
-    ]
+    return [[slice(slot.start, slot.stop) for slot in slots] for slots in _slots(layout, own)]
 
 
 def _width(columns: list[slice]) -> int:
@@ -119,11 +119,22 @@ def _split(rows: Tensor, columns: list[slice]) -> zip[tuple[slice, Tensor]]:
     return zip(columns, rows.split_with_sizes([part.stop - part.start for part in columns], -1), strict=True)
 
 
-def _recall(stack: Weights, memory: Tensors, layout: Layout) -> None:
+def _remembered(stack: Tensors, count: int, problem: Problem) -> Tensors:
+    """Each client's own layers, as a row for each vector of `Weights`."""
+    layout, memory = problem.layout, {}
+    for name, dtype, slots in zip(Weights._fields, layout.dtypes, _slots(layout, own=True), strict=True):
+        none = torch.empty(count, 0, dtype=dtype, device=problem.device)
+        memory[f"own_{name}"] = torch.cat([none, *(stack[slot.name].reshape(count, -1) for slot in slots)], 1)
+    return memory
+
+
+def _recall(stack: Tensors, memory: Tensors, layout: Layout) -> None:
     """Give each client that has trained before its own layers back."""
     if "has_trained" not in memory:
         return
-    has_trained = memory["has_trained"].to(stack.parameters.device)
-    for name, rows, columns in zip(Weights._fields, stack, _columns(layout, own=True), strict=True):
-        for part, kept in _split(memory[f"own_{name}"].to(rows.device), columns):
-            rows[:, part] = kept.where(has_trained, rows[:, part])
+    for name, slots in zip(Weights._fields, _slots(layout, own=True), strict=True):
+        parts = memory[f"own_{name}"].split_with_sizes([slot.stop - slot.start for slot in slots], 1)
+        for slot, kept in zip(slots, parts, strict=True):
+            rows = stack[slot.name]
+            has_trained = memory["has_trained"].to(rows.device).view(-1, *[1] * len(slot.shape))
+            rows.copy_(kept.to(rows.device).view(rows.shape).where(has_trained, rows))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
 from pydantic import PositiveFloat
 
 from fedopt.algorithms.base import Algorithm, as_asked
@@ -27,7 +26,6 @@ class FedExP(Algorithm, name="fedexp"):
     eps: PositiveFloat = 1e-3
 
     sums: ClassVar[bool] = True
-    vectors: ClassVar[int] = 2
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"server": {"averaging": {"last": 2}}}
@@ -45,9 +43,8 @@ class FedExP(Algorithm, name="fedexp"):
 
     def client_update(self, work: LocalWork) -> Tensors:
         work.run_steps()
-        delta = work.copies.delta()
-        square = torch.linalg.vector_norm(delta, dim=1, keepdim=True).square_()
-        return as_asked(work, {"delta": delta, "square": square})
+        square = work.copies.squared_change().unsqueeze(1)
+        return {"delta": work.delta(), **as_asked(work, {"square": square})}
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
         delta, square = aggregate.tensors["delta"], aggregate.tensors["square"]

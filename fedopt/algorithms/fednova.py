@@ -37,7 +37,10 @@ class FedNova(Algorithm, name="fednova"):
         work.run_steps()
         steps = torch.from_numpy(effective_steps(work.steps, optimizer))
         column = steps.to(work.task.weights.parameters).unsqueeze(1)
-        delta = work.copies.delta(work.examples / steps) if work.task.summed else work.delta().div_(column)
+        if work.task.summed:
+            delta = work.copies.delta(work.mean_weights / steps)
+        else:
+            delta = work.delta().div_(column)
         return {"delta": delta, **as_asked(work, {"steps": column})}
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:

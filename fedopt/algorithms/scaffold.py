@@ -67,9 +67,7 @@ class Scaffold(Algorithm, name="scaffold"):
             change.masked_fill_(rates == 0, 0)
         work.memory["control"] += change
         # Every client counts the same in c, so the weight that the aggregator will give is divided out.
-        by_size = work.problem.config.server.aggregator.name == "mean"
-        weights = work.examples if by_size else torch.ones_like(work.examples)
-        weights = weights.to(change).unsqueeze(1)
+        weights = work.mean_weights.to(change).unsqueeze(1)
         return as_asked(work, {"delta": delta, "control": change.div_(weights), "unit": 1 / weights})
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedopt.data.examples import Batch
 from fedopt.layout import Slot, Weights
-from fedopt.messages import weighted_sum
+from fedopt.messages import Tensors, weighted_sum
 
 if TYPE_CHECKING:
     from fedopt.problem import Problem
@@ -77,6 +77,10 @@ class Copies(ABC):
     def gradients(self) -> Tensor:
         return self._gradients[: self._count]
 
+    def views(self, names: Collection[str]) -> Tensors:
+        """Some of the model's tensors, to read or change before the next pass. Cheaper than all `weights`."""
+        return {name: view for name, view in self._layout.views(self.weights).items() if name in names}
+
     def pieces(self) -> Pieces | None:
         """In place of `weights` and `gradients`, if passes are quicker on tensors that lie apart."""
         return None
@@ -136,3 +140,12 @@ class Copies(ABC):
             return self._start.parameters - self.weights.parameters
         torch.sub(self._start.parameters, self.weights.parameters, out=self.gradients)
         return weighted_sum(self.gradients, weights).unsqueeze(0)
+
+    def squared_change(self) -> Tensor:
+        """The squared length of each client's `delta`."""
+        return squared_norms(torch.sub(self._start.parameters, self.weights.parameters, out=self.gradients))
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    squares: Tensor = torch.linalg.vector_norm(rows, dim=1).square_()
+    return squares

@@ -125,7 +125,8 @@ class Trainer:
         )
         tensors = config.algorithm.client_update(work)
         for name, rows in zip(("buffers", "counters"), copies.buffer_changes(), strict=True):
-            tensors.setdefault(name, weighted_sum(rows, work.examples).unsqueeze(0) if task.summed else rows)
+            if name not in tensors:
+                tensors[name] = weighted_sum(rows, work.mean_weights).unsqueeze(0) if task.summed else rows
         if task.summed and not all(map(is_finite, [*tensors.values(), *work.stats.values()])):
             # The sum hides who spoiled it, so the engine gets the rows.
             return self._train(replace(task, summed=False), clients, memory)

@@ -42,6 +42,11 @@ class LocalWork:
     def examples(self) -> Tensor:
         return torch.from_numpy(self.population.sizes(self.clients))
 
+    @property
+    def mean_weights(self) -> Tensor:
+        """What each client weighs in the server's mean."""
+        return self.problem.config.server.aggregator.mean_weights(self.examples)
+
     def rates(self) -> Tensor:
         """The client optimizer's `lr` after its schedule, for each local step, in float64."""
         return torch.tensor(self._rates(), dtype=torch.float64)
@@ -89,13 +94,13 @@ class LocalWork:
 
     def delta(self) -> Tensor:
         """Start minus end: a row for each client, or their sum if the task asks for that."""
-        return self.copies.delta(self.examples if self.task.summed else None)
+        return self.copies.delta(self.mean_weights if self.task.summed else None)
 
     def full_gradient(self) -> Tensor:
         """The gradient over all of each client's examples, in the same form as `delta`."""
         batches, shares = self._one_epoch(len(self.clients))
         if self.task.summed:
-            shares = shares * self.examples.to(shares)
+            shares = shares * self.mean_weights.to(shares)
         total = shares.new_zeros(1 if self.task.summed else len(self.clients), self.problem.layout.size)
         self._loop(
             batches,

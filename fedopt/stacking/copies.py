@@ -13,6 +13,7 @@ from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
 from fedopt.local.copies import Copies, Pass, Pieces, Rate, if_alike
 from fedopt.losses.base import Loss
+from fedopt.messages import Tensors
 from fedopt.stacking.kernels import leave
 from fedopt.stacking.operations.base import Run
 from fedopt.stacking.operations.dense import DenseWeight, deferral_limit, gram
@@ -54,10 +55,11 @@ class StackedCopies(Copies):
         self._replays: dict[object, Replayed] = {}
         self.masks = QuickMasks if problem.device.type == "cpu" else TorchMasks
         self._lent = False  # whether a caller holds `weights`, and so expects each step to show in them
+        self._edited = False  # whether a caller may have changed some since `load`
         self._plain: AutogradCopies | None = None
 
     def load(self, start: Weights, count: int) -> None:
-        self._start, self._count, self._lent = start, count, False
+        self._start, self._count, self._lent, self._edited = start, count, False, False
         for parameter in self._parameters:
             parameter.reset(parameter.slot.view(start.parameters), count)
             if parameter.slot.name not in self._dense:
@@ -71,6 +73,15 @@ class StackedCopies(Copies):
             for parameter in self._parameters:
                 parameter.lend()
         return super().weights
+
+    def views(self, names: Collection[str]) -> Tensors:
+        self._edited = True
+        views = self._layout.views(self._weights.rows(slice(self._count)))
+        for parameter in self._parameters:
+            if parameter.slot.name in names:
+                parameter.materialize()
+                views[parameter.slot.name] = parameter.value[: self._count]
+        return {name: views[name] for name in names}
 
     def pieces(self) -> Pieces | None:
         if self._lent or self._pieces is None:
@@ -101,7 +112,7 @@ class StackedCopies(Copies):
                 parameter.pull(share, active)
 
     def starting_point(self) -> Tensor:
-        return self.weights.parameters if self._lent else self._start.parameters.unsqueeze(0)
+        return self.weights.parameters if self._lent or self._edited else self._start.parameters.unsqueeze(0)
 
     def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
         if self._programs.get(batch.inputs) is None:
@@ -126,6 +137,9 @@ class StackedCopies(Copies):
         for parameter in self._parameters:
             parameter.write_delta(parameter.slot.view(delta), weights)
         return delta
+
+    def squared_change(self) -> Tensor:
+        return torch.stack([parameter.squared_change() for parameter in self._parameters]).sum(0)
 
     def _bind(self, program: Program, rows: slice) -> _Binding:
         key = (program, rows.start, rows.stop, self._lent)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedopt.layout import Slot
-from fedopt.local.copies import Pieces
+from fedopt.local.copies import Pieces, squared_norms
 from fedopt.messages import weighted_sum
 from fedopt.stacking.reorder import contiguous, in_order
 
@@ -78,6 +78,13 @@ class Parameter:
         if weights is not None:
             scratch = weighted_sum(self._rows(scratch), weights).as_strided(delta.shape, scratch.stride())
         delta.copy_(contiguous(scratch))
+
+    def squared_change(self) -> Tensor:
+        if self.deferred:
+            return self.value.new_zeros(self._count)
+        scratch = self._apart[1][: self._count]
+        torch.sub(self._ordered_start(), self.value[: self._count], out=scratch)
+        return squared_norms(self._rows(scratch))
 
     def _ordered_start(self) -> Tensor:
         if self.start.stride() != self.value.stride()[1:]:

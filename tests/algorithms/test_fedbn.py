@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,7 @@ from fedopt.data.federation import federate
 from fedopt.errors import SettingsError
 from fedopt.problem import prepare
 from fedopt.runs.folder import read_rows
-from tests.support import random_clients
+from tests.support import assert_same_state, random_clients
 
 
 def network():
@@ -74,6 +76,28 @@ def test_clients_train_and_are_tested_with_their_own_layers(tmp_path):
             assert row["test"][str(client)]["loss"] == pytest.approx(expected, abs=1e-10)
     for name, value in result.model.named_parameters():
         torch.testing.assert_close(value, network().get_parameter(name) if is_norm(name) else shared[name])
+
+
+class Anchored(fedopt.Optimizer, name="test-anchored"):
+    """Its rate depends on where it starts."""
+
+    lr: float = 0.1
+    along_gradient: ClassVar[bool] = True
+
+    def init(self, x, layout):
+        return {"length": x.norm(dim=1, keepdim=True)}
+
+    def rate(self, norm, state, step):
+        return step.lr / state["length"]
+
+
+def test_an_optimizer_starts_from_the_clients_own_layers():
+    settings = {"clients": random_clients([12, 20]), "rounds": 3, "client": {"optimizer": "test-anchored"}}
+    stacked, plain = (
+        fedopt.simulate(model=network(), algorithm="fedbn", stack=stack, **settings)
+        for stack in (True, False)
+    )
+    assert_same_state(stacked.model, plain.model)
 
 
 def test_normalisation_layers_are_never_uploaded():

@@ -10,6 +10,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fedopt
 from fedopt.config.resolve import resolve
+from fedopt.config.schema import Config
 from fedopt.errors import SettingsError
 from fedopt.runs.folder import read_rows
 from tests.support import assert_same_state, random_clients
@@ -134,6 +135,32 @@ def test_fedexp_extrapolates_and_publishes_the_mean_of_the_last_two():
         models.append(models[-1] + stretches[-1] * mean)
     assert max(stretches) > 1.1
     assert_at(simulate({"name": "fedexp", "eps": 1e-6}), (models[-1] + models[-2]) / 2)
+
+
+def test_the_plain_mean_ignores_sizes_in_a_stacks_sum():
+    x = flat(network())
+    for _ in range(ROUNDS):
+        x = x + changes(x).mean(0)
+    assert_at(simulate("fedavg", server={"aggregator": "plain-mean"}), x)
+
+
+def wide_network(norm):
+    """Its second layer keeps these clients' steps as factors."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 60), norm(60), nn.Tanh(), nn.Linear(60, 60), nn.Linear(60, 3)).double()
+
+
+@pytest.mark.parametrize("aggregator", ["mean", "plain-mean"])
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+@pytest.mark.parametrize(
+    "algorithm", ["auto", "fedbn", {"name": "fedexp", "eps": 1e-9}, "fednova", "fedsgd", "scaffold"], ids=str
+)
+def test_sums_of_stacks_equal_single_updates_by_plain_autograd(algorithm, norm, aggregator, monkeypatch):
+    settings = {"model": wide_network(norm), "client": {"batch_size": BATCH}}
+    summed = simulate(algorithm, server={"aggregator": aggregator}, **settings)
+    monkeypatch.setattr(Config, "summable", False)
+    single = simulate(algorithm, server={"aggregator": aggregator}, stack=False, **settings)
+    assert_same_state(summed.model, single.model, tolerance=1e-8)
 
 
 @pytest.mark.parametrize("name", ["fedadagrad", "fedadam", "fedyogi"])

@@ -133,6 +133,12 @@ class DenseWeight(Parameter):
             factors = [each.transpose(0, 1) for each in factors]
         add_product(delta, _as_one(factors[0]).mT, _as_one(factors[1]), keep=False)
 
+    def squared_change(self) -> Tensor:
+        if not (self.deferred and self._filled):
+            return super().squared_change()
+        steps, inputs = self._history(0, self._filled)
+        return gram(steps).mul_(gram(inputs)).sum(1).clamp_(min=0)
+
 
 class Linear(Operation):
     """`name` is given if the weight is a parameter that nothing else reads, and so a DenseWeight.
