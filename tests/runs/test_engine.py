@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -157,18 +158,23 @@ def test_forks_keep_order_and_report_a_death():
         workers.close()
 
 
+def tray_mib():
+    files = [link.stat() for link in Path("/proc/self/fd").iterdir() if "memfd:fedopt" in str(link.resolve())]
+    return sum({file.st_ino: file.st_blocks for file in files}.values()) / 2048
+
+
 @forks
 def test_a_forks_result_lasts_while_any_view_does_and_then_makes_room(two_cores):
-    rng, kept, shared_mib = random.Random(0), {}, []
+    rng, kept, sizes = random.Random(0), {}, []
     with closing(Forks(2, lambda _, job: torch.full((job[0],), job[1]))) as workers:
         for round in range(30):
             jobs = [(rng.randrange(100_000, 250_000), 10.0 * round + place) for place in range(10)]
             for (_, value), result in zip(jobs, workers.map(None, jobs), strict=True):
                 kept[rng.randrange(4)] = value, result[5:].view(1, -1).numpy()
             assert all((view == value).all() for value, view in kept.values())
-            shared_mib.append(psutil.Process().memory_info().shared / 2**20)
+            sizes.append(tray_mib())
     assert all((view == value).all() for value, view in kept.values())
-    assert shared_mib[-1] - shared_mib[0] < 50  # the results are 200 MiB in all
+    assert 0 < sizes[-1] - sizes[0] < 50  # the results are 200 MiB in all
 
 
 MORE_THREADS = """
