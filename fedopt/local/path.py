@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from fedopt.errors import InputError, SettingsError, describe
 from fedopt.local.autograd import AutogradCopies, Randomness
 from fedopt.local.batches import Batching
 from fedopt.local.copies import Copies
+from fedopt.local.stacks import Costs
 from fedopt.models.base import clone
 from fedopt.problem import Problem
 from fedopt.stacking import products, sizing
@@ -32,7 +33,7 @@ class Path:
     capacity: int  # the most clients in one stack
     batching: Batching
     make_copies: Callable[[int], Copies]  # for a capacity
-    overhead: float = 0  # what a step's calls cost, whatever the stack's size, in one client's steps
+    costs: Costs = field(default_factory=Costs)
 
 
 def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
@@ -64,15 +65,16 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
         return Path(
             f"plain autograd, because {reason}", min(sizing.plain_capacity(problem), cohort), batching, copies
         )
+    padding = padding and len(index) == TRIAL_EXAMPLES
     fitting = sizing.capacity(problem, programs.first, typical)
     # Where clients differ, one worker takes a few large ones and another many small ones.
     capacity = min(fitting, len(sizes), cohort if cohort == 1 or sizes.min() == sizes.max() else 2 * cohort)
     return Path(
         f"stacked, up to {capacity} client(s) at once",
         capacity,
-        replace(batching, padding=padding and len(index) == TRIAL_EXAMPLES),
+        replace(batching, padding=padding),
         partial(StackedCopies, problem, programs),
-        sizing.overhead(fitting),
+        sizing.costs(problem, programs.first, typical, padding),
     )
 
 

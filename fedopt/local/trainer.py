@@ -43,6 +43,7 @@ class Trainer:
         self.problem, self.population = problem, self._faulty.population if self._faulty else population
         self.path = choose_path(problem, self.population, cohort)
         self._capacity = self.path.capacity
+        self._ragged = bool(np.ptp(np.diff(self.population.offsets)) > 1)
         if problem.device.type == "cpu" and not problem.config.summable:
             row_bytes = problem.layout.size * problem.layout.dtype.itemsize
             self._capacity = min(self._capacity, max(1, SINGLE_UPDATE_BYTES // row_bytes))
@@ -67,23 +68,23 @@ class Trainer:
         if self._faulty and (slow := self._faulty.straggles(clients)).any() and not slow.all():
             # Apart, because a pass over all examples needs a stack in order of size as well as of steps.
             return self.stacks(round, clients[~slow], workers) + self.stacks(round, clients[slow], workers)
-        sizes = self.population.sizes(clients)
-        order = np.lexsort((clients, -sizes, -self.steps(round, clients)))
-        clients, sizes = clients[order], sizes[order]
-        too_small = sizes < self.path.batching.smallest
-        alone = list(clients[too_small, None])
-        clients, sizes = clients[~too_small], sizes[~too_small]
-        if not len(clients):
+        sizes, steps = self.population.sizes(clients), self.steps(round, clients)
+        order = np.lexsort((clients, -sizes, -steps))
+        too_small = sizes[order] < self.path.batching.smallest
+        alone, order = list(clients[order[too_small], None]), order[~too_small]
+        if not len(order):
             return alone
-        work = sizes if self.problem.config.client.epochs else np.ones_like(sizes)
-        stacks = split(work.tolist(), workers, self._capacity, self.path.overhead)
+        clients, batch = clients[order], self.problem.config.client.batch_size
+        widths = sizes[order] if isinstance(batch, str) else np.minimum(sizes[order], batch)
+        stacks = split(steps[order].tolist(), widths.tolist(), workers, self._capacity, self.path.costs)
         return [clients[stack] for stack in stacks] + alone
 
     def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
         """Train one of `stacks`. A client that fails is a reply too, and spoils no other."""
         if len(clients) <= self._capacity:
             try:
-                with kernels.allowed(self.alone, bf16=self.problem.config.client.precision == "bf16"):
+                bf16 = self.problem.config.client.precision == "bf16"
+                with kernels.allowed(self.alone, bf16, self._ragged):
                     return [self._train(task, clients, memory)]
             except CancelledError:
                 raise

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fedopt.stacking.kernels import leave, rounded
 from fedopt.stacking.replay import as_one_call
@@ -19,6 +20,9 @@ _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_ca
 WORTH_A_CALL = 3 << 19  # multiplications: below that, oneDNN's set-up costs more than it saves
 WORTH_COPYING = 64  # uses of each number
 WORTH_TRANSPOSING = 128
+# oneDNN compiles a kernel for each shape, which takes half a millisecond and keeps about a MiB. Among
+# ragged clients, shapes are kept few: lengths go in steps, and a stack of more than so many is not a batch.
+LENGTH_STEP, MOST_RAGGED = 256, 32
 
 
 @functools.cache
@@ -80,15 +84,40 @@ def _deposit(total: Tensor, result: Tensor, alpha: float, keep: bool) -> None:
 
 
 def shared_product(stack: Tensor, matrix: Tensor) -> Tensor:
-    return product(stack.flatten(0, 1), matrix).unflatten(0, stack.shape[:2])
+    """Every client's examples times one matrix."""
+    rows = stack.flatten(0, 1)
+    parts = [product(part, matrix) for part in _in_common_lengths(rows, matrix.shape[1])]
+    whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return whole[: len(rows)].unflatten(0, stack.shape[:2])
+
+
+def add_joint_product(total: Tensor, left: Tensor, right: Tensor, keep: bool) -> None:
+    """Like `add_product` of `left.mT` and `right`, with one row of `total` for the sum over the stack."""
+    lefts = _in_common_lengths(left.flatten(0, 1), right.shape[2])
+    rights = _in_common_lengths(right.flatten(0, 1), left.shape[2])
+    for place, (own_left, own_right) in enumerate(zip(lefts, rights, strict=True)):
+        add_product(total, own_left.T[None], own_right[None], keep=keep or place > 0)
+
+
+def _in_common_lengths(rows: Tensor, columns: int) -> list[Tensor]:
+    """The rows in one or two parts, the last filled up with zeros. `columns` is the other factor's width."""
+    count = rows.shape[0]
+    if not (leave.ragged and suits_onednn(rows) and rows.numel() * columns >= WORTH_A_CALL):
+        return [rows]
+    step = max(LENGTH_STEP, 1 << max(0, count.bit_length() - 4))
+    head, tail = rows[: count - count % step], rows[count - count % step :]
+    if missing := -tail.shape[0] % (step // 8):
+        tail = F.pad(tail, (0, 0, 0, missing))
+    return [part for part in (head, tail) if part.shape[0]]
 
 
 def _as_a_batch(left: Tensor, right: Tensor) -> bool:
-    _, rows, inner = left.shape
+    clients, rows, inner = left.shape
     columns = right.shape[2]
     return (
         leave.alone
         and can_batch()
+        and not (leave.ragged and clients > MOST_RAGGED)
         and min(rows, columns) >= 4
         and inner >= 8
         and suits_onednn(left)

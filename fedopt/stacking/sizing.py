@@ -2,6 +2,7 @@
 
 import torch
 
+from fedopt.local.stacks import Costs
 from fedopt.problem import Problem
 from fedopt.stacking.operations.dense import deferral_limit
 from fedopt.stacking.program import Program
@@ -51,9 +52,15 @@ def has_large_products(problem: Problem, examples: int) -> bool:
     return matrices * _batch_and_total(problem, examples)[0] >= LARGE_PRODUCTS
 
 
-def overhead(capacity: int) -> float:
-    """What a step's calls cost, in one client's steps. The more clients fit, the less work each is."""
-    return min(max(capacity / 8, 1), 8)
+def costs(problem: Problem, program: Program, examples: int, padding: bool) -> Costs:
+    # The more clients fit, the less work each is beside a step's calls.
+    clients = min(max(capacity(problem, program, examples) / 8, 1), 8)
+    step = clients * _batch_and_total(problem, examples)[0]
+    if problem.device.type != "cpu":  # a GPU has lanes to spare for padding
+        return Costs(step)
+    shapes = [slot.shape for slot in problem.layout.parameters if slot.name in program.dense]
+    deferred = max(map(deferral_limit, shapes), default=0) if _descends(problem) else 0
+    return Costs(step, padding, deferred, capacity(problem, program, max(examples, deferred + 1)))
 
 
 def _descends(problem: Problem) -> bool:

@@ -12,7 +12,7 @@ from fedopt.layout import Slot
 from fedopt.stacking.graph import Node, Value
 from fedopt.stacking.operations.base import Gradients, Operation, Run
 from fedopt.stacking.parameter import Parameter
-from fedopt.stacking.products import add_product, product, shared_product
+from fedopt.stacking.products import add_joint_product, add_product, product, shared_product
 
 # Deferring stops paying when the correction costs about this share of the product itself.
 DEFERRAL_SHARE = 0.6
@@ -26,11 +26,6 @@ def deferral_limit(shape: Sequence[int]) -> int:
 def gram(rows: Tensor) -> Tensor:
     """The inner products of each client's rows with each other, flattened."""
     return product(rows, rows.mT).flatten(1)
-
-
-def _as_one(stack: Tensor) -> Tensor:
-    """All the clients' examples, as if one client held them."""
-    return stack.flatten(0, 1).unsqueeze(0)
 
 
 class DenseWeight(Parameter):
@@ -131,7 +126,7 @@ class DenseWeight(Parameter):
         factors = [steps * (-factor * weights).view(-1, 1, 1), inputs]
         if self._first is None:  # in the order of their memory
             factors = [each.transpose(0, 1) for each in factors]
-        add_product(delta, _as_one(factors[0]).mT, _as_one(factors[1]), keep=False)
+        add_joint_product(delta, factors[0], factors[1], keep=False)
 
     def squared_change(self) -> Tensor:
         if not (self.deferred and self._filled):
@@ -201,5 +196,6 @@ class Linear(Operation):
         assert run.targets is not None
         target = run.targets[name]
         if target.shape[0] < x.shape[0]:  # one row takes the sum over clients
-            x, gradient = _as_one(x), _as_one(gradient)
-        add_product(target, gradient.mT, x, keep=run.adding)
+            add_joint_product(target, gradient, x, keep=run.adding)
+        else:
+            add_product(target, gradient.mT, x, keep=run.adding)
