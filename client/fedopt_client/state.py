@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedopt.errors import InputError
 from fedopt.messages import Tensors
-from fedopt.runs.files import read_tensors, write_tensors
+from fedopt.runs.files import discard_unfinished, read_tensors, write_tensors
 
 FORMAT = "1"
 
@@ -54,6 +54,7 @@ class StoredMemory:
         write_tensors(self._path(round), memory, {"format": FORMAT})
         for path in set(self.folder.glob("round-*")) - set(map(self._path, [round, *keep])):
             path.unlink(missing_ok=True)
+        discard_unfinished(self.folder)
 
     def _path(self, round: int) -> Path:
         return self.folder / f"round-{round}.safetensors"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ if TYPE_CHECKING:  # reports read runs, and do not wait for torch
     from torch import nn
 
     from fedopt.messages import Tensors
+
+SCRATCH = ".{}.writing"
 
 
 def claim(folder: Path, user: str, patience: float = 0) -> filelock.BaseFileLock:
@@ -35,11 +38,23 @@ def claim(folder: Path, user: str, patience: float = 0) -> filelock.BaseFileLock
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path that takes the place of `path` once it is safely on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    yield partial
-    with partial.open("rb+") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
+    # In a folder of its own, because safetensors adds a file with a random name, which a kill would strand.
+    scratch = path.with_name(SCRATCH.format(path.name))
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        yield (partial := scratch / ".partial")
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def discard_unfinished(folder: Path) -> None:
+    """What killed writes have left. Writing the same file again also removes it."""
+    for scratch in folder.glob(SCRATCH.format("*")):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

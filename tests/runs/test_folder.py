@@ -98,7 +98,8 @@ def test_resuming_after_a_death_in_mid_write_gives_the_same_bits(tmp_path, algor
         fedopt.simulate(**settings, out=tmp_path, callbacks=[stop])
     with (tmp_path / "metrics.jsonl").open("a") as log:
         log.write('{"round": 4}\n{"round": 5, "sec')
-    (tmp_path / ".checkpoint.safetensors.partial").write_bytes(b"half")
+    (scratch := tmp_path / ".checkpoint.safetensors.writing").mkdir()
+    (scratch / ".partial").write_bytes(b"half")
     resumed, whole = fedopt.simulate(**settings, out=tmp_path, resume=True), fedopt.simulate(**settings)
     assert_same_state(resumed.model, whole.model, tolerance=0)
     assert without_time(read_rows(tmp_path / "metrics.jsonl")) == without_time(whole.history)
