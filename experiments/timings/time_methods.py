@@ -36,10 +36,13 @@ def step_seconds(settings, side, large, folder):
     return statistics.mean(seconds[1:])
 
 
-def round_seconds(settings, large, folder):
+def round_seconds(settings, large, folder, skewed=False):
+    """`skewed` keeps the total, and makes each client's size inversely proportional to its rank."""
     cohort, size = (200, 20) if large else (10, 600)
+    shares = 1 / torch.arange(1, cohort + 1) if skewed else torch.ones(cohort)
+    sizes = (shares * cohort * size / shares.sum()).round().int().tolist()
     torch.manual_seed(0)
-    clients = [(torch.rand(size, MLP[0]), torch.randint(MLP[-1], (size,))) for _ in range(cohort)]
+    clients = [(torch.rand(size, MLP[0]), torch.randint(MLP[-1], (size,))) for size in sizes]
     settings = {"model": "mlp", "algorithm": "fedavg", **settings}
     server = {"clients_per_round": cohort, **settings.pop("server", {})}
     client = {} if settings["algorithm"] == "fedsgd" else {"batch_size": 10}
@@ -60,6 +63,9 @@ for name in sorted(fedopt.Algorithm.registered()):
     add_round(
         f"`{name}`", algorithm=name, model={"name": "mlp", "norm": "batch"} if name == "fedbn" else "mlp"
     )
+for name in ("auto", "fedavg", "fedsgd"):
+    skewed = "`mlp`, 10 clients of 205 to 2,049", "`mlp`, 200 clients of 3 to 680"
+    case(f"Round, `{name}`, unequal", *skewed)(partial(round_seconds, {"algorithm": name}, skewed=True))
 for name in sorted(fedopt.Aggregator.registered().keys() - {"mean", "ida"}):  # which are algorithms above
     add_round(f"aggregator `{name}`", server={"aggregator": name})
 for name in sorted(Compression.registered()):
