@@ -160,7 +160,8 @@ def test_clients_that_do_not_fit_are_refused_at_joining(lab):
         r"'1.weight' is a parameter \[6, 64\].* and a parameter \[5, 64\]": lab.client(
             1, "--model", f"{PLUGIN}:wider"
         ),
-        "runs no code that the server names.*--model": lab.client("bare", "--partition", 1),
+        # Also as c1: under another name it would race the one above for the partition.
+        "runs no code that the server names.*--model": lab.client(1),
         "partitions 0 to 1": lab.client(2, "--model", model),
         "belongs to another client": lab.client("other", "--partition", 0, "--model", model),
         "give --partition INDEX": lab.client("site", "--data", PLUGIN),
