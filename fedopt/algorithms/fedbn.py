@@ -37,16 +37,16 @@ class FedBN(Algorithm, name="fedbn"):
         self.refuse_section(config, "privacy", "the guarantee assumes that clients remember nothing")
 
     def fields(self, layout: Layout) -> dict[str, Field]:
-        shared = zip(UPLOADS, _columns(layout, own=False), layout.dtypes, strict=True)
+        shared = zip(UPLOADS, _shared_columns(layout), layout.dtypes, strict=True)
         return {name: Field((_width(columns),), dtype) for name, columns, dtype in shared}
 
     def server_init(self, problem: Problem) -> Tensors:
-        if not any(_columns(problem.layout, own=True)):
+        if not any(_slots(problem.layout, own=True)):
             raise SettingsError(
                 "algorithm: fedbn keeps normalisation layers on the clients, and this model has none that "
                 "train. Use fedavg, or a model with them, such as model.norm=batch."
             )
-        if not _columns(problem.layout, own=False)[0]:
+        if not _shared_columns(problem.layout)[0]:
             raise SettingsError("algorithm: only normalisation layers train, so fedbn would share nothing")
         return {}
 
@@ -59,12 +59,12 @@ class FedBN(Algorithm, name="fedbn"):
         work.memory["has_trained"] = torch.ones(len(work.clients), 1, dtype=torch.bool)
         buffers, counters = copies.buffer_changes()
         changes = {"delta": work.delta(), **as_asked(work, {"buffers": buffers, "counters": counters})}
-        shared = zip(UPLOADS, _columns(layout, own=False), strict=True)
+        shared = zip(UPLOADS, _shared_columns(layout), strict=True)
         return {name: _take(changes[name], columns) for name, columns in shared}
 
     def widen(self, change: Tensors, layout: Layout) -> Tensors:
         whole = {}
-        for name, size, columns in zip(UPLOADS, layout.sizes, _columns(layout, own=False), strict=True):
+        for name, size, columns in zip(UPLOADS, layout.sizes, _shared_columns(layout), strict=True):
             whole[name] = change[name].new_zeros(size)
             for part, values in _split(change[name], columns):
                 whole[name][part] = values
@@ -102,8 +102,8 @@ def _slots(layout: Layout, own: bool) -> list[list[Slot]]:
     return [[s for s in slots if issubclass(layout.layers[s.name], NORMS) == own] for slots in layout.groups]
 
 
-def _columns(layout: Layout, own: bool) -> list[list[slice]]:
-    return [[slice(slot.start, slot.stop) for slot in slots] for slots in _slots(layout, own)]
+def _shared_columns(layout: Layout) -> list[list[slice]]:
+    return [[slice(slot.start, slot.stop) for slot in slots] for slots in _slots(layout, own=False)]
 
 
 def _width(columns: list[slice]) -> int:

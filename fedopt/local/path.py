@@ -74,7 +74,7 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
         capacity,
         replace(batching, padding=padding),
         partial(StackedCopies, problem, programs),
-        sizing.costs(problem, programs.first, typical, padding),
+        sizing.costs(problem, programs.first, typical, fitting, padding),
     )
 
 

@@ -52,9 +52,10 @@ def has_large_products(problem: Problem, examples: int) -> bool:
     return matrices * _batch_and_total(problem, examples)[0] >= LARGE_PRODUCTS
 
 
-def costs(problem: Problem, program: Program, examples: int, padding: bool) -> Costs:
+def costs(problem: Problem, program: Program, examples: int, fitting: int, padding: bool) -> Costs:
+    """`fitting` is the `capacity` for clients of so many examples."""
     # The more clients fit, the less work each is beside a step's calls.
-    clients = min(max(capacity(problem, program, examples) / 8, 1), 8)
+    clients = min(max(fitting / 8, 1), 8)
     step = clients * _batch_and_total(problem, examples)[0]
     if problem.device.type != "cpu":  # a GPU has lanes to spare for padding
         return Costs(step)
