@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -54,10 +55,23 @@ class Updates:
         )
 
 
+class FailureKind(Enum):
+    ERROR = auto()  # the client's code raised, or its reply was malformed or late
+    UNUSABLE_DATA = auto()  # it has too few examples; the reason quotes none of them
+    NOT_FINITE = auto()
+    DROPPED_OUT = auto()  # simulated only
+
+
 @dataclass(frozen=True)
 class Failure:
     client: int
     reason: str
+    kind: FailureKind = FailureKind.ERROR
+    error: BaseException | None = field(default=None, compare=False)  # what was raised, if it is at hand
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """An exception may not survive pickling, so it stays in its own process."""
+        return Failure, (self.client, self.reason, self.kind)
 
 
 Reply = Updates | Failure

@@ -16,7 +16,7 @@ from fedopt.local.batches import batches_per_epoch
 from fedopt.local.path import choose_path
 from fedopt.local.stacks import split
 from fedopt.local.work import LocalWork
-from fedopt.messages import Failure, Reply, Task, Tensors, Updates, is_finite, weighted_sum
+from fedopt.messages import Failure, FailureKind, Reply, Task, Tensors, Updates, is_finite, weighted_sum
 from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
 from fedopt.stacking import kernels
@@ -92,7 +92,7 @@ class Trainer:
                 if isinstance(error, torch.OutOfMemoryError):  # later stacks stay smaller too
                     self._capacity, self._thread.copies = max(1, len(clients) // 2), None
                 if len(clients) == 1:
-                    return [Outcome(Failure(int(clients[0]), describe(error)), {})]
+                    return [Outcome(Failure(int(clients[0]), describe(error), error=error), {})]
         halves = (slice(len(clients) // 2), slice(len(clients) // 2, None))
         return [
             outcome
@@ -108,7 +108,7 @@ class Trainer:
             reason = (
                 "it has one example, and the model needs batches of two" if size else "it has no examples"
             )
-            return Outcome(Failure(int(clients[0]), reason), {})
+            return Outcome(Failure(int(clients[0]), reason, FailureKind.UNUSABLE_DATA), {})
         if getattr(self._thread, "copies", None) is None:
             self._thread.copies = self.path.make_copies(max(self._capacity, len(clients)))
         copies, config = self._thread.copies, self.problem.config
