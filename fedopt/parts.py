@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
@@ -19,6 +20,16 @@ if TYPE_CHECKING:
 
 KINDS: dict[str, type[Part]] = {}
 _registry: dict[str, dict[str, type[Part]]] = {}
+
+
+@dataclass(frozen=True)
+class Formerly:
+    """Marks a setting whose default changed, or that is new: `Annotated[bool, Formerly(False)] = True`.
+
+    Unless it is given, a resumed run takes its folder's value, or this one if the folder has none.
+    """
+
+    value: Any
 
 
 class Settings(BaseModel):
@@ -58,6 +69,22 @@ class Settings(BaseModel):
             for item in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, Settings):
                     yield from item.walk()
+
+    def resuming(self, stored: Any) -> Self:
+        """These settings with the defaults of the run that dumped `stored`."""
+        if not isinstance(stored, Mapping):
+            return self
+        kept = {
+            key: stored.get(key, mark.value)
+            for key, field in type(self).model_fields.items()
+            for mark in field.metadata
+            if isinstance(mark, Formerly) and key not in self.model_fields_set
+        }
+        given = {key: getattr(self, key) for key in self.model_fields_set}
+        own = self.model_validate(given | kept) if kept else self
+        inner = {key: value.resuming(stored.get(key)) for key, value in own if isinstance(value, Settings)}
+        changed = {key: value for key, value in inner.items() if value is not getattr(own, key)}
+        return own.model_copy(update=changed) if changed else own
 
     def dump(self) -> dict[str, Any]:
         """Plain values that validate back to these settings."""

@@ -61,7 +61,8 @@ def simulate(
         settings["data"] = {**data, "test": test}
     if resume and out is None:
         raise SettingsError("resume: name the run's folder with `out`")
-    return run(resolve(settings), None if out is None else Path(out), resume, callbacks, progress)
+    folder = None if out is None else Path(out)
+    return run(resolve(settings, folder if resume else None), folder, resume, callbacks, progress)
 
 
 def run(

@@ -39,7 +39,7 @@ class Config(Settings):
     evaluate_every: NonNegativeInt = 1
     checkpoint_seconds: NonNegativeFloat = 10
     gather_mib: PositiveFloat = 2048  # a round's updates beyond this wait for the aggregator on disk
-    device: str = Field(default="auto", pattern=f"^(auto|{DEVICES})$")
+    device: str = "auto"  # or any device that torch knows
     stack: bool = True  # False: always plain autograd
     executor: Placement = Field(default={}, validate_default=True)
     trackers: tuple[Tracker, ...] = ()

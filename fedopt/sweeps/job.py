@@ -75,7 +75,7 @@ def play(job: Job, federation: Federation | None = None) -> Outcome:
     """Start or resume a run in its folder. However it ends, that is recorded and not raised."""
     outcome = Outcome("done")
     try:
-        config = resolve(job.settings)
+        config = resolve(job.settings, job.folder)
         with contextlib.suppress(_TargetReached):
             run(config, job.folder, True, [_watcher(job)], federation=federation or shelf.federation(config))
     except DivergedError as error:

@@ -11,4 +11,4 @@ def simulate(words: Words = None, out: Out = None, resume: Resume = False) -> No
     from fedopt.config.resolve import resolve
     from fedopt.simulation import run
 
-    run(resolve(settings), folder, resume, progress=True)
+    run(resolve(settings, folder if resume else None), folder, resume, progress=True)
