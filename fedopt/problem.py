@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from fedopt import seeds
-from fedopt.config.schema import DEVICES, Config
+from fedopt.config.schema import Config
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.errors import SettingsError
+from fedopt.devices import choose_device
 from fedopt.layout import Layout, Weights, real
 from fedopt.losses.base import Loss
 from fedopt.losses.standard import default_loss
@@ -74,14 +73,3 @@ def prepare(config: Config, description: Description, examples: Examples | None 
         model.train()
     model.to(device)
     return Problem(config, description, model, Layout(model), loss, device)
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(DEVICES, name):
-        raise SettingsError(f"device: '{name}' is none of auto, cpu, cuda, cuda:N and mps")
-    device = torch.device(name)
-    if device.type != "cpu" and (device.index or 0) >= torch.get_device_module(device).device_count():
-        raise SettingsError(f"device: torch sees no {name} on this machine. Use device=auto or device=cpu.")
-    return device
