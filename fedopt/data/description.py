@@ -16,3 +16,5 @@ class Description(Settings):
     encoding: dict[str, Any] = {}  # the source's own recipe for turning raw input into tensors
     # The training examples of each class, where one process sees them all. They are not dumped or sent.
     class_counts: tuple[int, ...] = Field(default=(), exclude=True)
+    # The settings that would have declared what was read from the training rows instead. Not dumped or sent.
+    undeclared: tuple[str, ...] = Field(default=(), exclude=True)

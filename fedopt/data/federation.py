@@ -26,6 +26,7 @@ class Federation:
     test: Examples | None = None
     validation: Examples | None = None
     labels: np.ndarray | None = None  # the class of each of `train.examples`, where there is one
+    natural: bool = False  # whether the data has clients of its own, however it was dealt
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Federation:
         train, local_test = self.train.to(device, dtype), self.local_test
@@ -65,7 +66,10 @@ def federate(
         train, local_test = split_local_test(train, partition.local_test, corpus.labels, seed)
         if not len(local_test.order):
             raise SettingsError("partition.local_test: the clients are too small to spare an example")
-    return Federation(description, partition, train, local_test, corpus.test, validation, corpus.labels)
+    natural = corpus.owners is not None
+    return Federation(
+        description, partition, train, local_test, corpus.test, validation, corpus.labels, natural
+    )
 
 
 def limit_test(test: Examples | None, source: Source, seed: int) -> Examples | None:

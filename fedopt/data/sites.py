@@ -28,7 +28,7 @@ class SiteSource(Source):
     server numbers its roster, and the description is the one that `agree` gives.
     """
 
-    def open_site(self, path: Path, name: str, seed: int) -> Site:
+    def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
         """Reads `path` alone, never a path in these settings: a client got them from the server."""
         raise NotImplementedError
 

@@ -54,6 +54,14 @@ class Source(Part, kind="data", default="digits"):
         """These settings, with what the choice of loss says about the targets."""
         return self
 
+    def isolated(self) -> Source:
+        """These settings, such that no client's examples decide who the clients are."""
+        return self
+
+    def names_test(self) -> bool:
+        """Whether the test data is the server's own. Otherwise it may be cut from natural clients' rows."""
+        return getattr(self, "test_path", None) is not None
+
     def read_inputs(self, given: Any, description: Description) -> Inputs:
         """Encode new input, a path or something in memory, as in training. Reads no training data."""
         return array_inputs(given, description)

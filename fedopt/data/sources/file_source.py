@@ -126,7 +126,7 @@ class FileSource(Labelled, SiteSource):
             train, server, description, np.concatenate(labels) if labels else None, owners, names, local
         )
 
-    def open_site(self, path: Path, name: str, seed: int) -> Site:
+    def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
         return _FileSite(self, self.read(existing(path)), name, seed)
 
     def check_summary(self, site: str, summary: Summary) -> None:

@@ -44,7 +44,7 @@ class Table(TableSettings, name="table"):
             update={"task": "regression" if isinstance(loss, Regression) else "classification"}
         )
 
-    def open_site(self, path: Path, name: str, seed: int) -> Site:
+    def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
         from fedopt.data.sources.table.corpus import own_file
         from fedopt.data.sources.table.site import TableSite
 
