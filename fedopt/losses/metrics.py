@@ -4,6 +4,7 @@ examples        how many there were
 loss, weight    the mean loss times what it is a mean over, and that count
 hits            right predictions, and labels
 classes         for each class: right predictions, labels, predictions
+labels          the same for each label, where an example has several
 ranks           with two classes, for each distinct score in rising order: it, its negatives, its positives
 errors          the sum of squared errors, and their count
 """
@@ -22,11 +23,13 @@ from fedopt.losses.outputs import IGNORED, best_classes, by_label, scores
 from fedopt.messages import Tensors
 
 if TYPE_CHECKING:
+    from fedopt.data.source import Source
     from fedopt.losses.base import Loss
 
 MOST_CLASSES = 1000  # beyond it, as with a vocabulary, only accuracy is reported
+MIN_COUNT = 3  # for data that has no `min_count` setting
 SHAPES = {"examples": (), "loss": (), "weight": (), "hits": (2,), "errors": (2,)}
-MOST_ROWS = {"classes": MOST_CLASSES, "ranks": 2**16}  # scores are rounded to float16
+MOST_ROWS = {"classes": MOST_CLASSES, "labels": MOST_CLASSES, "ranks": 2**16}  # scores are rounded to float16
 
 
 def tally(outputs: Any, sample: Sample, count: int, loss: Loss) -> Tensors:
@@ -38,20 +41,24 @@ def tally(outputs: Any, sample: Sample, count: int, loss: Loss) -> Tensors:
     sums = loss.measure(predictions, targets) if measurable else {}
     examples = torch.tensor(count)
     weight = sums["hits"][1] if "hits" in sums else examples
-    mean = loss.mean(outputs, targets, sample.weights).double()
+    mean = loss.mean(outputs, targets, sample.weights).cpu().double()  # not every device has float64
     sums |= {"examples": examples, "loss": mean * weight, "weight": weight}
-    return {name: value.to("cpu", torch.float64) for name, value in sums.items()}
+    return {name: value.cpu().double() for name, value in sums.items()}
 
 
 def class_sums(scores: Tensor, labels: Tensor) -> Tensors:
+    sums, width = {}, labels.shape[1] if labels.ndim == 2 and scores.shape == labels.shape else 1
+    if 1 < width <= MOST_CLASSES:
+        present, guessed = labels > 0, (scores > 0) & (labels.long() != IGNORED)
+        sums["labels"] = torch.stack([present & guessed, present, guessed], -1).sum(0)
     scores, labels = by_label(scores, labels), labels.flatten().long()
     if labels.min() < 0:
         known = labels != IGNORED
         scores, labels = scores[known], labels[known].clamp(min=0)  # -1 is the SVMs' name for class 0
     guesses, count = best_classes(scores), max(2, scores.shape[1])
     right = labels[guesses == labels]
-    sums = {"hits": torch.tensor([len(right), len(labels)])}
-    if count <= MOST_CLASSES:
+    sums["hits"] = torch.tensor([len(right), len(labels)])
+    if max(count, width) <= MOST_CLASSES:
         counts = [torch.bincount(part, minlength=count)[:count] for part in (right, labels, guesses)]
         sums["classes"] = torch.stack(counts, 1)
     if count == 2:
@@ -62,9 +69,8 @@ def class_sums(scores: Tensor, labels: Tensor) -> Tensors:
 
 
 def error_sums(errors: Tensor) -> Tensors:
-    return {
-        "errors": torch.tensor([float(errors.double().square().sum()), errors.numel()], dtype=torch.float64)
-    }
+    squares = float(errors.cpu().double().square().sum())
+    return {"errors": torch.tensor([squares, errors.numel()], dtype=torch.float64)}
 
 
 def hits(predictions: Tensor, targets: Tensor) -> Tensor:
@@ -99,6 +105,9 @@ def summarize(sums: Tensors) -> dict[str, float]:
             figures["accuracy"] = right / labels
     if "classes" in sums:
         figures |= _by_class(*sums["classes"].numpy().T)
+    if "labels" in sums:
+        right, present, guessed = sums["labels"].numpy().T
+        figures["f1"] = float((2 * right / np.maximum(1, present + guessed)).mean())
     if "ranks" in sums:
         _, negatives, positives = sums["ranks"].numpy().T
         if pairs := negatives.sum() * positives.sum():
@@ -107,6 +116,35 @@ def summarize(sums: Tensors) -> dict[str, float]:
         squares, count = sums["errors"].tolist()
         figures["rmse"] = (squares / max(1, count)) ** 0.5
     return figures
+
+
+def without_small_counts(sums: Tensors, data: Source) -> Tensors:
+    """What may leave a site: nothing if it has under `min_count` test examples, and else no smaller count.
+
+    Totals over all examples stay exact. Small counts of hits, misses and false alarms by class are rounded
+    to 0 or `min_count`, and each class's scores are averaged in groups of that many (microaggregation).
+    """
+    least = getattr(data, "min_count", MIN_COUNT)
+    if sums["examples"] < least:
+        return {}
+    sums = dict(sums)
+    for name in sums.keys() & {"classes", "labels"}:
+        cells = sums[name].numpy().copy()
+        cells[:, 1:] -= cells[:, :1]
+        cells = np.where(cells < least, least * (2 * cells >= least), cells)
+        cells[:, 1:] += cells[:, :1]
+        sums[name] = torch.from_numpy(cells)
+    if "ranks" in sums:
+        table, groups = sums["ranks"].numpy(), []
+        for column in (1, 2):
+            ordered = table[:, 0].repeat(table[:, column].astype(np.int64))
+            starts = np.arange(len(ordered) // least) * least  # the last group takes the remainder
+            rows = np.zeros((len(starts), 3))
+            rows[:, column] = np.diff(starts, append=len(ordered))
+            rows[:, 0] = (np.add.reduceat(ordered, starts) / rows[:, column]).astype(np.float16)
+            groups.append(rows)
+        sums["ranks"] = _ranked(torch.from_numpy(np.concatenate(groups)))
+    return sums
 
 
 def check(sums: Tensors) -> None:
