@@ -14,10 +14,13 @@ import numpy as np
 
 from fedopt import seeds
 from fedopt.aggregators.base import Aggregate
-from fedopt.engine.door import NOT_FINITE, Door
-from fedopt.errors import DivergedError, RunError
+from fedopt.data.partition import Natural
+from fedopt.data.sites import SiteSource
+from fedopt.engine.door import Door
+from fedopt.errors import DivergedError, RunError, SettingsError
 from fedopt.executors.base import Executor
-from fedopt.messages import Task, Tensors, Updates
+from fedopt.losses import metrics
+from fedopt.messages import FailureKind, Task, Tensors, Updates
 from fedopt.problem import Problem
 
 log = logging.getLogger(__name__)
@@ -46,9 +49,15 @@ class Conduct:
 
     tests_locally = True  # whether clients are asked for figures on their own test data
     checkpoints_executor = True
+    on_updates: Callable[[Updates], None] | None = None  # is shown each client's accepted update
 
     def __init__(self, problem: Problem, executor: Executor, cohort_size: int) -> None:
         self.problem, self.executor, self.cohort_size = problem, executor, cohort_size
+        self._quorum = problem.config.server.quorum or 1
+        if self._quorum > cohort_size:
+            raise SettingsError(
+                f"server.quorum: {self._quorum} is more than the {cohort_size} clients a round"
+            )
         self._summed = executor.can_sum and problem.config.summable
         self._warned: set[tuple[int, str]] = set()
 
@@ -57,16 +66,28 @@ class Conduct:
         cohort = self._sample(task.round)
         server = self.problem.config.server
         aggregation = server.aggregator.start(self.problem, cohort.tolist(), self.executor.spread)
-        task = Task(task.round, task.weights, task.broadcast, self._summed)
+        task = Task(task.round, task.weights, task.broadcast, self._summed and self.on_updates is None)
         door = self._train(task, cohort, aggregation.add)
-        usable = len(door.accepted)
-        if usable + list(door.refused.values()).count(DROPPED_OUT) < server.quorum or not len(cohort):
-            raise self._failure(usable, door.refused)
-        self._warn(task.round, door.refused)
-        if usable < server.quorum:  # by simulated drop-outs, which end the round and not the run
+        if len(cohort) - len(door.faults) < self._quorum:
+            raise self._too_few(door)
+        self._log_faults(task.round, door)
+        if len(door.accepted) < self._quorum:  # by simulated drop-outs, which end the round and not the run
             return Collected(None, None, [], door.refused)
         aggregate = aggregation.finish()
         return Collected(aggregate, self._loss(door), aggregate.clients, door.refused)
+
+    def evaluate(self, task: Task) -> dict[int, Tensors]:
+        """Each client's metric sums. A simulation on a folder of sites holds back what the sites would."""
+        if not self.tests_locally:
+            return {}
+        config, tallies = self.problem.config, self.executor.evaluate(task)
+        path = getattr(config.data, "path", None)
+        of_sites = isinstance(config.data, SiteSource) and isinstance(config.partition, Natural)
+        if self.executor.simulated and of_sites and path and path.is_dir():
+            tallies = {
+                client: metrics.without_small_counts(own, config.data) for client, own in tallies.items()
+            }
+        return {client: own for client, own in tallies.items() if own}
 
     def settle(self, round: int, accepted: Collection[int]) -> None:
         """The round is final."""
@@ -88,6 +109,9 @@ class Conduct:
     def attach(self, folder: Path) -> None:
         """The run's folder, before it is started or resumed."""
 
+    def saved(self) -> None:
+        """The run has stopped, and its last checkpoint is on disk."""
+
     def state(self) -> Tensors:
         return {}
 
@@ -107,11 +131,13 @@ class Conduct:
         door = Door(self.problem, task, cohort.tolist())
         if config.faults and config.faults.dropout:
             gone = config.faults.drops(config.seed, task.round, cohort)
-            door.refuse(cohort[gone].tolist(), DROPPED_OUT)
+            door.refuse(cohort[gone].tolist(), "it dropped out", FailureKind.DROPPED_OUT)
             cohort = cohort[~gone]
         self.executor.submit(task, cohort)
         for reply in self.executor.poll():
             if (updates := door.admit(reply)) is not None:
+                if self.on_updates is not None:
+                    self.on_updates(updates)
                 take(updates)
         door.close()
         return door
@@ -120,6 +146,27 @@ class Conduct:
         if self.problem.config.server.aggregator.robust:
             return statistics.median(door.losses)
         return sum(map(operator.mul, door.losses, door.examples)) / sum(door.examples)
+
+    def _log_faults(self, round: int, door: Door) -> None:
+        for fault in door.faults:
+            # A simulated client fails the same way whenever it is sampled; clients.jsonl has every time.
+            if not (self.executor.simulated and (fault.client, fault.reason) in self._warned):
+                self._warned.add((fault.client, fault.reason))
+                name = self.executor.name(fault.client)
+                log.warning("round %d: client %s is left out: %s", round, name, fault.reason)
+
+    def _too_few(self, door: Door) -> RunError:
+        """Its cause is the first exception that a client raised."""
+        usable, faults = len(door.accepted), door.faults
+        named = faults[:NAMED_IN_MESSAGES]
+        reasons = "; ".join(f"client {self.executor.name(fault.client)}: {fault.reason}" for fault in named)
+        count = (
+            f"only {usable} usable updates for a quorum of {self._quorum}" if usable else "no usable update"
+        )
+        kind = DivergedError if {fault.kind for fault in faults} == {FailureKind.NOT_FINITE} else RunError
+        error = kind(f"{count} ({reasons}{'; ...' if len(faults) > len(named) else ''})")
+        error.__cause__ = next((fault.error for fault in faults if fault.error is not None), None)
+        return error
 
     def _warn(self, round: int, refused: dict[int, str]) -> None:
         for client, reason in refused.items():
@@ -133,5 +180,9 @@ class Conduct:
         named = list(refused.items())[:NAMED_IN_MESSAGES]
         reasons = "; ".join(f"client {self.executor.name(client)}: {reason}" for client, reason in named)
         count = f"only {usable} usable updates for a quorum of {quorum}" if usable else "no usable update"
-        failure = DivergedError if set(refused.values()) - {DROPPED_OUT} == {NOT_FINITE} else RunError
+        failure = (
+            DivergedError
+            if set(refused.values()) - {DROPPED_OUT} == {"its update is not finite"}
+            else RunError
+        )
         return failure(f"{count} ({reasons}{'; ...' if len(refused) > len(named) else ''})")

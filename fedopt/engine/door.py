@@ -6,24 +6,32 @@ from dataclasses import replace
 
 import torch
 
-from fedopt.messages import Failure, Field, Reply, Task, Tensors, Updates
+from fedopt.messages import Failure, FailureKind, Field, Reply, Task, Tensors, Updates
 from fedopt.problem import Problem
 
-NOT_FINITE = "its update is not finite"
 MOST_EXAMPLES = 10**10
 
 
 class Door:
-    """Admits one round's replies. Whoever is kept out is in `refused`, with the reason."""
+    """Admits one round's replies. Whoever is kept out is in `failures`."""
 
     def __init__(self, problem: Problem, task: Task, cohort: Iterable[int]) -> None:
         self._problem, self._task = problem, task
         self._awaited = set(cohort)
-        self.refused: dict[int, str] = {}
+        self.failures: list[Failure] = []
         self.accepted: list[int] = []
         # Plain numbers: a small tensor kept from each reply would stop the heap from reusing its memory.
         self.examples: list[int] = []
         self.losses: list[float] = []
+
+    @property
+    def refused(self) -> dict[int, str]:
+        return {failure.client: failure.reason for failure in self.failures}
+
+    @property
+    def faults(self) -> list[Failure]:
+        """The failures that were not simulated drop-outs."""
+        return [failure for failure in self.failures if failure.kind != FailureKind.DROPPED_OUT]
 
     def admit(self, reply: Reply) -> Updates | None:
         """The usable part of a reply, decoded and on the problem's device."""
@@ -35,12 +43,12 @@ class Door:
 
     def _usable(self, reply: Reply) -> Updates | None:
         if isinstance(reply, Failure):
-            self.refuse([reply.client], reply.reason)
+            self.refuse([reply.client], reply.reason, reply.kind, reply.error)
             return None
         try:
             updates = self._decode(reply)
         except ValueError as error:
-            self.refuse(reply.clients, str(error))
+            self.refuse(reply.clients, str(error), error=error)
             return None
         rows = []
         for row, (client, examples, is_finite) in enumerate(
@@ -49,27 +57,32 @@ class Door:
             if not 0 < examples <= MOST_EXAMPLES:
                 self.refuse([client], f"it claims {examples} examples")
             elif not is_finite:
-                self.refuse([client], NOT_FINITE)
+                self.refuse([client], "its update is not finite", FailureKind.NOT_FINITE)
             elif client in self._awaited:
                 self._awaited.remove(client)
                 rows.append(row)
         if len(rows) == len(updates.clients):
             return updates
         if updates.summed:
-            self.refused.update(
-                (updates.clients[row], "it came in a sum with a refused update") for row in rows
-            )
+            reason = "it came in a sum with a refused update"
+            self.failures += (Failure(updates.clients[row], reason) for row in rows)
             return None
         return updates.select(rows) if rows else None
 
     def close(self) -> None:
         self.refuse(list(self._awaited), "no update came")
 
-    def refuse(self, clients: Iterable[int], reason: str) -> None:
+    def refuse(
+        self,
+        clients: Iterable[int],
+        reason: str,
+        kind: FailureKind = FailureKind.ERROR,
+        error: BaseException | None = None,
+    ) -> None:
         for client in clients:
             if client in self._awaited:
                 self._awaited.remove(client)
-                self.refused[client] = reason
+                self.failures.append(Failure(client, reason, kind, error))
 
     def _decode(self, updates: Updates) -> Updates:
         problem, count = self._problem, len(updates.clients)

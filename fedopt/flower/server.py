@@ -37,7 +37,8 @@ def server_app(config: str | os.PathLike[str]) -> ServerApp:
             raise SettingsError("resume: it is true or false, and needs `out`, the folder of the run")
         settings = read_arguments([str(config), *words_in(given, "settings")])
         settings["executor"] = "local"  # it places simulations, and Ray need not be installed here
-        serve(grid, resolve(settings), Path(out or f"runs/flower-{context.run_id}"), resume)
+        folder = Path(out or f"runs/flower-{context.run_id}")
+        serve(grid, resolve(settings, folder if resume else None), folder, resume)
 
     return app
 

@@ -136,7 +136,7 @@ class Strategy(FedAvg):
             loss = torch.as_tensor(collected.loss if known else math.nan, dtype=torch.float64)
             model.step(server_round, collected.aggregate, loss, len(nodes))
         except RunError as error:
-            raise type(error)(f"round {server_round} failed: {error}") from None
+            raise type(error)(f"round {server_round} failed: {error}") from error.__cause__
         model.observe({"train_loss": float(loss)} if known else {})
 
         accepted = [nodes[client] for client in collected.accepted]

@@ -31,7 +31,7 @@ PLAIN_TEXT = {
     "data": (
         *("label", "classes", "inputs", "features", "ignore", "categorical", "missing", "weight", "names"),
         *("client", "site_column", "split_column", "split", "test_split", "subset", "sheet"),
-        *("delimiter", "encoding"),
+        *("delimiter", "encoding", "group", "alphabet"),
     ),
     "loss": ("class_weights",),
     "schedule": ("monitor",),

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedopt.cli.app import app
+from fedopt.cli.app import app, import_torch
 from fedopt.cli.commands.server import Folder, Insecure, tune_libraries
 from fedopt.errors import InputError, SettingsError
 
@@ -65,6 +65,7 @@ def client(
         key = word.partition("=")[0].strip()
         overrides[key] = functools.reduce(operator.getitem, key.split("."), read_arguments([word]))
     tune_libraries()
+    import_torch()
 
     from fedopt.usercode import load_file
     from fedopt.wire.settings import Own

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedopt.cli.app import Out, Resume, Words, app, run_folder, run_settings
+from fedopt.cli.app import Out, Resume, Words, app, import_torch, run_folder, run_settings
 
 Folder = Annotated[
     Path | None, typer.Option("--credentials", metavar="DIR", help="This party's folder from `fedopt certs`.")
@@ -38,10 +38,11 @@ def server(
     folder = run_folder(out, resume)
     settings = run_settings(words, folder, resume)
     tune_libraries()
+    import_torch()
 
     from fedopt.config.resolve import resolve
     from fedopt_server.serve import serve
 
-    config = resolve(settings)
+    config = resolve(settings, folder if resume else None)
     gc.freeze()  # a collection that walks all of torch takes as long as many rounds
     serve(config, listen, proof, folder, resume)
