@@ -5,6 +5,7 @@ base:
   partition: {name: dirichlet, clients: 2000, alpha: 0.5}
   model: {name: mlp, hidden: [64]}
   server: {clients_per_round: 100}
+  privacy: {secret: false}  # noise from the seed, so that the study repeats
   rounds: 60
   evaluate_every: 5
 variants:

@@ -70,5 +70,5 @@ for name in sorted(fedopt.Aggregator.registered().keys() - {"mean", "ida"}):  # 
     add_round(f"aggregator `{name}`", server={"aggregator": name})
 for name in sorted(Compression.registered()):
     add_round(f"compression `{name}`", compression=name)
-add_round("privacy", privacy={"noise_multiplier": 1})
-add_round("secret privacy", privacy={"noise_multiplier": 1, "secret": True})
+add_round("privacy", privacy={"noise_multiplier": 1, "secret": False})
+add_round("secret privacy", privacy={"noise_multiplier": 1})

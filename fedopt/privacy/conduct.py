@@ -21,6 +21,7 @@ from fedopt.privacy.buffers import refuse_running_statistics
 from fedopt.privacy.ledger import Ledger
 from fedopt.privacy.mechanism import ClippedSum, Release
 from fedopt.privacy.randomness import Randomness, Secret, Seeded
+from fedopt.privacy.screening import refuse_undeclared
 from fedopt.privacy.settings import Privacy
 from fedopt.problem import Problem
 
@@ -45,6 +46,7 @@ class PrivateConduct(Conduct):
             assert privacy.epsilon is not None
             noise = calibrate(self._rate, problem.config.rounds, privacy.epsilon, privacy.delta)
         self.accountant = self._affordable(noise)
+        refuse_undeclared(privacy, problem.description)
 
     def collect(self, task: Task) -> Collected:
         ledger, noise = self._ledger, self.accountant.noise_multiplier
@@ -71,8 +73,8 @@ class PrivateConduct(Conduct):
             row["clip"] = self._used_clip
         if not self.secret:
             return Record(row, record.clients)
-        # Counts and bytes tell how many took part, and a round's length can tell who.
-        public = {"round", "epsilon", "clip", *(["seconds"] if self._rate == 1 else [])}
+        # Counts and bytes tell how many took part, and a round's length who, and with how much data.
+        public = {"round", "epsilon", "clip"}
         row = {
             k: v if k in public or k.startswith(("test_", "validation_")) else None for k, v in row.items()
         }
@@ -80,10 +82,10 @@ class PrivateConduct(Conduct):
 
     def summary(self) -> dict[str, str]:
         privacy, rounds = self._privacy, self.problem.config.rounds
-        source = "secret" if self.secret else "from the seed (privacy.secret=true for a model to publish)"
-        withheld = (
-            {} if privacy.diagnostics else {"hidden": "training loss and figures on clients' test data"}
-        )
+        source = "secret" if self.secret else "from the seed, so not for a model to publish"
+        withheld = {} if privacy.diagnostics else {"hidden": "every figure on examples that clients hold"}
+        if self.secret and self.executor.simulated:  # how clients are stacked follows from their sizes
+            withheld["path"] = f"hidden; on {self.problem.device}"
         return {
             **super().summary(),
             "privacy": f"epsilon {self.accountant.epsilon(rounds):.3g} at delta {privacy.delta:g}; "
@@ -103,6 +105,10 @@ class PrivateConduct(Conduct):
             raise SettingsError(f"rounds: the run in {folder} has already released {ledger.released}")
         if ledger.terms["noise_multiplier"] != self.accountant.noise_multiplier:
             self.accountant = self._affordable(ledger.terms["noise_multiplier"])
+
+    def saved(self) -> None:
+        if self._ledger is not None:
+            self._ledger.close()
 
     def state(self) -> Tensors:
         return {"clip": torch.tensor(self._clip, dtype=torch.float64)}
@@ -156,7 +162,10 @@ class PrivateConduct(Conduct):
             if not door.accepted and faulty >= self.cohort_size:
                 raise self._failure(0, door.refused)
             self._warn(round, door.refused)
-        elif faulty and not self._told_of_refusals:
+        # A server sees each refusal anyway. A simulation tells only of a fault that is not one client's.
+        elif (
+            faulty > (self.executor.simulated and max(1, self.cohort_size / 2)) and not self._told_of_refusals
+        ):
             self._told_of_refusals = True
             log.warning("some updates are late or unusable. Whose, and how many, stays secret under privacy.")
 

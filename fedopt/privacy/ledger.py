@@ -33,7 +33,7 @@ class Ledger:
             int(path.stem.partition("-")[2]) for path in folder.glob(RELEASE.format("[0-9]*"))
         )
         checkpointed = self._checkpointed()
-        self.released = max([checkpointed, *self._kept])
+        self.released = max([checkpointed, *self._kept, self.terms["released"] if self.terms else 0])
         if self.released and self.terms is None:
             raise InputError(f"{folder} holds a run without a {TERMS}, so what it has spent is not known")
         if set(range(checkpointed + 1, self.released + 1)) - set(self._kept):
@@ -44,8 +44,7 @@ class Ledger:
 
     def agree(self, terms: dict[str, Any]) -> None:
         if self.terms is None:
-            write_text(self._folder / TERMS, json.dumps({"format": FORMAT, **terms}))
-            self.terms = terms
+            self._write_terms(terms)
 
     def recall(self, round: int) -> Release | None:
         return Release(**read_tensors(self._path(round))[0]) if round in self._kept else None
@@ -53,11 +52,23 @@ class Ledger:
     def record(self, round: int, release: Release) -> None:
         write_tensors(self._path(round), release._asdict(), {"format": str(FORMAT)})
         _sync_names(self._folder)
-        checkpointed = self._checkpointed()
-        for old in self._kept:
-            if old <= checkpointed:
-                self._path(old).unlink(missing_ok=True)
-        self._kept = [*(kept for kept in self._kept if kept > checkpointed), round]
+        self._forget(self._checkpointed())
+        self._kept.append(round)
+
+    def close(self) -> None:
+        """Delete the releases that the checkpoint holds. Their count stays, to refuse an older one."""
+        if self.terms is not None and self._kept:
+            self._write_terms(self.terms | {"released": self._kept[-1]})
+            _sync_names(self._folder)
+            self._forget(self._checkpointed())
+
+    def _forget(self, checkpointed: int) -> None:
+        while self._kept and self._kept[0] <= checkpointed:
+            self._path(self._kept.pop(0)).unlink(missing_ok=True)
+
+    def _write_terms(self, terms: dict[str, Any]) -> None:
+        write_text(self._folder / TERMS, json.dumps({"format": FORMAT, **terms}))
+        self.terms = terms
 
     def _path(self, round: int) -> Path:
         return self._folder / RELEASE.format(round)
@@ -70,7 +81,8 @@ class Ledger:
             terms: dict[str, Any] = json.loads(path.read_bytes())
             if terms["format"] > FORMAT:
                 raise ValueError("it was written by a later fedopt")
-            return terms | {"noise_multiplier": float(terms["noise_multiplier"]), "secret": terms["secret"]}
+            noise, released = float(terms["noise_multiplier"]), int(terms.get("released", 0))
+            return terms | {"noise_multiplier": noise, "secret": terms["secret"], "released": released}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"cannot read {path}: {error}") from None
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from fedopt.aggregators.mean import Mean, PlainMean
-from fedopt.data.partition import Natural
 from fedopt.data.sites import SiteSource
 from fedopt.errors import SettingsError
-from fedopt.parts import Settings
+from fedopt.parts import Formerly, Settings
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config
+    from fedopt.data.federation import Federation
 
 DEFAULT_EPSILON = 8.0
 
@@ -27,16 +27,20 @@ class Privacy(Settings):
     clip_rate: PositiveFloat = 0.2  # how fast the bound follows it
     # A network's releases are scaled down until their noise, summed over all rounds, has this deviation.
     noise_limit: PositiveFloat | None = None
-    secret: bool = False  # a simulation behaves as a deployment always does: nothing comes from the seed
-    public_schema: bool = False  # what sites say of their columns, categories and classes is no secret
+    secret: Annotated[bool, Formerly(False)] = True  # False: a simulation samples and adds noise by the seed
+    public_schema: bool = False  # the clients' columns, categories, classes and vocabulary are no secret
     diagnostics: bool = False  # a simulation reports training loss and local tests, outside the guarantee
+    # updates: the description, and test rows or a subset drawn from the clients, are outside the guarantee.
+    covers: Annotated[Literal["everything", "updates"], Formerly("updates")] = "everything"
 
     @model_validator(mode="before")
     @classmethod
-    def _budget_or_noise(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("epsilon") is None and given.get("noise_multiplier") is None:
-            return {**given, "epsilon": DEFAULT_EPSILON}
-        return given
+    def _implied(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("epsilon") is None and given.get("noise_multiplier") is None:
+            given = {**given, "epsilon": DEFAULT_EPSILON}
+        return {"secret": False, **given} if given.get("diagnostics") is True else given
 
     def check(self, config: Config) -> None:
         aggregator, data = config.server.aggregator, config.data
@@ -45,7 +49,7 @@ class Privacy(Settings):
                 f"server.aggregator: privacy's noise is sized for a sum of clipped updates, and under "
                 f"'{aggregator.name}' one client can move the result further. Use 'mean'."
             )
-        if isinstance(data, SiteSource) and not self.public_schema and data.declared() is None:
+        if isinstance(data, SiteSource) and self.guards_schema and data.declared() is None:
             raise SettingsError(
                 "data: privacy does not cover the schema that is read from the clients' data (classes, "
                 "categories, means and spreads), which goes to every site and into the run folder. "
@@ -53,10 +57,27 @@ class Privacy(Settings):
                 "privacy.public_schema=true if it is no secret."
             )
 
+    @property
+    def guards_schema(self) -> bool:
+        return self.covers == "everything" and not self.public_schema
+
+    def applied_to(self, config: Config) -> Config:
+        """Before the data is loaded."""
+        return (
+            config if self.covers == "updates" else config.model_copy(update={"data": config.data.isolated()})
+        )
+
+    def screen(self, config: Config, federation: Federation) -> tuple[Config, Federation]:
+        """Once the data is loaded: both, without what the run may not tell of the clients' examples."""
+        from fedopt.privacy.screening import screen
+
+        return screen(self, config, federation)
+
     def check_partition(self, config: Config) -> None:
-        """Once a simulation has chosen its partition."""
-        if config.data.validation and isinstance(config.partition, Natural) and not self.diagnostics:
-            raise SettingsError(
-                "data.validation: here it would be taken from the clients' own examples, and privacy does "
-                "not cover figures on them. Remove it, or set privacy.diagnostics=true for an experiment."
-            )
+        if (
+            config.data.validation
+            and config.partition
+            and config.partition.name == "natural"
+            and not self.diagnostics
+        ):
+            raise SettingsError("data.validation: here it would be taken from the clients' own examples")

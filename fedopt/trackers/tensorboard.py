@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -30,7 +31,9 @@ class TensorBoard(Tracker, name="tensorboard"):
 
     @contextmanager
     def open(self, folder: Path | None, first_round: int) -> Iterator[Callback]:
-        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         if self.dir is not None:
             place = self.dir.expanduser() / (folder.resolve().name if folder else "")
@@ -38,13 +41,27 @@ class TensorBoard(Tracker, name="tensorboard"):
             place = folder / "tensorboard"
         else:
             raise SettingsError("trackers: tensorboard needs a run folder (`out=`) or a `dir` of its own")
-        # Rounds after the last checkpoint are played again; `purge_step` hides their first showing.
-        with SummaryWriter(str(place), purge_step=first_round, flush_secs=5) as writer:
+        place.mkdir(parents=True, exist_ok=True)
+        # Rounds after the last checkpoint are played again; a session's start hides their first showing.
+        waiting = [
+            Event(file_version="brain.Event:2"),
+            Event(step=first_round, session_log=SessionLog(status=SessionLog.START)),
+        ]
+        # Files are read in the order of their names. The library's own writer would name one by the clock.
+        with (place / f"events.out.tfevents.part{len(list(place.iterdir())):06}").open("ab") as file:
 
             def write(row: Mapping[str, Any]) -> None:
-                for key, value in row.items():
-                    if key != "round" and isinstance(value, int | float):
-                        writer.add_scalar(_tag(key), value, row["round"])
+                scalars = [
+                    Summary.Value(tag=_tag(key), simple_value=value)
+                    for key, value in row.items()
+                    if key != "round" and isinstance(value, int | float)
+                ]
+                for event in [*waiting, Event(step=row["round"], summary=Summary(value=scalars))]:
+                    # Wall times would give away the `seconds` that a row withholds.
+                    event.wall_time = 0 if row["seconds"] is None else time.time()
+                    RecordWriter(file).write(event.SerializeToString())
+                waiting.clear()
+                file.flush()
 
             yield write
 

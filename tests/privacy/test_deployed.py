@@ -21,7 +21,8 @@ def test_a_killed_server_neither_repeats_a_release_nor_draws_on_the_seed(lab):
     before = lab.rows()
     server.kill()
     held.unlink()
-    all_exit(lab.server(*settings, "--resume"), lab.start("simulate", *settings, "--out", "seeded"), *clients)
+    seeded = lab.start("simulate", *settings, "privacy.secret=false", "--out", "seeded")
+    all_exit(lab.server(*settings, "--resume"), seeded, *clients)
 
     rows = lab.rows()
     assert [row["test_loss"] for row in rows[:3]] == [row["test_loss"] for row in before]

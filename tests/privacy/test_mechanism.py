@@ -15,7 +15,7 @@ from tests.support import random_clients
 
 
 def engine_of(script, population, cohort, size=1, dtype=torch.float64, rounds=1, simulated=True, **privacy):
-    server = {"clients_per_round": cohort}
+    server, privacy = {"clients_per_round": cohort}, {"secret": False, **privacy}
     return scripted_engine(
         Vector(size, dtype), population, script, simulated, server=server, rounds=rounds, privacy=privacy
     )
@@ -78,7 +78,7 @@ def test_the_noise_is_gaussian_of_the_accounted_size_whoever_answers(simulated, 
 def test_the_noise_in_a_simulation_of_a_real_model():
     model = nn.Linear(600, 100)
     clients = random_clients([3, 50, 9], (600,), 100, torch.float32)
-    privacy, frozen = {"noise_multiplier": 2, "clip": 0.6}, {"optimizer": {"lr": 0}}
+    privacy, frozen = {"noise_multiplier": 2, "clip": 0.6, "secret": False}, {"optimizer": {"lr": 0}}
     result = fedopt.simulate(
         model=model, clients=clients, algorithm="fedavg", rounds=1, client=frozen, privacy=privacy
     )
@@ -123,7 +123,7 @@ def test_the_influence_of_a_clients_data_is_bounded_end_to_end(compression):
             algorithm="fedavg",
             rounds=1,
             compression=compression,
-            privacy={"epsilon": 1, "clip": 0.06},
+            privacy={"epsilon": 1, "clip": 0.06, "secret": False},
         )
         return nn.utils.parameters_to_vector(result.model.parameters())
 
@@ -198,7 +198,7 @@ def test_an_adaptive_bound_is_paid_for():
 @pytest.mark.parametrize(("layers", "limit", "deviation"), [(2, 0.05, 0.05), (2, 9, 2), (1, 0.05, 2)])
 def test_the_noise_limit_bounds_what_a_network_gathers_over_a_run(layers, limit, deviation):
     model = nn.Sequential(*[nn.Linear(150, 150) for _ in range(layers)])
-    privacy = {"noise_multiplier": 2, "noise_limit": limit}
+    privacy = {"noise_multiplier": 2, "noise_limit": limit, "secret": False}
     engine = scripted_engine(model, 3, lambda *_: {}, rounds=9, privacy=privacy)
     assert sum(step_of(engine) for _ in range(9)).std() == pytest.approx(deviation, rel=0.02)
 
@@ -206,7 +206,7 @@ def test_the_noise_limit_bounds_what_a_network_gathers_over_a_run(layers, limit,
 @pytest.mark.parametrize(
     "settings",
     [
-        {"privacy": {"epsilon": 8}, "partition": {"clients": 200}, "server": {"clients_per_round": 60}},
+        {"privacy": {"epsilon": 8, "secret": False}, "partition": {"clients": 200}, "server": {"clients_per_round": 60}},
         {"compression": "top-k"},
         {"server": {"aggregator": "median"}, "faults": {"sign_flip": {"share": 0.2, "scale": 10}}},
     ],

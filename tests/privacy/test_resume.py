@@ -36,7 +36,7 @@ def crashed(tmp_path, after, checkpoint_after=None, **settings):
 
 @pytest.mark.parametrize("checkpoint_after", [None, 2])
 def test_a_seeded_run_resumes_to_the_same_bits(checkpoint_after, tmp_path):
-    settings = SETTINGS | {"privacy": {"epsilon": 4, "clip_quantile": 0.5}}
+    settings = SETTINGS | {"privacy": {"epsilon": 4, "clip_quantile": 0.5, "secret": False}}
     folder, _ = crashed(tmp_path, 4, checkpoint_after, **settings)
     resumed, whole = fedopt.simulate(out=folder, resume=True, **settings), fedopt.simulate(**settings)
     assert_same_state(resumed.model, whole.model, tolerance=0)
@@ -55,17 +55,36 @@ def test_a_secret_round_that_is_played_again_is_not_released_again(checkpoint_af
 
 def test_a_release_is_on_disk_before_the_model_moves_and_goes_once_checkpointed(tmp_path):
     engine = scripted_engine(Vector(3), 2, lambda *_: {}, False, privacy={}, rounds=12, checkpoint_seconds=0)
-    step, on_disk = engine.model.step, []
+    step, on_disk, waiting = engine.model.step, [], []
 
     def watched(round, *rest):
         on_disk.append((tmp_path / f"released-{round}.safetensors").exists())
+        waiting.append(len(list(tmp_path.glob("released-*"))))
         step(round, *rest)
 
     engine.model.step = watched
     with closing(RunFolder(tmp_path, resume=False)) as folder:
         Session(engine, folder, {}).run()
     assert on_disk == [True] * 12
-    assert len(list(tmp_path.glob("released-*"))) <= 2
+    assert max(waiting) <= 3 and not list(tmp_path.glob("released-*"))
+
+
+def test_a_finished_secret_run_leaves_no_releases_and_still_knows_what_it_spent(tmp_path):
+    settings = SETTINGS | {"privacy": {"epsilon": 9, "noise_multiplier": 2, "secret": True}, "out": tmp_path}
+    checkpoint = tmp_path / "checkpoint.safetensors"
+    first = fedopt.simulate(**settings | {"rounds": 3})
+    assert not list(tmp_path.glob("released-*"))
+    older = checkpoint.read_bytes()
+    second = fedopt.simulate(resume=True, **settings)
+    assert second.history[:3] == first.history and len(second.history) == 6
+    assert not list(tmp_path.glob("released-*"))
+
+    checkpoint.write_bytes(older)
+    with pytest.raises(fedopt.InputError, match="released 6 rounds, and its checkpoint holds 3"):
+        fedopt.simulate(resume=True, **settings)
+    checkpoint.unlink()
+    with pytest.raises(fedopt.InputError, match="checkpoint"):
+        fedopt.simulate(resume=True, **settings)
 
 
 @pytest.mark.parametrize("secret", [False, True])
@@ -101,7 +120,7 @@ def test_without_a_budget_epsilon_counts_on(tmp_path):
         ("privacy.json", {}, "what it has spent is not known"),
         (None, {"rounds": 3}, "already released 4"),
         (None, {"privacy": {"epsilon": 9, "secret": True}}, "privacy.epsilon"),
-        (None, {"privacy": {"epsilon": 4}}, "had secret noise"),
+        (None, {"privacy": {"epsilon": 4, "secret": False}}, "had secret noise"),
         (None, {"privacy": None}, "privacy"),
     ],
 )

@@ -15,18 +15,19 @@ from tests.support import assert_same_state, random_clients
 LOCAL_TESTS = {"model": "linear", "rounds": 2, "partition": {"name": "iid", "local_test": 0.2}}
 
 
-def test_the_seed_tells_nothing_of_a_deployments_noise_or_sampling():
-    def play(simulated):
+def test_the_seed_tells_nothing_of_noise_or_sampling_unless_a_simulation_asks():
+    def play(simulated, **privacy):
         engine = scripted_engine(
-            Vector(9), 200, lambda *_: {}, simulated, server={"clients_per_round": 50}, privacy={}
+            Vector(9), 200, lambda *_: {}, simulated, server={"clients_per_round": 50}, privacy=privacy
         )
         torch.manual_seed(0)
         engine.play_round()
         return engine.executor.cohorts, engine.model.weights.parameters.tolist()
 
-    assert play(simulated=True) == play(simulated=True)
-    for one, other in zip(play(simulated=False), play(simulated=False), strict=True):
-        assert one != other
+    assert play(simulated=True, secret=False) == play(simulated=True, secret=False)
+    for settings in ({"simulated": True, "epsilon": 2}, {"simulated": False, "secret": False}):
+        for one, other in zip(play(**settings), play(**settings), strict=True):
+            assert one != other
 
 
 def test_a_deployments_records_and_log_do_not_tell_who_took_part(caplog):
@@ -43,8 +44,8 @@ def test_a_deployments_records_and_log_do_not_tell_who_took_part(caplog):
 
 
 def test_a_secret_runs_folder_holds_nothing_from_clients(tmp_path):
-    fedopt.simulate(**LOCAL_TESTS, privacy={"secret": True}, compression="top-k", out=tmp_path)
-    files = {path.name for path in tmp_path.rglob("*") if not path.name.startswith(("released-", "."))}
+    fedopt.simulate(**LOCAL_TESTS, privacy={}, compression="top-k", out=tmp_path)
+    files = {path.name for path in tmp_path.rglob("*") if not path.name.startswith(".")}
     assert files == {
         *("config.yaml", "run.json", "privacy.json", "metrics.jsonl", "clients.jsonl"),
         *("model.safetensors", "checkpoint.safetensors"),
@@ -58,7 +59,8 @@ def test_a_secret_runs_folder_holds_nothing_from_clients(tmp_path):
 
 
 def test_a_simulation_reports_on_clients_data_only_when_asked():
-    quiet, asked = (fedopt.simulate(**LOCAL_TESTS, privacy={"diagnostics": own}) for own in (False, True))
+    quiet = fedopt.simulate(**LOCAL_TESTS, privacy={"secret": False})
+    asked = fedopt.simulate(**LOCAL_TESTS, privacy={"diagnostics": True})
     assert quiet.history[-1]["train_loss"] is None and "local_test_loss" not in quiet.history[-1]
     assert asked.history[-1]["train_loss"] > 0 and asked.history[-1]["local_test_loss"] > 0
     assert_same_state(quiet.model, asked.model, tolerance=0)
@@ -102,6 +104,9 @@ class Chatty(fedopt.Algorithm, name="test-chatty"):
         ({"server": {"early_stopping": {"monitor": "train_loss"}}}, "privacy"),
         ({"loss": {"name": "cross-entropy", "class_weights": "balanced"}}, "class counts"),
         ({"data": {"validation": 0.2}}, "clients' own examples"),
+        ({"data": {"validation": 0.2}, "partition": "iid"}, "clients' own examples"),
+        ({"data": {"train_examples": 20}}, "one client's size changes"),
+        ({"faults": {"noisy_labels": 0.5}}, "one client's size changes"),
         ({"privacy": {"delta": 0.25}}, "exposed outright"),
         ({"privacy": {"secret": True, "diagnostics": True}}, "seeded simulations only"),
         ({"privacy": {"epsilon": 8, "noise_multiplier": 2}, "rounds": 50}, "pays for 9"),

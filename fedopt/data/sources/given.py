@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt, field_validator
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
@@ -19,7 +19,7 @@ from fedopt.data.joined import concatenate, form, join
 from fedopt.data.population import Numbered
 from fedopt.data.reading.arrays import as_tensors, common_length, unpack
 from fedopt.data.reading.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
-from fedopt.data.reading.outline import Task, describe_targets
+from fedopt.data.reading.outline import MOST_CLASSES, Task, describe_targets
 from fedopt.data.reading.records import Records, outline_of, read_targets
 from fedopt.data.source import Corpus, Source
 from fedopt.errors import InputError, SettingsError
@@ -34,12 +34,26 @@ TASKS: dict[str, Task] = {
     "logistic": "classification",
     "hinge": "classification",
 }
+# What `Description.undeclared` may ask for.
+CLASSES, TOKENS = "data.classes", "data.tokens"
+SHAPES, COLUMNS = "examples of one shape", "every client the same columns in one order"
 
 
 class Labelled(Source):
     """A source whose targets may be classes or numbers."""
 
     task: Task = "auto"  # auto: as the loss says; without one, integers and text are classes
+    classes: tuple[str, ...] | None = None  # the labels' names, in order; by default all that occur
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _distinct_names(cls, given: Any) -> Any:
+        given = range(given) if type(given) is int and given <= MOST_CLASSES else given
+        if not isinstance(given, list | tuple | range | np.ndarray):
+            return given
+        if len(set(map(str, given))) != len(given) or not len(given):
+            raise ValueError("name each class once")
+        return list(map(str, given))
 
     def suited_to(self, loss: Loss | None) -> Source:
         if self.task != "auto" or loss is None:
@@ -53,6 +67,9 @@ class Given(Labelled, name="python"):
     clients: Any = Field(default=None, exclude=True)
     pooled: Any = Field(default=None, exclude=True)
     test: Any = Field(default=None, exclude=True)
+    tokens: PositiveInt | None = (
+        None  # the size of the vocabulary; by default one more than the largest input
+    )
 
     seeded = False
 
@@ -64,7 +81,7 @@ class Given(Labelled, name="python"):
         if not train:
             raise InputError("no client has any training examples")
         test = [] if self.test is None else self._records({"test": self._open_test(columns)})
-        description = describe_targets({records.party: records.outline for records in train + test})
+        description = self._describe(train + test)
         _check_inputs(train + test)
         parts, labels = zip(*(records.encode(description) for records in train), strict=True)
         shapes = {records.outline.input_shape: records.party for records in reversed(train + test)}
@@ -73,6 +90,13 @@ class Given(Labelled, name="python"):
             description = _noting(description, shapes=" and ".join(seen))
         if columns is not None:
             description = _noting(description, columns=columns)
+            if any(
+                len(each) and _first_columns([parties[p]]) != columns
+                for p, each in zip(parties, held, strict=True)
+            ):
+                description = description.model_copy(
+                    update={"undeclared": (*description.undeclared, COLUMNS)}
+                )
         return Corpus(
             join(parts),
             test[0].encode(description)[0] if test else None,
@@ -82,12 +106,36 @@ class Given(Labelled, name="python"):
             names,
         )
 
+    def names_test(self) -> bool:
+        return self.test is not None
+
     def read_inputs(self, given: Any, description: Description) -> Inputs:
         columns = description.encoding.get("columns")
         # A frame that shares no name with the training data's, such as a wrapped array, goes by position.
         if columns and hasattr(given, "columns") and set(_column_names(given)) & set(columns):
             given = _aligned(given, columns, "the input")
         return super().read_inputs(given, description)
+
+    def _describe(self, every: Sequence[Records]) -> Description:
+        outlines = {records.party: records.outline for records in every}
+        description = describe_targets(outlines, self.classes)
+        if self.tokens and description.tokens > self.tokens:
+            raise InputError(
+                f"data.tokens: it is {self.tokens:,}, and an input is {description.tokens - 1:,}"
+            )
+        if self.classes and description.classes and isinstance(every[0].outline.labels[0], int):
+            # By the classes alone, so that no client's labels change how the others' are read.
+            numbers = all(name.removeprefix("-").isdecimal() for name in self.classes)
+            named = numbers and self.classes != tuple(Numbered(len(self.classes)))
+            description = _noting(description, labels="names" if named else "indices")
+        read = {
+            CLASSES: description.classes and not self.classes,
+            TOKENS: description.tokens and not self.tokens,
+            SHAPES: len({(each.input_shape, each.target_shape) for each in outlines.values()}) > 1,
+        }
+        undeclared = tuple(what for what, found in read.items() if found)
+        tokens = description.tokens and (self.tokens or description.tokens)
+        return description.model_copy(update={"tokens": tokens, "undeclared": undeclared})
 
     def _parties(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
         if self.clients is None and self.pooled is None:
@@ -175,7 +223,13 @@ class Arrays:
     @property
     def form(self) -> Any:
         targets = None if self.targets is None else (self.targets.dtype.kind, self.targets.shape[1:])
-        return form(self.sample), targets
+        return form(self.sample), targets, self._repeats_tokens()
+
+    def _repeats_tokens(self) -> bool:
+        targets = self.targets
+        if targets is None or targets.ndim < 2 or targets.dtype.kind != "i":
+            return False
+        return repeats_tokens(self.sample.inputs, torch.from_numpy(targets))
 
     @staticmethod
     def pool(parts: Sequence[Arrays]) -> Arrays:
@@ -190,10 +244,8 @@ class Arrays:
         targets = self.targets
         outline = outline_of(targets, task, self.party, self.sample.inputs)
         records = Records(self.party, TensorExamples(self.sample), outline, targets)
-        if task == "classification" and outline.labels and outline.target_shape:
-            labels = torch.from_numpy(targets)
-            if repeats_tokens(self.sample.inputs, labels):
-                return replace(records, targets=shifted(labels).numpy())
+        if task == "classification" and self._repeats_tokens():
+            return replace(records, targets=shifted(torch.from_numpy(targets)).numpy())
         return records
 
 

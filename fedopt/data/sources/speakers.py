@@ -22,25 +22,36 @@ class Speakers(Source, name="speakers"):
     path: Path
     length: PositiveInt = 80  # characters in an example
     min_characters: PositiveInt = 1000  # speakers with fewer are left out
+    keep_short: bool | None = None  # they stay as clients without examples, as under privacy
+    alphabet: str | None = Field(
+        default=None, min_length=1
+    )  # other characters are skipped; None: all that occur
     test_fraction: float = Field(default=0.2, ge=0, lt=1)  # the end of each speaker's text
 
     seeded = False
 
+    def isolated(self) -> Source:
+        return self.model_copy(update={"keep_short": True})
+
     def load(self, seed: int) -> Corpus:
         least = max(self.min_characters, self.length + 1)
         spoken = read_speeches(self.path.expanduser())
-        names = sorted(name for name, text in spoken.items() if len(text) >= least)
-        if not names:
+        if self.alphabet:
+            unknown = re.compile(f"[^{re.escape(self.alphabet)}]")
+            spoken = {name: unknown.sub("", text) for name, text in spoken.items()}
+        enough = {name: text for name, text in sorted(spoken.items()) if len(text) >= least}
+        if not enough:
             raise InputError(
                 f"{self.path}: none of its {len(spoken):,} speakers has {least:,} characters. "
                 "A speech starts with `NAME:` after a blank line. "
                 "For a short text, lower data.min_characters and data.length."
             )
-        alphabet = sorted(set().union(*(spoken[name] for name in names)))
+        names = sorted(spoken if self.keep_short else enough)
+        alphabet = sorted(set(self.alphabet or ()).union(*enough.values()))
         points = _code_points("".join(alphabet))
         train, test = [], []
-        for name in names:
-            ids = torch.from_numpy(np.searchsorted(points, _code_points(spoken[name])))
+        for text in enough.values():
+            ids = torch.from_numpy(np.searchsorted(points, _code_points(text)))
             windows = ids.unfold(0, self.length + 1, self.length)
             kept = max(1, round(len(windows) * (1 - self.test_fraction)))
             train.append(windows[:kept])
@@ -51,8 +62,11 @@ class Speakers(Source, name="speakers"):
             outputs=len(alphabet),
             tokens=len(alphabet),
             per_position=True,
+            undeclared=() if self.alphabet else ("data.alphabet",),
         )
-        owners = np.repeat(np.arange(len(names)), [len(windows) for windows in train])
+        owners = np.repeat(
+            np.flatnonzero([name in enough for name in names]), [len(windows) for windows in train]
+        )
         held = _next_characters(test)
         return Corpus(_next_characters(train), held if len(held) else None, description, None, owners, names)
 
