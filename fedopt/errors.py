@@ -1,7 +1,11 @@
 """The failures that users see as one message, without a traceback."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
+
+OUR_PACKAGES = ("fedopt", "fedopt_server", "fedopt_client")
 
 
 class FedoptError(Exception):
@@ -26,6 +30,10 @@ class DivergedError(RunError):
     """The model stopped being finite."""
 
 
+class WriteError(RunError, OSError):
+    """A file cannot be written, as on a full disk."""
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
     """The nearest valid name and the list of all, as the end of a message."""
     valid = sorted(choices)
@@ -36,4 +44,24 @@ def suggest(name: object, choices: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """One line for an exception from users' code."""
-    return str(error) if isinstance(error, FedoptError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, FedoptError):
+        return str(error)
+    what = f"{type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        what = f"it calls sys.exit({error.code!r})"
+    return f"{what} ({place})" if (place := users_line(error)) else what
+
+
+def users_line(error: BaseException) -> str | None:
+    """The innermost place in the user's own code that an exception passed through."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_users(frame.f_globals.get("__name__"), frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}, line {line}"
+    return None
+
+
+def is_users(module: str | None, file: str) -> bool:
+    """Whether code is neither ours, nor Python's, nor an installed library's."""
+    ours = (module or "").partition(".")[0] in OUR_PACKAGES
+    standard = file.startswith(("<frozen ", os.path.dirname(os.__file__) + os.sep))  # noqa: PTH120
+    return not (ours or standard or "site-packages" in file or "dist-packages" in file)

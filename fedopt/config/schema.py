@@ -19,8 +19,6 @@ from fedopt.privacy.settings import Privacy
 from fedopt.trackers.base import Tracker
 from fedopt.transforms.base import Compression, Transform
 
-DEVICES = r"cpu|mps|cuda(:\d+)?"
-
 
 class Config(Settings):
     seed: NonNegativeInt = 0

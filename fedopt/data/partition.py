@@ -1,5 +1,7 @@
 """The contract of a partition, and those that ignore labels."""
 
+from typing import Any
+
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -9,8 +11,17 @@ from fedopt.errors import SettingsError
 from fedopt.parts import Part
 
 
-class Partition(Part, kind="partition", default="iid"):
+class Partition(Part, kind="partition", default="auto"):
     local_test: float = Field(default=0, ge=0, lt=1)  # the share that each client keeps for testing
+
+    @property
+    def keeps_clients(self) -> bool:
+        """Whether data that has clients of its own stays with them."""
+        return False
+
+    def suited_to(self, corpus: Corpus) -> "Partition":
+        """The partition that this one amounts to for such data."""
+        return self
 
     def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
         raise NotImplementedError
@@ -56,12 +67,45 @@ class Quantity(Dealt, name="quantity"):
 class Natural(Partition, name="natural"):
     """The data's own clients: sites, writers or speakers."""
 
+    @property
+    def keeps_clients(self) -> bool:
+        return True
+
     def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
         if corpus.owners is None or corpus.owner_names is None:
             raise SettingsError(
                 "partition: this data has no clients of its own. Choose another, such as iid."
             )
         return Population.by_owner(corpus.train, corpus.owners, len(corpus.owner_names), corpus.owner_names)
+
+
+class Auto(Partition, name="auto"):
+    """The data's own clients if it has any, and otherwise iid."""
+
+    clients: PositiveInt | None = None  # for iid
+
+    @property
+    def keeps_clients(self) -> bool:
+        return self.clients is None
+
+    def suited_to(self, corpus: Corpus) -> Partition:
+        if corpus.owners is None:
+            return self._iid()
+        if self.clients is not None:
+            raise SettingsError(
+                f"partition.clients: this data has {len(corpus.owner_names or ()):,} clients of its own. "
+                "To pool their examples and deal them anew, name a partition too, as in partition=iid."
+            )
+        return Natural(local_test=self.local_test)
+
+    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+        return self.suited_to(corpus).split(corpus, rng)
+
+    def resuming(self, stored: Any) -> Any:
+        return self._iid() if stored and stored["name"] == IID.name else self
+
+    def _iid(self) -> IID:
+        return IID.model_validate({key: value for key, value in self if value})
 
 
 def even_edges(count: int, pieces: int) -> np.ndarray:
