@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fedopt.aggregators.base import Aggregate
-from fedopt.engine.conduct import DROPPED_OUT, Collected, Conduct, Record
+from fedopt.engine.conduct import Collected, Conduct, Record
 from fedopt.engine.door import Door
 from fedopt.errors import InputError, SettingsError
 from fedopt.executors.base import Executor
@@ -157,11 +157,11 @@ class PrivateConduct(Conduct):
 
     def _report(self, round: int, door: Door) -> None:
         """No quorum applies: whether a secret round is released must not depend on anyone's data."""
-        faulty = sum(reason != DROPPED_OUT for reason in door.refused.values())
+        faulty = len(door.faults)
         if not self.secret:
             if not door.accepted and faulty >= self.cohort_size:
-                raise self._failure(0, door.refused)
-            self._warn(round, door.refused)
+                raise self._too_few(door)
+            self._log_faults(round, door)
         # A server sees each refusal anyway. A simulation tells only of a fault that is not one client's.
         elif (
             faulty > (self.executor.simulated and max(1, self.cohort_size / 2)) and not self._told_of_refusals
