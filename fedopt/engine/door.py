@@ -99,7 +99,10 @@ class Door:
         _check(updates.tensors, stages.pop(), 1 if updates.summed else count)
         _check(updates.stats, dict.fromkeys(stats, Field((), problem.layout.dtype)), count)
         _check({"examples": updates.examples}, {"examples": Field((), torch.int64)}, count)
-        tensors = {name: tensor.to(problem.device) for name, tensor in updates.tensors.items()}
+        # Counters are averaged in float64, which not every device has.
+        tensors = {
+            name: t.to("cpu" if name == "counters" else problem.device) for name, t in updates.tensors.items()
+        }
         for transform in reversed(problem.config.transforms):
             tensors = transform.decode(tensors, stages.pop(), self._task)
         return replace(
