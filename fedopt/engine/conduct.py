@@ -25,7 +25,6 @@ from fedopt.problem import Problem
 
 log = logging.getLogger(__name__)
 
-DROPPED_OUT = "it dropped out"
 NAMED_IN_MESSAGES = 5
 
 
@@ -167,22 +166,3 @@ class Conduct:
         error = kind(f"{count} ({reasons}{'; ...' if len(faults) > len(named) else ''})")
         error.__cause__ = next((fault.error for fault in faults if fault.error is not None), None)
         return error
-
-    def _warn(self, round: int, refused: dict[int, str]) -> None:
-        for client, reason in refused.items():
-            # A simulated client fails the same way whenever it is sampled; clients.jsonl has every time.
-            if reason != DROPPED_OUT and not (self.executor.simulated and (client, reason) in self._warned):
-                self._warned.add((client, reason))
-                log.warning("round %d: client %s is left out: %s", round, self.executor.name(client), reason)
-
-    def _failure(self, usable: int, refused: dict[int, str]) -> RunError:
-        quorum = self.problem.config.server.quorum
-        named = list(refused.items())[:NAMED_IN_MESSAGES]
-        reasons = "; ".join(f"client {self.executor.name(client)}: {reason}" for client, reason in named)
-        count = f"only {usable} usable updates for a quorum of {quorum}" if usable else "no usable update"
-        failure = (
-            DivergedError
-            if set(refused.values()) - {DROPPED_OUT} == {"its update is not finite"}
-            else RunError
-        )
-        return failure(f"{count} ({reasons}{'; ...' if len(refused) > len(named) else ''})")
