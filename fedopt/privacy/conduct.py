@@ -175,7 +175,7 @@ class PrivateConduct(Conduct):
         tensors = {
             "delta": release.delta.to(device) * self._damping(),
             "buffers": torch.zeros(layout.sizes[1], dtype=layout.dtype, device=device),
-            "counters": torch.zeros(layout.sizes[2], dtype=torch.float64, device=device),
+            "counters": torch.zeros(layout.sizes[2], dtype=torch.float64),
         }
         return Aggregate(tensors, [], torch.zeros(0, dtype=torch.int64))
 
