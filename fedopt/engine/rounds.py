@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from typing import Any
 
+import joblib
 import numpy as np
 import torch
 
@@ -42,10 +42,6 @@ class Engine:
             raise SettingsError(
                 f"server.clients_per_round: {self.cohort_size} is more than the {executor.population} clients"
             )
-        if server.quorum > self.cohort_size:
-            raise SettingsError(
-                f"server.quorum: {server.quorum} is more than the {self.cohort_size} clients a round"
-            )
         if problem.config.faults and not executor.simulated:
             raise SettingsError(
                 "faults: they are for simulations. Remove the section to train with real sites."
@@ -63,7 +59,7 @@ class Engine:
         self.stopped_early = False
         self.consistent = True  # False from the server's step until the round is final: no time to checkpoint
         self._held = {"test": test, "validation": validation}
-        self._evaluator = Evaluator(problem)
+        self._evaluator, self._cores = Evaluator(problem), joblib.cpu_count()
         # What the wire would carry. An executor that has a wire reports its own count instead.
         self._upload_bytes = problem.payload()["up"] if problem.config.compression else 0
 
@@ -128,7 +124,7 @@ class Engine:
     def _evaluate(self, round: int, clients: dict[str, Any]) -> dict[str, float]:
         weights = self.model.published
         sums = {split: self._tally(examples) for split, examples in self._held.items() if examples}
-        if self.conduct.tests_locally and (local := self.executor.evaluate(Task(round, weights))):
+        if local := self.conduct.evaluate(Task(round, weights)):
             sums["local_test" if "test" in sums else "test"] = metrics.merge(local[c] for c in sorted(local))
             clients["test"] = {
                 self.executor.name(client): {"examples": int(own["examples"]), **metrics.summarize(own)}
@@ -144,7 +140,7 @@ class Engine:
 
     def _tally(self, examples: Examples) -> Tensors:
         weights, count = self.model.published, len(examples)
-        size = STRETCH * min(LONGEST_JOB, -(-count // (STRETCH * (os.cpu_count() or 1))))
+        size = STRETCH * min(LONGEST_JOB, -(-count // (STRETCH * self._cores)))
         shares = (np.arange(at, min(at + size, count)) for at in range(0, count, size))
         return metrics.merge(
             self.executor.spread(lambda own: self._evaluator.tally(weights, examples, own), shares)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import zlib
 from collections import deque
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -75,6 +76,7 @@ class ClientMemory:
                 "clients": torch.tensor(clients, dtype=torch.int64),
                 "rows": shelf.rows(clients),
                 "slots": torch.tensor(list(slots.items()), dtype=torch.int64).view(-1, 2),
+                "checksums": torch.tensor([shelf.checksums[s] for s in slots.values()], dtype=torch.int64),
             }
             state |= prefixed(name, parts)
         return state
@@ -84,7 +86,7 @@ class ClientMemory:
         for name in [key.removesuffix("/rows") for key in state if key.endswith("/rows")]:
             parts = under(name, state)
             shelf = self._shelf(name, parts["rows"])
-            shelf.reopen(dict(parts["slots"].tolist()))
+            shelf.reopen(dict(parts["slots"].tolist()), parts.get("checksums"))
             for client, row in zip(parts["clients"].tolist(), parts["rows"].cpu(), strict=True):
                 shelf.kept[client] = self._put(shelf, row)
 
@@ -124,6 +126,7 @@ class _Shelf:
         self.shape, self.dtype, self.size = shape, dtype, shape.numel() * dtype.itemsize
         self.kept: dict[int, Place] = {}
         self.staged: dict[int, Place] = {}
+        self.checksums: dict[int, int] = {}  # by slot
         self._path = path
         self._file: BinaryIO | None = None
         self._slots = 0
@@ -148,7 +151,8 @@ class _Shelf:
         self._slots = max(self._slots, slot + 1)
         try:
             file = self._at(slot)
-            file.write(_bytes(row.contiguous()))
+            file.write(content := _bytes(row.contiguous()))
+            self.checksums[slot] = zlib.crc32(content)
             file.flush()
         except OSError as error:
             where = self._path or tempfile.gettempdir()
@@ -164,12 +168,15 @@ class _Shelf:
         for slot in retired:
             self.release(slot)
 
-    def reopen(self, slots: dict[int, int]) -> None:
-        """Take over the clients' slots that a checkpoint points to."""
+    def reopen(self, slots: dict[int, int], checksums: Tensor | None) -> None:
+        """Take over the clients' slots that a checkpoint points to. Format 1 may lack the checksums."""
         self._slots = max(slots.values(), default=-1) + 1
         length = self._path.stat().st_size if self._path and self._path.exists() else 0
         if length < self._slots * self.size:
             raise InputError(f"{self._path} is missing or cut short, and the checkpoint needs it")
+        self.checksums = {slot: zlib.crc32(self._at(slot).read(self.size)) for slot in slots.values()}
+        if checksums is not None and checksums.tolist() != list(self.checksums.values()):
+            raise InputError(f"{self._path} is damaged: it is not what the checkpoint was written with")
         self.kept.update(slots)
         self._free = sorted(set(range(self._slots)) - set(slots.values()))
         self.pin(slots.values())

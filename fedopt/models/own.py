@@ -83,7 +83,7 @@ def _build_with(
         model = function(**arguments)
     except FedoptError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"model: {title} failed: {describe(error)}") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"model: {title} returned {type(model).__name__}, not a torch.nn.Module")

@@ -33,7 +33,7 @@ def can_batch() -> bool:
     with AMX, so on others the switch selects the kernel and costs no precision, which a trial confirms.
     The switch is the whole process's, so only a thread that computes alone in it may use it.
     """
-    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    features = torch.cpu.get_capabilities()
     if not (_ONEDNN and features.get("avx512_bf16")) or features.get("amx_tile", True):
         return False
     numbers = torch.linspace(1, 2, 2 * 64 * 128, dtype=torch.float32, device="cpu").view(2, 64, 128)

@@ -101,7 +101,7 @@ class _Recorder(TorchFunctionMode):
             self.graph.reads_sizes = reads_sizes  # the model's own code has not read them
             if spelled is not NotImplemented:
                 return spelled
-        if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
+        if name == "multi_head_attention_forward":
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         if name == "__get__" and func.__self__.__name__ == "data":

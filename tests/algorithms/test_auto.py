@@ -102,7 +102,7 @@ def test_four_hospitals_end_within_a_point_of_pooled_training():
         ({"server": {"aggregator": "krum"}}, 0.7),
         (
             {
-                "privacy": {},
+                "privacy": {"secret": False},
                 "partition": {"name": "iid", "clients": 500},
                 "server": {"clients_per_round": 100},
             },
