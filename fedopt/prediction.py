@@ -26,7 +26,7 @@ from fedopt.problem import choose_device
 from fedopt.runs.files import read_tensors
 from fedopt.runs.folder import CONFIG, MODEL, read_manifest
 from fedopt.runs.session import Result
-from fedopt.usercode import load_file
+from fedopt.usercode import forget_edited, load_file
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,6 +90,7 @@ def _open(folder: Path, given_model: Any) -> _Trained:
     settings = read_file(folder / CONFIG)
     if not (folder / MODEL).exists():
         raise InputError(f"{folder} has no {MODEL} yet: it is written when the run ends or is stopped")
+    forget_edited()
     for plugin in settings.get("plugins") or ():
         if Path(plugin).exists():  # if a part from a lost one is needed, it is reported as unknown
             load_file(plugin)

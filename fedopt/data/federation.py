@@ -10,8 +10,8 @@ import torch
 from fedopt import seeds
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.data.holdout import split_local_test
-from fedopt.data.partition import IID, Natural, Partition
+from fedopt.data.holdout import held_out, sides, split_clients, split_local_test
+from fedopt.data.partition import Natural, Partition
 from fedopt.data.population import Population
 from fedopt.data.source import Corpus, Source
 from fedopt.errors import InputError, SettingsError
@@ -47,23 +47,33 @@ class Federation:
 def federate(
     source: Source, partition: Partition | None, seed: int, corpus: Corpus | None = None
 ) -> Federation:
-    """`corpus` is what `source.load(seed)` gives, where that is at hand. It is left unchanged."""
+    """`corpus` is what `source.load` gives, where that is at hand. It is left unchanged."""
+    run_seed, seed = seed, source.seed_or(seed)
     corpus = corpus or source.load(seed)
     if not len(corpus.train):
         raise InputError("no client has any training examples")
     description = _counted(corpus)
-    partition = partition or (IID() if corpus.owners is None else Natural())
+    partition = (partition or Partition.model_validate({})).suited_to(corpus)
     if (own := corpus.local_test) is not None and not isinstance(partition, Natural):
         # The data's clients are dissolved, so what they held out becomes the server's.
         corpus = replace(corpus, test=corpus.test or own.examples.select(own.order), local_test=None)
-    corpus, validation = _hold_back(_subset(corpus, source, seed), source.validation, seed)
-    train, local_test = partition.split(corpus, seeds.generator(seed, "partition")), corpus.local_test
-    if partition.local_test:
+    corpus, validation = _hold_back(_subset(corpus, source, seed), source, seed)
+    # Local test examples that are drawn by position follow from who holds what.
+    rng = seeds.generator(seed if partition.local_test else run_seed, "partition")
+    train, local_test = partition.split(corpus, rng), corpus.local_test
+    if share := partition.local_test:
         if local_test is not None:
             raise SettingsError(
                 "partition.local_test: these clients hold out test examples already. See data.test_fraction."
             )
-        train, local_test = split_local_test(train, partition.local_test, corpus.labels, seed)
+        if corpus.keys is None:
+            train, local_test = split_local_test(train, share, corpus.labels, seed)
+        elif isinstance(partition, Natural):
+            train, local_test = split_clients(train, share, source, seed, corpus.keys, "local test")
+        else:  # a person's examples may have been dealt to several clients
+            train, local_test = sides(
+                train, held_out(corpus.keys[train.order], share, source, seed, "local test")
+            )
         if not len(local_test.order):
             raise SettingsError("partition.local_test: the clients are too small to spare an example")
     natural = corpus.owners is not None
@@ -91,13 +101,16 @@ def _subset(corpus: Corpus, source: Source, seed: int) -> Corpus:
     return replace(corpus, test=limit_test(corpus.test, source, seed))
 
 
-def _hold_back(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Examples | None]:
-    if not fraction:
+def _hold_back(corpus: Corpus, source: Source, seed: int) -> tuple[Corpus, Examples | None]:
+    if not (fraction := source.validation):
         return corpus, None
     total = len(corpus.train)
-    if not 0 < (count := round(total * fraction)) < total:
+    if corpus.keys is None:
+        held = _draw(total, round(total * fraction), seed, "validation")
+    else:
+        held = np.flatnonzero(held_out(corpus.keys, fraction, source, seed, "validation"))
+    if not 0 < len(held) < total:
         raise SettingsError(f"data.validation: {fraction} of {total:,} examples leaves one side with none")
-    held = _draw(total, count, seed, "validation")
     return corpus.select(np.delete(np.arange(total), held)), corpus.train.select(held)
 
 

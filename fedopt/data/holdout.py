@@ -1,17 +1,59 @@
-"""Splits each client's examples into those it trains on and those it tests on."""
+"""Decides which examples are held out from training."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from fedopt import seeds
 from fedopt.data.population import Population, grouped, offsets_of
+from fedopt.data.source import Source
+
+MOVED_ROWS = (
+    "That run held out examples by their position, so some that it trained on would now be tested on. "
+    "Bring back the data as it was, or warm start a new run with data.seed=0 and test data that is new."
+)
+
+
+def held_out(
+    keys: np.ndarray, fraction: float, source: Source, seed: int, purpose: str, alone: bool = True
+) -> np.ndarray:
+    """Which examples to hold out. Each key decides alone, so examples that come and go move no other.
+
+    Among few keys, one stays to train on, and a new run holds out at least half of the share. Neither
+    happens unless these keys stand `alone`: another site may have the same people.
+    """
+    salt = np.array([seeds.derive(source.seed_or(seed), purpose)], np.uint64)
+    draws = (seeds.scramble(salt, keys) >> np.uint64(11)) / 2**53
+    distinct = np.unique(draws)
+    if len(keys) and alone:
+        if source.seed is None:  # a warm start sets it: there the extra examples may have trained
+            fraction = max(fraction, distinct[(math.floor(len(distinct) * fraction) + 1) // 2])
+        fraction = min(fraction, distinct[-1])
+    return np.asarray(draws < fraction)
+
+
+def split_clients(
+    whole: Population,
+    fraction: float,
+    source: Source,
+    seed: int,
+    keys: np.ndarray,
+    purpose: str,
+    alone: bool = False,
+) -> tuple[Population, Population]:
+    """Each client's training and test examples. Keys that do not repeat are taken to stand `alone`."""
+    held = [
+        held_out(own, fraction, source, seed, purpose, alone or len(np.unique(own)) == len(own))
+        for own in np.split(keys[whole.order], whole.offsets[1:-1])
+    ]
+    return sides(whole, np.concatenate(held))
 
 
 def split_local_test(
     whole: Population, fraction: float, labels: np.ndarray | None, seed: int
 ) -> tuple[Population, Population]:
-    """Each client's training and test examples, with the same mix of labels. One always stays to train on.
+    """The same by position, for examples without keys, with the same mix of labels on both sides.
 
     A client's split depends on its own examples alone, so a site makes the same one as a simulation.
     """
@@ -27,7 +69,12 @@ def split_local_test(
     phase = (own_seeds % np.maximum(sizes, 1).astype(np.uint64)).astype(np.int64)
     held = np.empty(len(owners), bool)
     held[lineup] = (place * tested[owners] + phase[owners]) % sizes[owners] < tested[owners]
+    return sides(whole, held)
+
+
+def sides(whole: Population, held: np.ndarray) -> tuple[Population, Population]:
+    tested = offsets_of(held)[whole.offsets]
     return (
-        replace(whole, order=whole.order[~held], offsets=offsets_of(sizes - tested)),
-        replace(whole, order=whole.order[held], offsets=offsets_of(tested)),
+        replace(whole, order=whole.order[~held], offsets=whole.offsets - tested),
+        replace(whole, order=whole.order[held], offsets=tested),
     )

@@ -1,23 +1,58 @@
 """The contract of data that lies at sites, which agree on a description before round 1."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
+from fedopt.data.holdout import split_clients, split_local_test
+from fedopt.data.keys import hashed, input_bytes
+from fedopt.data.population import Population
 from fedopt.data.source import Source
+from fedopt.errors import InputError
+from fedopt.runs.files import read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from fedopt.config.schema import Config
+
+log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]  # JSON values
+
+
+class Misfit(InputError):
+    """A site's data does not fit the study. `public` says how without quoting it, and `sites` whose."""
+
+    def __init__(self, message: str, public: str = "", sites: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.public, self.sites = public, sites
+
+
+class SiteExamples(NamedTuple):
+    train: Examples
+    test: Examples | None
+    labels: np.ndarray | None = None  # of `train`, as in a Corpus
+    keys: np.ndarray | None = None
 
 
 class Site(Protocol):
     """One party's own data."""
 
+    def examples(self, description: Description) -> tuple[Examples, Examples | None]:
+        return self.split(description)[:2]
+
     def summary(self) -> Summary:
         """All that leaves the site. It is not asked for when the config declares the description."""
 
-    def examples(self, description: Description) -> tuple[Examples, Examples | None]:
+    def split(self, description: Description) -> SiteExamples:
         """Training and local test examples. Raises InputError if the site does not fit."""
 
 
@@ -29,12 +64,15 @@ class SiteSource(Source):
     """
 
     def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
-        """Reads `path` alone, never a path in these settings: a client got them from the server."""
+        """Reads `path` alone, never a path in these settings: a client got them from the server.
+
+        `own` holds the settings that the site gave itself. Only those can widen what leaves it.
+        """
         raise NotImplementedError
 
     def declared(self) -> Description | None:
         """The description, if the settings give all of it."""
-        return None
+        return self.inherited
 
     def check_summary(self, site: str, summary: Summary) -> None:
         """Raise InputError if a summary, which came over the network, is malformed or cannot fit."""
@@ -47,3 +85,36 @@ class SiteSource(Source):
     def server_test(self, description: Description) -> Examples | None:
         """The test data that the server itself holds."""
         return None
+
+
+def site_populations(
+    site: Site, description: Description, config: Config, name: str, number: int, tested: Path | None
+) -> tuple[Population, Population | None]:
+    """A deployed site's training and test examples. It notes the latter in the file `tested`."""
+
+    def alone(examples: Examples) -> Population:
+        return Population(examples, np.arange(len(examples)), np.array([0, len(examples)]), [name], number)
+
+    own, source = site.split(description), config.data
+    train, test = alone(own.train), None if own.test is None else alone(own.test)
+    if test is None and config.partition and (fraction := config.partition.local_test):
+        if own.keys is None:
+            train, test = split_local_test(train, fraction, own.labels, source.seed_or(config.seed))
+        else:
+            train, test = split_clients(train, fraction, source, config.seed, own.keys, "local test")
+    return train, test if tested is None else _always_tested(
+        test or replace(train, order=np.arange(0)), tested
+    )
+
+
+def _always_tested(test: Population, file: Path) -> Population:
+    """Without examples that were not tested on at the last start: one may be a training row, corrected."""
+    hashes = hashed(input_bytes(test.examples.select(test.order))).astype(np.int64)
+    known = np.isin(hashes, read_tensors(file)[0]["hashes"].numpy() if file.exists() else hashes)
+    if not known.all():
+        log.warning(
+            "not testing on %d example(s) that are new or changed since the run began", (~known).sum()
+        )
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_tensors(file, {"hashes": torch.from_numpy(hashes[known])}, {"format": "1"})
+    return replace(test, order=test.order[known], offsets=np.array([0, known.sum()]))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.population import Population
-from fedopt.parts import Part
+from fedopt.parts import Formerly, Part
 
 if TYPE_CHECKING:
     from fedopt.losses.base import Loss
@@ -28,6 +28,9 @@ class Corpus:
     owners: np.ndarray | None = None  # a client index for each, where the data has natural clients
     owner_names: Sequence[str] | None = None
     local_test: Population | None = None  # the natural clients' own test examples
+    keys: np.ndarray | None = (
+        None  # training examples with one key, such as a person's, are held out together
+    )
 
     def select(self, rows: np.ndarray) -> Corpus:
         """With only these training examples."""
@@ -36,6 +39,7 @@ class Corpus:
             train=self.train.select(rows),
             labels=None if self.labels is None else self.labels[rows],
             owners=None if self.owners is None else self.owners[rows],
+            keys=None if self.keys is None else self.keys[rows],
         )
 
 
@@ -43,12 +47,31 @@ class Source(Part, kind="data", default="digits"):
     validation: float = Field(default=0, ge=0, lt=1)  # the share of training data that the server holds back
     train_examples: PositiveInt | None = None  # use at most so many, drawn at random
     test_examples: PositiveInt | None = None
+    seed: Annotated[NonNegativeInt | None, Formerly(None)] = None  # draws the data; None: the run's seed
+    holdout: Annotated[Literal["by-identity", "by-position"], Formerly("by-position")] = "by-identity"
+    inherited: Description | None = Field(default=None, exclude=True)  # from the run that this one follows
 
     default_model: ClassVar[str | None] = None  # where the general default does not suit this data
     seeded: ClassVar[bool] = True  # False where `load` gives the same for every seed
 
     def load(self, seed: int) -> Corpus:
         raise NotImplementedError
+
+    def seed_or(self, run_seed: int) -> int:
+        return run_seed if self.seed is None else self.seed
+
+    @property
+    def held_fraction(self) -> float:
+        """The share of the examples that `load` draws for testing."""
+        return 0
+
+    def following(self, description: Description) -> Self:
+        """These settings, for a run whose description is settled."""
+        return self.model_copy(update={"inherited": description})
+
+    def fitted_to(self, description: Description) -> Self:
+        """These settings, encoding new data as an earlier run did. Raises InputError if they cannot."""
+        return self
 
     def suited_to(self, loss: Loss | None) -> Source:
         """These settings, with what the choice of loss says about the targets."""

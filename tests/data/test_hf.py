@@ -48,17 +48,17 @@ def test_pictures_with_writers(datasets, tmp_path):
         writer_id=datasets.Value("string"),
     )
     rows = {
-        "image": [png(n % 3 * 51) for n in range(20)],
-        "character": np.arange(20) % 3,
-        "writer_id": ["w2", "w1"] * 10,
+        "image": [png(n % 3 * 51) for n in range(60)],
+        "character": np.arange(60) % 3,
+        "writer_id": ["w2", "w1"] * 30,
     }
     datasets.Dataset.from_dict(rows, features).save_to_disk(tmp_path / "set")
     settings = {"path": tmp_path / "set", "label": "character", "client": "writer_id"}
     dealt = load(data={"name": "hf", **settings})
     assert dealt.description.classes == ("z", "A", "a") and list(dealt.train.names) == ["w1", "w2"]
-    assert np.diff(dealt.local_test.offsets).tolist() == [2, 2]
+    assert all(2 <= size < 15 for size in np.diff(dealt.local_test.offsets))
     pictures, labels, _ = everything(dealt.train.examples)
-    torch.testing.assert_close(pictures, (labels * 0.2).view(16, 1, 1, 1).expand(16, 1, 5, 6))
+    torch.testing.assert_close(pictures, (labels * 0.2).view(-1, 1, 1, 1).expand(-1, 1, 5, 6))
     new = HuggingFace(**settings).read_inputs(tmp_path / "set", dealt.description)
     torch.testing.assert_close(everything(new.examples).inputs[:3, 0, 0, 0], torch.tensor([0, 0.2, 0.4]))
 
@@ -117,7 +117,7 @@ def test_a_language_model_learns_the_next_token_however_it_is_asked(reviews, tin
     batch = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     ways = [
-        {"data": {**reviews, "next_token": True}, "partition": {"clients": 1}},
+        {"data": {**reviews, "next_token": True}, "partition": {"name": "iid", "clients": 1}},
         {"clients": [batch]},
         {"clients": [batch], "loss": "cross-entropy"},
     ]

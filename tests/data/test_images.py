@@ -33,9 +33,8 @@ def test_sites_share_one_class_map(sites):
     dealt = images(sites)
     assert [name.lower() for name in dealt.description.classes] == ["cat", "dog", "fox"]
     assert list(dealt.train.names) == ["north", "south"]
-    assert np.diff(dealt.train.offsets).tolist() == [16, 8] and np.diff(
-        dealt.local_test.offsets
-    ).tolist() == [4, 2]
+    train, test = np.diff(dealt.train.offsets), np.diff(dealt.local_test.offsets)
+    assert (train + test).tolist() == [20, 10] and all(test > 0) and all(test < train)
     for examples in (dealt.train.examples, dealt.local_test.examples):
         pictures, labels, _ = everything(examples)
         assert pictures.shape[1:] == (3, 20, 16) and torch.equal(pictures.mean((2, 3)).argmax(1), labels)
@@ -49,18 +48,16 @@ def test_a_site_reads_what_a_simulation_gives_it(sites, memory_mb):
         {name: json.loads(json.dumps(site.summary())) for name, site in opened.items()}
     )
     assert description.dump() == dealt.description.dump()
-    for own, pooled in zip(
-        opened["south"].examples(description), (dealt.train, dealt.local_test), strict=True
-    ):
+    for own, pooled in zip(opened["south"].split(description)[:2], (dealt.train, dealt.local_test), strict=True):
         torch.testing.assert_close(everything(own, seed=5), everything(pooled.examples, pooled.share(1), 5))
 
 
 def test_declared_classes_keep_their_order_and_refuse_others(sites):
     source = Images(classes=["fox", "dog"], size=8, channels=3, test_fraction=0)
-    train, _ = source.open_site(sites / "south", "south", 0).examples(source.declared())
+    train, *_ = source.open_site(sites / "south", "south", 0).split(source.declared())
     assert everything(train).targets.tolist() == [1] * 5 + [0] * 5
     with pytest.raises(fedopt.InputError, match=r"north.*'cat'"):
-        source.open_site(sites / "north", "north", 0).examples(source.declared())
+        source.open_site(sites / "north", "north", 0).split(source.declared())
     with pytest.raises(fedopt.InputError, match="west sent a malformed"):
         source.check_summary("west", {"input_shape": [3, -1, 2]})
 

@@ -34,7 +34,7 @@ def test_a_client_array_gives_natural_clients_and_local_tests(tmp_path):
     x = np.arange(30.0)[:, None]
     dealt = saved(tmp_path, {"client": "site", "inputs": "scan"}, scan=x, y=Y, site=site)
     train, test = (everything(p.examples, p.share(0)).inputs for p in (dealt.train, dealt.local_test))
-    assert dealt.train.name(0) == "a" and len(test) == 3
+    assert dealt.train.name(0) == "a" and 2 <= len(test) < len(train)
     assert sorted(torch.cat([train, test]).flatten().tolist()) == list(range(1, 30, 2))
 
 
@@ -52,7 +52,7 @@ def test_a_folder_has_a_client_for_each_file(tmp_path):
     np.savez(tmp_path / "south.npz", X[10:], np.array([" flu", "well"] * 10))
     dealt, source = load(data={"name": "npz", "path": tmp_path}), Npz()
     assert dealt.description.classes == ("cold", "flu", "well")
-    train, _ = source.open_site(tmp_path / "south.npz", "south", 0).examples(dealt.description)
+    train, *_ = source.open_site(tmp_path / "south.npz", "south", 0).split(dealt.description)
     torch.testing.assert_close(everything(train), everything(dealt.train.examples, dealt.train.share(1)))
     np.savez(tmp_path / "west.npz", X[:, :3], np.array(["flu"] * 30))
     with pytest.raises(fedopt.InputError, match=r"west.*\[3\].*\[4\]"):

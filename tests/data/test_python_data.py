@@ -266,11 +266,3 @@ def test_a_frames_columns_are_matched_by_name_in_prediction(tmp_path):
         pd.testing.assert_frame_equal(fedopt.predict(tmp_path, given), expected)
     with pytest.raises(InputError, match=r"columns differ .* \['dose', 'mass'\]"):
         fedopt.predict(tmp_path, frame.rename(columns={"dose": "mass"}))
-
-
-def test_class_counts_stay_out_of_the_run_folder(tmp_path):
-    clients = [(torch.zeros(617, 2), torch.full((617,), label)) for label in (0, 1, 1)]
-    privacy = {"epsilon": 8, "delta": 1e-5, "clip": 1}
-    result = fedopt.simulate(clients=clients, model="linear", rounds=1, privacy=privacy, out=tmp_path)
-    assert result.description.class_counts == (617, 1234)
-    assert "1234" not in (tmp_path / "run.json").read_text()

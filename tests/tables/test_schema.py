@@ -35,7 +35,8 @@ def test_columns_and_categories_are_aligned_by_name(tmp_path):
     pooled = table(save(tmp_path / "all.csv", both), site_column="site", test_fraction=0.25).load(0)
     assert feature(corpus, "ward")["categories"] == ["a", "b", "c"]
     assert corpus.owner_names == pooled.owner_names == ["one", "two"]
-    assert list(corpus.owners) == list(pooled.owners) == [0] * 30 + [1] * 23
+    assert list(corpus.owners) == list(pooled.owners)
+    assert list(np.bincount(corpus.owners) + np.diff(corpus.local_test.offsets)) == [40, 30]
     torch.testing.assert_close(tensors(corpus.train), tensors(pooled.train))
     torch.testing.assert_close(tensors(corpus.local_test.examples), tensors(pooled.local_test.examples))
 
@@ -48,7 +49,7 @@ def test_deployed_sites_get_the_bits_of_the_simulation(tmp_path):
         {name: json.loads(json.dumps(site.summary())) for name, site in opened.items()}
     )
     assert description == corpus.description
-    own = tensors(opened["hospital b"].examples(description)[0]).inputs
+    own = tensors(opened["hospital b"].split(description)[0]).inputs
     assert torch.equal(own, tensors(corpus.train).inputs[corpus.owners == 1])
 
 
@@ -70,7 +71,8 @@ def test_scaling_comes_from_training_rows_alone(tmp_path):
 
 def test_a_fifth_is_held_out_unless_there_is_other_test_data(tmp_path):
     folder = sites(tmp_path, a=clinic(), test=clinic(9, seed=1))
-    assert len(table(folder / "a.csv", test_fraction=None).load(0).test) == 8
+    sizes = [len(table(folder / "a.csv", test_fraction=None).load(seed).test) for seed in range(40)]
+    assert min(sizes) >= 4 and np.mean(sizes) == pytest.approx(8, abs=1)
     corpus = table(folder, test_fraction=None, test_path=folder / "test.csv").load(0)
     assert (corpus.owner_names, len(corpus.train), len(corpus.test), corpus.local_test) == (
         ["a"],

@@ -28,6 +28,7 @@ FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 SUFFIXES = {f".{suffix}" for suffix in "png jpg jpeg jpe jfif bmp tif tiff webp gif pbm pgm ppm".split()}  # noqa: SIM905
 MOST_PIXELS = 80_000_000
 ORIENTATION = 0x0112  # EXIF's tag; from 5 on, width and height swap
+BITS_PER_SAMPLE = 0x0102
 CHUNK_BYTES = 1 << 21
 
 
@@ -57,6 +58,11 @@ class Pictures(Examples):
         with _opened(source) as image:
             if image is not source:
                 image.draft(None, (max(height, width),) * 2)  # a large JPEG decodes at a fraction of its size
+            if self.white != 65535 and image.mode[0] not in "IF" and _over_8_bits(image):
+                raise ValueError(
+                    "only the top 8 bits of a picture with colour or transparency can be read, so data.white "
+                    "cannot apply. Save it as 16-bit grey, or scaled to 8 bits"
+                )
             image.load()  # which turns a TIFF upright
             if image.getexif().get(ORIENTATION, 1) != 1:
                 image = ImageOps.exif_transpose(image)
@@ -74,6 +80,16 @@ class Pictures(Examples):
         if not 0 <= values.min() <= values.max() <= white:
             raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
         return np.asarray(np.rint(values * np.float32(255 / white)), np.uint8)
+
+
+def _over_8_bits(image: Image) -> bool:
+    """As stored, which Pillow shows only in its decoder's arguments, until the picture is loaded."""
+    tiles = getattr(image, "tile", ())
+    if image.format == "PPM":
+        return any(tile.codec_name != "raw" and image.mode == "RGB" and tile.args[-1] > 255 for tile in tiles)
+    if image.format == "TIFF":
+        return max(np.atleast_1d(image.tag_v2.get(BITS_PER_SAMPLE, 1))) > 8  # type: ignore[attr-defined]
+    return image.format == "PNG" and any(";16" in tile.args for tile in tiles)
 
 
 def typical_shape(sources: Iterable[Any]) -> tuple[int, int, int]:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError
 
 from fedopt import seeds
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.data.holdout import split_local_test
+from fedopt.data.holdout import held_out, split_clients, split_local_test
 from fedopt.data.joined import join
+from fedopt.data.keys import content_keys, hashed, input_bytes
 from fedopt.data.population import Population
 from fedopt.data.reading.outline import Outline, describe_targets
 from fedopt.data.reading.records import Records
-from fedopt.data.sites import Site, SiteSource, Summary
+from fedopt.data.sites import Site, SiteExamples, SiteSource, Summary
 from fedopt.data.source import Corpus
 from fedopt.data.sources.given import Labelled
 from fedopt.errors import InputError, SettingsError
@@ -34,29 +35,13 @@ class Holding:
     train: Records
     test: Records | None = None
     owners: np.ndarray | None = None  # the id of each training example's client
-
-
-@dataclass(frozen=True)
-class _Share:
-    train: Examples
-    labels: np.ndarray | None
-    test: Examples | None
+    people: np.ndarray | None = None  # the id of each training example's person
 
 
 class FileSource(Labelled, SiteSource):
     path: Path | None = None  # not needed where sites bring their own data
     test_path: Path | None = None  # test data that the server holds
     test_fraction: float | None = Field(default=None, ge=0, lt=1)  # None: 0.2 unless there is test data
-    classes: tuple[str, ...] | None = None  # the labels' names, in order; by default all that occur
-
-    @field_validator("classes", mode="before")
-    @classmethod
-    def _distinct_names(cls, given: Any) -> Any:
-        if not isinstance(given, list | tuple):
-            return given
-        if len(set(map(str, given))) != len(given) or not given:
-            raise ValueError("name each class once")
-        return list(map(str, given))
 
     @classmethod
     def _build(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
@@ -64,6 +49,19 @@ class FileSource(Labelled, SiteSource):
         if isinstance(given, Mapping) and given.get("test_path") and given.get("test_fraction") is None:
             given = {**given, "test_fraction": 0}
         return super()._build(given, validate)
+
+    @property
+    def held_fraction(self) -> float:
+        return self._fraction(False)
+
+    def fitted_to(self, description: Description) -> Self:
+        if self.classes or description.per_position:
+            return self
+        return self.model_copy(update={"classes": description.classes or None})
+
+    def contents(self, records: Records) -> Iterable[Any]:
+        """A string or buffer for each example, which tells it from the others."""
+        return input_bytes(records.examples)
 
     def read(self, path: Path) -> Holding:
         """One site's data, or the test data."""
@@ -120,14 +118,12 @@ class FileSource(Labelled, SiteSource):
         if local is not None:
             testers = np.repeat(numbers, [len(share.test or ()) for share in shares])
             local = Population.by_owner(local, testers, len(names), names)
-        labels = [share.labels for share in shares if share.labels is not None]
-        labels = labels if len(labels) == len(shares) else []
-        return Corpus(
-            train, server, description, np.concatenate(labels) if labels else None, owners, names, local
-        )
+        labels = _joined([share.labels for share in shares])
+        keys = _joined([share.keys for share in shares])
+        return Corpus(train, server, description, labels, owners, names, local, keys)
 
     def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
-        return _FileSite(self, self.read(existing(path)), name, seed)
+        return _FileSite(self, self.read(existing(path)), name, self.seed_or(seed))
 
     def check_summary(self, site: str, summary: Summary) -> None:
         self.describe({site: _outline(site, summary)})
@@ -151,33 +147,49 @@ class FileSource(Labelled, SiteSource):
     def _load_pooled(self, holding: Holding, test: Records | None, seed: int) -> Corpus:
         description = self.describe({holding.train.party: holding.train.outline})
         if holding.owners is None:
-            share = self._share(Holding(holding.train, test), description, "", seed, False)
+            share = self._share(replace(holding, test=test), description, "", seed, False)
             train, server = self.deliver(share.train, [share.test], description)
-            return Corpus(train, server, description, share.labels)
+            return Corpus(train, server, description, share.labels, keys=share.keys)
         ids, owners = np.unique(holding.owners, return_inverse=True)
         names = [str(each) for each in ids.tolist()]
         examples, labels = self.encode(holding.train, description)
         whole = Population.by_owner(examples, owners, len(names), names)
-        kept, held = split_local_test(whole, self._fraction(test is not None), labels, seed)
+        fraction, keys = self._fraction(test is not None), self._keys(holding, owners)
+        if keys is None:
+            kept, held = split_local_test(whole, fraction, labels, seed)
+        else:
+            kept, held = split_clients(whole, fraction, self, seed, keys, "test", holding.people is None)
         tests = [examples.select(held.order) if len(held.order) else None, self._encoded(test, description)]
         train, local, server = self.deliver(examples.select(kept.order), tests, description)
         if local is not None:
             local = Population.by_owner(local, held.owners(), len(names), names)
-        labels = None if labels is None else labels[kept.order]
-        return Corpus(train, server, description, labels, kept.owners(), names, local)
+        labels, keys = (None if each is None else each[kept.order] for each in (labels, keys))
+        return Corpus(train, server, description, labels, kept.owners(), names, local, keys)
 
     def _share(
         self, holding: Holding, description: Description, name: str, seed: int, tested: bool
-    ) -> _Share:
-        examples, labels = self.encode(holding.train, description)
+    ) -> SiteExamples:
+        (examples, labels), keys = self.encode(holding.train, description), self._keys(holding)
         if holding.test is not None:
-            return _Share(examples, labels, self._encoded(holding.test, description))
-        whole = Population.of(examples, [np.arange(len(examples))])
-        own_seed = seeds.derive(seed, f"site {name}")
-        kept, held = (p.order for p in split_local_test(whole, self._fraction(tested), labels, own_seed))
+            return SiteExamples(examples, self._encoded(holding.test, description), labels, keys)
+        rows, fraction = np.arange(len(examples)), self._fraction(tested)
+        if keys is None:
+            own_seed = seeds.derive(seed, f"site {name}")
+            held = split_local_test(Population.of(examples, [rows]), fraction, labels, own_seed)[1].order
+        else:
+            held = rows[held_out(keys, fraction, self, seed, "test", not name or holding.people is None)]
         if not len(held):
-            return _Share(examples, labels, None)
-        return _Share(examples.select(kept), None if labels is None else labels[kept], examples.select(held))
+            return SiteExamples(examples, None, labels, keys)
+        kept = np.delete(rows, held)
+        labels, keys = (None if each is None else each[kept] for each in (labels, keys))
+        return SiteExamples(examples.select(kept), examples.select(held), labels, keys)
+
+    def _keys(self, holding: Holding, owners: np.ndarray | None = None) -> np.ndarray | None:
+        if self.holdout == "by-position":
+            return None
+        if holding.people is not None:
+            return hashed(map(str, holding.people.tolist()))
+        return content_keys(hashed(self.contents(holding.train)), owners)
 
     def _fraction(self, tested: bool) -> float:
         if self.test_fraction is None:
@@ -186,7 +198,7 @@ class FileSource(Labelled, SiteSource):
 
 
 @dataclass(frozen=True)
-class _FileSite:
+class _FileSite(Site):
     source: FileSource
     holding: Holding
     name: str
@@ -195,11 +207,15 @@ class _FileSite:
     def summary(self) -> Summary:
         return self.holding.train.outline.dump()
 
-    def examples(self, description: Description) -> tuple[Examples, Examples | None]:
+    def split(self, description: Description) -> SiteExamples:
         source = self.source
         share = source._share(self.holding, description, self.name, self.seed, False)
         train, test = source.deliver(share.train, [share.test], description)
-        return train, test
+        return share._replace(train=train, test=test)
+
+
+def _joined(parts: list[Any]) -> np.ndarray | None:
+    return None if any(part is None for part in parts) else np.concatenate(parts)
 
 
 def existing(path: Path) -> Path:

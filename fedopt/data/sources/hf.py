@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from os import PathLike
@@ -39,6 +39,7 @@ class HuggingFace(PictureSource, name="hf"):
     inputs: str | tuple[str, ...] | None = None  # None: `image`, `text`, or the one column left over
     label: str = "label"
     client: str | None = None  # a column of client ids, such as FEMNIST's writer_id
+    group: str | None = None  # a column with the id of each example's person
     tokenizer: str | None = None  # for text: a name on the hub
     tokenizer_path: Path | None = None  # or a folder
     length: PositiveInt = 128  # the most tokens of a text
@@ -58,6 +59,14 @@ class HuggingFace(PictureSource, name="hf"):
     def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
         origin = self.dataset or self.required_path()
         return self._holding(_load(origin, self.subset), str(origin), self.client), None
+
+    def contents(self, records: Records) -> Iterable[Any]:
+        examples = records.examples
+        if isinstance(examples, _Texts):
+            return map("\n".join, zip(*examples.columns, strict=True))
+        if isinstance(examples, Pictures) and isinstance(examples.sources, _PictureColumn):
+            return examples.sources.endings()
+        return super().contents(records)
 
     def describe(self, outlines: Mapping[str, Outline]) -> Description:
         first, kind = next((site, outline.kind) for site, outline in outlines.items())
@@ -121,12 +130,14 @@ class HuggingFace(PictureSource, name="hf"):
             raise SettingsError(
                 f"data.test_split: {origin} has no such split. {suggest(self.test_split, splits)}"
             )
-        records, held, owners = self._records(train, origin), None, None
+        records, held, owners, people = self._records(train, origin), None, None, None
         if (test := splits.get(self.test_split, train)) is not train:
             held = self._records(test, f"{origin}, split '{self.test_split}'")
         if client is not None:
             owners = checked(np.array(_column(train, client, "client", origin).to_pylist()), origin)
-        return Holding(records, held, owners)
+        if self.group is not None and origin != str(self.test_path):
+            people = checked(np.array(_column(train, self.group, "group", origin).to_pylist()), origin)
+        return Holding(records, held, owners, people)
 
     def _records(self, table: Any, origin: str) -> Records:
         examples, outline = self._inputs(table, origin)
@@ -168,7 +179,7 @@ class HuggingFace(PictureSource, name="hf"):
     def _input_columns(self, table: Any, origin: str) -> list[str]:
         if self.inputs:
             return [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
-        left = [name for name in table.column_names if name not in (self.label, self.client)]
+        left = [name for name in table.column_names if name not in (self.label, self.client, self.group)]
         usual = [name for name in left if name in ("image", "img", "text", "sentence")]
         if len(usual) != 1 and len(left) != 1:
             raise SettingsError(
@@ -202,6 +213,12 @@ class _PictureColumn(Sequence[Any]):
     def __getitem__(self, row: Any) -> Any:
         picture = self._column[row].as_py()
         return picture["bytes"] or picture["path"]
+
+    def endings(self) -> Iterable[Any]:
+        """Enough to tell the pictures apart, without reading them all."""
+        for picture in self._column:
+            content, path = picture["bytes"], picture["path"]
+            yield memoryview(content.as_buffer())[-4096:] if content.is_valid else Path(path.as_py()).name
 
 
 def _column(table: Any, name: str, setting: str, origin: str) -> Any:

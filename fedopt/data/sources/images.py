@@ -1,7 +1,7 @@
 """Folders of pictures."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -31,9 +31,10 @@ class Images(PictureSource, name="images"):
     """Pictures in PATH/CLASS/, or in PATH/SITE/CLASS/ with a client for each site."""
 
     layout: Literal["auto", "classes", "sites"] = "auto"
+    group: Literal[False] | None = None  # False: folders inside a class are not people
 
     def read(self, path: Path) -> Holding:
-        return _holding(path, list_pictures(path))
+        return self._holding(path, list_pictures(path))
 
     def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
         path = self.required_path()
@@ -44,8 +45,8 @@ class Images(PictureSource, name="images"):
             inner = {name for name in {parts[0] for parts in listing} if (root / name).resolve() == test}
             listing = [parts for parts in listing if parts[0] not in inner]
         if self.layout == "classes" or (self.layout == "auto" and not holds_sites(root, listing)):
-            return Holding(_records(root, listing), _records(*beside[0]) if beside else None), None
-        sites = {name: _holding(root / name, own) for name, own in by_folder(root, listing).items()}
+            return self._with_people(root, listing, _records(*beside[0]) if beside else None), None
+        sites = {name: self._holding(root / name, own) for name, own in by_folder(root, listing).items()}
         for name in sites:
             if folded(name) in TEST_FOLDERS:
                 raise InputError(
@@ -61,8 +62,8 @@ class Images(PictureSource, name="images"):
         return sites, None
 
     def declared(self) -> Description | None:
-        if not (self.classes and self.size and self.channels):
-            return None
+        if self.inherited or not (self.classes and self.size and self.channels):
+            return self.inherited
         return self.describe({"the config": Outline(input_shape=(1, 1, 1), labels=self.classes)})
 
     def describe(self, outlines: Mapping[str, Outline]) -> Description:
@@ -95,10 +96,23 @@ class Images(PictureSource, name="images"):
     def read_inputs(self, given: Any, description: Description) -> Inputs:
         return picture_inputs(given, description, self.white)
 
+    def _holding(self, root: Path, listing: Listing) -> Holding:
+        train, *test = train_and_test(root, listing)
+        return self._with_people(*train, _records(*test[0]) if test else None)
 
-def _holding(root: Path, listing: Listing) -> Holding:
-    train, *test = (_records(*each) for each in train_and_test(root, listing))
-    return Holding(train, test[0] if test else None)
+    def _with_people(self, root: Path, listing: Listing, test: Records | None) -> Holding:
+        """A folder inside a class is a person, also across classes, unless no class has two."""
+        paths = [parts for parts in listing if len(parts) > 1]
+        folders = {parts[:2] for parts in paths if len(parts) > 2}
+        if self.group is False or len(folders) == len({parts[0] for parts in folders}):
+            return Holding(_records(root, listing), test)
+        return Holding(_records(root, listing), test, people=np.array([folded(parts[1]) for parts in paths]))
+
+    def contents(self, records: Records) -> Iterable[str]:
+        """The file's path below its class, which may be corrected."""
+        assert isinstance(records.examples, Pictures)
+        start = len(records.party) + 1
+        return (folded(file[start:].partition(os.sep)[2]) for file in records.examples.sources)
 
 
 def _records(root: Path, listing: Listing) -> Records:

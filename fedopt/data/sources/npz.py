@@ -32,6 +32,7 @@ class Npz(FileSource, name="npz"):
     inputs: str | None = None  # the array's name, where it is not a usual one
     label: str | None = None
     client: str | None = None  # an array with the id of each example's client
+    group: str | None = None  # an array with the id of each example's person
 
     def read(self, path: Path) -> Holding:
         with _opened(path) as arrays:
@@ -40,19 +41,19 @@ class Npz(FileSource, name="npz"):
                 train, test = test, None
             if train is None:
                 raise _missing(arrays, self.inputs or "x", "inputs", path)
-            if self.client is None:
-                return Holding(train, test)
-            key = _find(arrays, (self.client,), "train")
-            return Holding(train, test, None if key is None else checked(arrays[key], f"{path}, '{key}'"))
+            return Holding(train, test, *(_ids(arrays, name, train) for name in (self.client, self.group)))
+
+    def _keys(self, holding: Holding, owners: np.ndarray | None = None) -> np.ndarray | None:
+        if self.group is not None and holding.people is None:
+            raise _no_ids("group", self.group, holding.train.party)
+        return super()._keys(holding, owners)
 
     def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
         path = self.required_path()
         if not path.is_dir():
             holding = self.read(path)
-            if self.client is not None and np.shape(holding.owners) != (len(holding.train),):  # type: ignore[arg-type]
-                raise InputError(
-                    f"data.client: {path} has no array '{self.client}' with an id for each example"
-                )
+            if self.client is not None and holding.owners is None:
+                raise _no_ids("client", self.client, path)
             return holding, None
         test = self.test_path and self.test_path.expanduser().resolve()
         files = [file for file in path.iterdir() if file.suffix.lower() == ".npz" and file.name[0] != "."]
@@ -115,6 +116,17 @@ class Npz(FileSource, name="npz"):
 
 def _is_pictures(outline: Outline) -> bool:
     return outline.kind == "pictures"
+
+
+def _ids(arrays: Any, name: str | None, records: Records) -> np.ndarray | None:
+    if name is None or (key := _find(arrays, (name,), "train")) is None:
+        return None
+    ids = checked(arrays[key], f"{records.party}, '{key}'")
+    return ids if ids.shape == (len(records),) else None
+
+
+def _no_ids(setting: str, name: str, path: object) -> InputError:
+    return InputError(f"data.{setting}: {path} has no array '{name}' with an id for each example")
 
 
 def _find(arrays: Any, names: tuple[str, ...], split: str) -> str | None:

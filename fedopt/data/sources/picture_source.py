@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -33,6 +33,15 @@ class PictureSource(FileSource):
     crop: int = Field(default=0, ge=0, le=1024)  # pad by so many pixels and crop at random, in training
     flip: bool = False  # mirror half the pictures, in training
     memory_mb: NonNegativeFloat = 1024  # pictures that need more are read again for each batch
+
+    def fitted_to(self, description: Description) -> Self:
+        source = super().fitted_to(description)
+        if not holds_pictures(description):
+            return source
+        channels, *sides = description.input_shape
+        return source.model_copy(
+            update={"channels": self.channels or channels, "size": self.size or (*sides,)}
+        )
 
     def describe_pictures(self, outlines: Mapping[str, Outline]) -> Description:
         for site, outline in outlines.items():

@@ -1,6 +1,7 @@
 """From the sites' summaries, and what the settings declare, to one schema."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedopt.data.description import Description
+from fedopt.data.holdout import MOVED_ROWS
+from fedopt.data.sites import Misfit
 from fedopt.data.sources.table.schema import (
     MOST_CATEGORIES,
     MOST_GUESSED_CLASSES,
@@ -21,7 +24,7 @@ from fedopt.data.sources.table.schema import (
     pooled_scale,
 )
 from fedopt.data.sources.table.settings import TableSettings
-from fedopt.data.sources.table.words import in_order, listed, name_key, tidy, value_key
+from fedopt.data.sources.table.words import in_order, listed, name_key, tidy, value_key, value_keys
 from fedopt.errors import InputError, SettingsError, suggest
 
 _YES_OR_NO = ({"yes", "no"}, {"true", "false"}, {"y", "n"})
@@ -57,22 +60,66 @@ def checked(settings: TableSettings, site: str, given: Any) -> SiteSummary:
 def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Description:
     """With no summaries, the description that the settings declare."""
     sites = dict(sorted(summaries.items()))
-    features = [
-        feature
-        for name, columns in _aligned(settings, sites).items()
-        if (feature := _feature(settings, name, columns)) is not None
-    ]
+    found = {name: _feature(settings, name, columns) for name, columns in _aligned(settings, sites).items()}
+    features = tuple(feature for feature in found.values() if feature is not None)
     if not features:
         raise InputError(
             f"no column is left to learn from. A site describes a column only from {settings.min_count} "
-            "rows or more; for smaller sites, declare the columns under data.features"
+            "people or more; for smaller sites, declare the columns under data.features"
         )
     label, classes = _label(settings, sites)
     weights = [summary.weight for summary in sites.values() if summary.weight]
     mean_weight = pooled_scale(weights).mean if weights else 1
     if not mean_weight > 0:
         raise InputError(f"the weights in the column {settings.weight!r} are all 0")
-    return Schema(features=tuple(features), label=label, mean_weight=mean_weight).describe(classes)
+    schema = Schema(features=features, label=label, mean_weight=mean_weight)
+    if len(features) < len(found) and settings.holdout == "by-identity":
+        schema = schema.model_copy(update={"unused": tuple(name for name in found if found[name] is None)})
+    return schema.describe(classes)
+
+
+def check_fit(settings: TableSettings, description: Description) -> None:
+    """Whether the settings agree with an earlier run's schema."""
+    schema = Schema.of(description)
+    features = {name_key(feature.name): feature for feature in schema.features}
+    kept = features.keys() if settings.features is None else settings.declarations.keys()
+    if lost := features.keys() - (kept - settings.ignored - set(map(name_key, settings.roles.values()))):
+        raise InputError(
+            f"the earlier run has the feature {features[min(lost)].name!r}, and this one does not"
+        )
+    for key, feature in features.items():
+        said = settings.declarations.get(key, "auto")
+        same = (
+            ("auto", "category", feature.categories)
+            if feature.categories
+            else ("auto", "number", Scale(mean=feature.mean, std=feature.std))
+        )
+        if said not in same:
+            raise InputError(f"the earlier run encoded {feature.name!r} otherwise than data.features says")
+    label, task = schema.label, "classification" if description.classes else "regression"
+    if (
+        name_key(label.name) != name_key(settings.label)
+        or settings.wanted_task not in ("auto", task)
+        or tuple(settings.classes or description.classes) != description.classes
+        or settings.label_scale not in (None, Scale(mean=label.mean, std=label.std))
+    ):
+        classes = f"the classes {listed(list(description.classes))}" if description.classes else "a scale"
+        raise InputError(f"the earlier run has the label {label.name!r}, with {classes} of its own")
+
+
+def check_same_rows(
+    settings: TableSettings, summaries: Mapping[str, SiteSummary], before: Description
+) -> None:
+    """By the means of the training rows, which are all that a run stores of them."""
+    means = {name_key(each.name): each.fill for each in Schema.of(before).features if not each.categories}
+    for name, columns in _aligned(settings, summaries).items():
+        moments = [column.moments for column in columns.values() if column.moments]
+        if moments and not math.isclose(
+            mean := pooled_scale(moments).mean, means.get(name_key(name), mean), abs_tol=1e-12
+        ):
+            raise InputError(
+                f"the rows are not those of the earlier run: the mean of {name!r} differs. {MOVED_ROWS}"
+            )
 
 
 def _aligned(
@@ -95,9 +142,11 @@ def _aligned(
     # The column that most sites have comes first, so that the odd site is the one named.
     for key, holders in sorted(by_key.items(), key=lambda item: -len(item[1])):
         if lacking := [site for site in sites if site not in holders]:
-            raise InputError(
+            raise Misfit(
                 f"site {listed(lacking)} has no column {names[key]!r}, "
-                f"which site {listed(list(holders))} has. Add or rename it, or list it under data.ignore"
+                f"which site {listed(list(holders))} has. Add or rename it, or list it under data.ignore",
+                f"it has no column {names[key]!r}",
+                lacking,
             )
     return {names[key]: by_key[key] for key in sorted(by_key)}
 
@@ -120,7 +169,7 @@ def _feature(settings: TableSettings, name: str, columns: Mapping[str, ColumnSum
         "Leaving out the column %r, which %s. Declare it under data.features%s to use it",
         name,
         "looks like identifiers, dates or free text" if text else "has too few values at every site",
-        " or list it under data.categorical" if text and said != "category" else "",
+        " or list it under data.categorical (each deployed site with its own --set)" if text else "",
     )
     return None
 
@@ -131,10 +180,12 @@ def _holds_numbers(name: str, columns: Mapping[str, ColumnSummary]) -> bool:
     )
     if numeric and worded:
         values = columns[worded[0]].categories
-        raise InputError(
+        raise Misfit(
             f"the column {name!r} holds numbers at site {listed(numeric)} but text"
             f"{f', such as {values[0]!r},' if values else ''} at site {listed(worded)}. "
-            "Write it the same way at each, or list it under data.categorical or data.ignore"
+            "Write it the same way at each, or list it under data.categorical or data.ignore",
+            f"the column {name!r} holds numbers at some sites and text at others",
+            worded,
         )
     return bool(numeric)
 
@@ -184,15 +235,17 @@ def _label(settings: TableSettings, sites: Mapping[str, SiteSummary]) -> tuple[L
     if not (settings.share_class_counts and labels):
         return Label(name=name), classes
     counts: Counter[str] = Counter()
+    own = value_keys(classes)
     for label in labels.values():
-        counts.update(dict(zip(map(value_key, label.categories), label.counts, strict=False)))
-    return Label(name=name, counts=tuple(counts[value_key(each)] for each in classes)), classes
+        keys = [own.get(value, value_key(value)) for value in label.categories]
+        counts.update(dict(zip(keys, label.counts, strict=False)))
+    return Label(name=name, counts=tuple(counts[own[each]] for each in classes)), classes
 
 
 def _check_classes(name: str, classes: Iterable[str], labels: Mapping[str, ColumnSummary]) -> None:
     keys = set(map(value_key, classes))
     if len(keys) < 2:
-        found = f"only the class {listed(list(classes))}" if keys else "no class that several rows share"
+        found = f"only the class {listed(list(classes))}" if keys else "no class that a site may name"
         raise InputError(f"the label {name!r} has {found}. Check data.label, or list data.classes")
     if sum(pair <= keys for pair in _YES_OR_NO) > 1:
         raise InputError(

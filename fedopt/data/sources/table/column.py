@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +12,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedopt.data.keys import hashed
 from fedopt.data.sources.table import numerals
 from fedopt.data.sources.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind
-from fedopt.data.sources.table.words import GAP_SPELLINGS, MISSING, is_number, name_key, spelling, value_key
+from fedopt.data.sources.table.words import (
+    GAP_SPELLINGS,
+    MISSING,
+    exact_key,
+    is_number,
+    name_key,
+    spelling,
+    tidy,
+    value_key,
+    value_keys,
+)
 from fedopt.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,7 +39,6 @@ class Coded:
     codes: np.ndarray  # for each row, a place in `keys`; -1 where the value is missing
     keys: list[str]
     spellings: list[str]  # the commonest of each
-    counts: list[int]
 
 
 class Column:
@@ -44,10 +53,9 @@ class Column:
         settings, key = sheet.request.settings, name_key(name)
         self._is_label = key == name_key(settings.label)
         self._markers = settings.gap_markers(key)
-        # What the settings list as a class or a category is one, even `NA`.
-        self._listed = set(map(value_key, settings.declared_categories(key)))
-        if self._is_label:
-            self._listed.update(settings.class_places(settings.classes or ()))
+        listed = value_keys(settings.declared_categories(key)).values()
+        self._listed = set(settings.class_places(settings.classes or ()) if self._is_label else listed)
+        self._coded: dict[frozenset[str], Coded] = {}
 
     def refusal(self, row: int, problem: str, advice: str) -> InputError:
         value = self._cells[row].as_py()
@@ -105,29 +113,72 @@ class Column:
         """Whether it has far too many spellings to be categories. Quick, where `coded` would not be."""
         return len(self._dictionary.dictionary) > 20 * MOST_CATEGORIES
 
-    @cached_property
+    @property
     def coded(self) -> Coded:
-        texts = self._dictionary.dictionary.cast(pa.string()).to_pylist()
-        indices = np.asarray(self._dictionary.indices.fill_null(len(texts)), np.intp)
-        counts = np.bincount(indices, minlength=len(texts)).tolist()
-        gaps = (MISSING | self._markers) - self._listed
-        places: dict[str, int] = {}
-        totals: Counter[str] = Counter()
-        spellings: list[str] = []
-        codes = np.full(len(texts) + 1, -1)
-        for index in sorted(range(len(texts)), key=lambda index: (-counts[index], texts[index])):
-            if (key := value_key(texts[index])) not in gaps:
-                codes[index] = places.setdefault(key, len(places))
-                totals[key] += counts[index]
-                if len(places) > len(spellings):
-                    spellings.append(spelling(texts[index]))
-        return Coded(codes.take(indices), list(places), spellings, list(totals.values()))
+        return self._code(self._listed)
 
-    def lookup(self, places: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
+    def lookup(self, places: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
         """Each row's place by its value's key, or -1; and which rows hold a value that has no place."""
-        coded = self.coded
+        coded = self._code(places)
         found = np.array([*(places.get(key, -1) for key in coded.keys), -1]).take(coded.codes)
         return found, (found < 0) & (coded.codes >= 0)
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """A hash of each row's value, whatever its spelling; 0 for a gap."""
+        keys = list(map(value_key, self._texts))
+        present = np.array([key not in MISSING for key in keys], bool)
+        return np.append(hashed(keys) * present, np.uint64(0)).take(self._indices)
+
+    @cached_property
+    def distinct(self) -> int:
+        """How many values it has, with those that the settings call gaps."""
+        return (
+            len(self._dictionary.dictionary)
+            if self.boundless
+            else len({*map(value_key, self._texts)} - MISSING)
+        )
+
+    def merged(self) -> list[str]:
+        """The spellings that were taken for another value, or for a gap."""
+        coded, merged = self.coded, []
+        shown = dict(zip(coded.keys, coded.spellings, strict=True))
+        for text in sorted(set(map(tidy, self._texts))):
+            key = self._key(text, self._listed)
+            if key in shown and text != shown[key] and key not in self._listed and not is_number(text):
+                merged.append(f"{text!r:.60} as {shown[key]!r:.60}")
+            elif key not in shown and key not in self._markers and text.isalpha():
+                merged.append(f"{text!r} as a gap")
+        return merged
+
+    def _code(self, listed: Collection[str]) -> Coded:
+        """The keys that are `listed` are values, even `NA`."""
+        special = frozenset(key for key in listed if key in MISSING or key in self._markers or key < "\1")
+        if special not in self._coded:
+            texts, gaps = self._texts, (MISSING | self._markers) - special
+            counts = np.bincount(self._indices, minlength=len(texts)).tolist()
+            places: dict[str, int] = {}
+            spellings: list[str] = []
+            codes = np.full(len(texts) + 1, -1)
+            for index in sorted(range(len(texts)), key=lambda index: (-counts[index], texts[index])):
+                if (key := self._key(texts[index], special)) not in gaps:
+                    codes[index] = places.setdefault(key, len(places))
+                    if len(places) > len(spellings):
+                        spellings.append(spelling(texts[index]))
+            self._coded[special] = Coded(codes.take(self._indices), list(places), spellings)
+        return self._coded[special]
+
+    @staticmethod
+    def _key(text: str, listed: Collection[str]) -> str:
+        return exact if listed and (exact := exact_key(text)) in listed else value_key(text)
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        return list(self._dictionary.dictionary.cast(pa.string()).to_pylist())
+
+    @property
+    def _indices(self) -> np.ndarray:
+        return np.asarray(self._dictionary.indices.fill_null(len(self._texts)), np.intp)
 
     @cached_property
     def _dictionary(self) -> pa.DictionaryArray:

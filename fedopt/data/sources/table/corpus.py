@@ -37,9 +37,9 @@ def load_corpus(table: Table, seed: int) -> Corpus:
     if not any(len(site.sheet) for site in sites.values()):
         raise InputError(f"{table.path} has no rows to train on")
     description = table.declared() or table.agree({name: site.summary() for name, site in sites.items()})
-    trains, tests = zip(*(site.examples(description) for site in sites.values()), strict=True)
+    trains, tests, labels, keys = zip(*(site.split(description) for site in sites.values()), strict=True)
     train, own_test = join(trains), join([test for test in tests if test]) if any(tests) else None
-    labels = np.concatenate([part.whole.targets.numpy() for part in trains]) if description.classes else None
+    labels, keys = (None if parts[0] is None else np.concatenate(parts) for parts in (labels, keys))
     test = table.server_test(description)
 
     if not folder and table.site_column is None:
@@ -47,12 +47,12 @@ def load_corpus(table: Table, seed: int) -> Corpus:
             raise SettingsError(
                 "data.test_path: the table has test rows of its own, and no sites to keep them"
             )
-        return Corpus(train, test or own_test, description, labels)
+        return Corpus(train, test or own_test, description, labels, keys=keys)
     names = [name for site in sites.values() for name in site.owners[1]]
     owners = np.concatenate([site.owners[0] + number for number, site in enumerate(sites.values())])
     held = np.concatenate([site.held for site in sites.values()])
     local_test = Population.by_owner(own_test, owners[held], len(names), names) if own_test else None
-    return Corpus(train, test, description, labels, owners[~held], names, local_test)
+    return Corpus(train, test, description, labels, owners[~held], names, local_test, keys)
 
 
 def own_file(path: Path) -> Path:

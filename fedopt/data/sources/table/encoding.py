@@ -11,7 +11,7 @@ from fedopt.data.examples import Sample
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.schema import MOST_CELLS, Feature, Scale, Schema
 from fedopt.data.sources.table.sheet import Sheet
-from fedopt.data.sources.table.words import listed, name_key, value_key
+from fedopt.data.sources.table.words import listed, name_key, value_keys
 
 BLOCK_ROWS = 16384  # written a column at a time, so they should stay in the cache
 
@@ -79,7 +79,8 @@ def _require_float32(column: Column, scale: Scale) -> None:
 
 
 def _categories(sheet: Sheet, column: Column, feature: Feature) -> np.ndarray:
-    places, others = column.lookup({value_key(value): n for n, value in enumerate(feature.categories)})
+    keys = value_keys(feature.categories)
+    places, others = column.lookup({keys[value]: n for n, value in enumerate(feature.categories)})
     if others.any():
         known = listed(list(feature.categories))
         if sheet.request.settings.declared_categories(name_key(feature.name)):
@@ -89,7 +90,7 @@ def _categories(sheet: Sheet, column: Column, feature: Feature) -> np.ndarray:
             sheet.request.origin,
             others.sum(),
             column.name,
-            column.coded.spellings[column.coded.codes[others.argmax()]],
+            str(sheet.cells(name_key(feature.name))[int(others.argmax())]),
             known,
         )
     return places

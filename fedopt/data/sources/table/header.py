@@ -14,9 +14,9 @@ class Header(NamedTuple):
 
 
 def find_header(
-    rows: Sequence[Sequence[str]], wanted: Collection[str], given: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[str]], wanted: Collection[str], given: Sequence[Sequence[str]], topmost: bool
 ) -> Header | None:
-    """The first wide row that names a `wanted` column.
+    """The first wide row that names a `wanted` column; if `topmost`, none that is below as full a row.
 
     `given` holds the names of a headerless file's columns, in each form that such a file may take.
     """
@@ -29,6 +29,8 @@ def find_header(
             keys = set(map(name_key, row)) - {""}
             if not keys.isdisjoint(wanted) and (not given or 2 * len(keys & known) > len(keys)):
                 return Header([tidy(cell) for cell in row], number + 1)
+            if topmost and filled[number] == widest:
+                break
     for names in given:
         for number, row in enumerate(rows):
             fits = len(row) >= len(names) and not any(cell.strip() for cell in row[len(names) :])

@@ -90,6 +90,7 @@ class Schema(Settings):
     features: tuple[Feature, ...] = Field(min_length=1, max_length=MOST_COLUMNS)
     label: Label
     mean_weight: float = Field(default=1, gt=0)
+    unused: tuple[Text, ...] = ()  # columns that were left out of the features, but tell rows apart
 
     @classmethod
     def of(cls, description: Description) -> Schema:

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedopt.data.sites import SiteSource
 from fedopt.data.sources.table.schema import MOST_CATEGORIES, Scale
-from fedopt.data.sources.table.words import Text, name_key, value_key
+from fedopt.data.sources.table.words import Text, name_key, tidy, value_key, value_keys
 
 Texts = Annotated[
     tuple[Text, ...],
@@ -27,6 +27,7 @@ class TableSettings(SiteSource):
     test_path: Path | None = None
     site_column: Text | None = None
     weight: Text | None = None
+    group: Literal[False] | Text | None = None  # the column of each row's person; None: found by its name
 
     features: dict[Text, Declaration] | None = None  # None: every other column
     ignore: Texts = ()
@@ -80,8 +81,8 @@ class TableSettings(SiteSource):
         _refuse_repeats(map(name_key, [*self.roles.values(), *(self.features or ())]))
         _refuse_repeats(map(name_key, self.names))
         for values in [*map(self.declared_categories, self.declarations), self.classes or ()]:
-            _refuse_repeats(map(value_key, values))
-        _refuse_repeats(key for name in self.classes or () for key in self._class_values(name))
+            _refuse_repeats(map(tidy, values))
+        _refuse_repeats(value for values in (self.classes or {}).values() for value in {*map(tidy, values)})
         if clash := self.ignored & {name_key(self.label), *self.declarations}:
             raise ValueError(f"the column '{min(clash)}' is both used and under `ignore`")
         if self.classes and (self.label_scale or self.task == "regression"):
@@ -98,7 +99,10 @@ class TableSettings(SiteSource):
     def roles(self) -> dict[str, str]:
         """The columns that are not features, by the setting that names each."""
         settings = ("label", "weight", "site_column", "split_column")
-        return {setting: name for setting in settings if (name := getattr(self, setting)) is not None}
+        roles = {setting: name for setting in settings if (name := getattr(self, setting)) is not None}
+        # A person may also be a site, or a feature.
+        used = map(name_key, [*roles.values(), *(self.features or ()), *self.categorical])
+        return roles | {"group": self.group} if self.group and name_key(self.group) not in used else roles
 
     @property
     def wanted_task(self) -> str:
@@ -137,10 +141,15 @@ class TableSettings(SiteSource):
 
     def class_places(self, classes: Iterable[str]) -> dict[str, int]:
         """The class that each of the label's values counts as, by the value's key."""
-        return {key: place for place, name in enumerate(classes) for key in self._class_values(name)}
-
-    def _class_values(self, name: str) -> set[str]:
-        return set(map(value_key, (self.classes or {}).get(name, [name])))
+        values = {
+            v: place for place, name in enumerate(classes) for v in (self.classes or {}).get(name, [name])
+        }
+        keys = value_keys(values)
+        places = {keys[value]: place for value, place in values.items()}
+        # Spellings of one class, `[yes, Yes]`, leave no doubt about `YES`.
+        loose = {(value_key(value), place) for value, place in values.items()}
+        classes_of = Counter(key for key, _ in loose)
+        return places | {key: place for key, place in loose if classes_of[key] == 1}
 
     def gap_markers(self, key: str) -> frozenset[str]:
         """The user's own marks for a missing value in a column."""

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedopt.data.sites import Misfit
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.header import Header, find_header
 from fedopt.data.sources.table.numerals import decimal_marks, joined
@@ -33,9 +34,13 @@ class Request:
     settings: TableSettings
     origin: str  # how messages name it
     wanted: Sequence[str]
+    guarded: bool = (
+        False  # whether a server chose `wanted`, and might name a value to make its row the header
+    )
 
-    def refusal(self, problem: str) -> InputError:
-        return InputError(f"{self.origin}: {problem}")
+    def refusal(self, problem: str, public: str = "") -> InputError:
+        message = f"{self.origin}: {problem}"
+        return Misfit(message, public) if public else InputError(message)
 
     @property
     def labelled(self) -> bool:
@@ -48,7 +53,7 @@ class Request:
         forms = [names] if names else []
         if names and not self.labelled:
             forms.append(tuple(name for name in names if name_key(name) != label))
-        return find_header(rows, wanted, forms)
+        return find_header(rows, wanted, forms, self.guarded)
 
     def no_header(self, seen: list[str]) -> InputError:
         if not seen:
@@ -57,7 +62,8 @@ class Request:
             return self.refusal(f"its rows have {len(seen)} cells, but data.names lists {len(names)}")
         return self.refusal(
             f"it has no column {self.wanted[0]!r}. Its header seems to be {listed(seen, 30)}. "
-            "If it has none, list its columns under data.names"
+            "If it has none, list its columns under data.names",
+            f"it has no column {self.wanted[0]!r}",
         )
 
     def check_size(self, rows: int, columns: int) -> None:
@@ -79,7 +85,7 @@ class Sheet:
         self._all = list(columns)
         self._cells: dict[str, pa.Array] = {}
         self._columns: dict[str, Column] = {}
-        self._repeated: set[str] = set()
+        self.repeated: set[str] = set()
         self.names: dict[str, str] = {}  # by key
         self.unnamed = 0
         for name, cells in zip(names, columns, strict=True):
@@ -88,7 +94,7 @@ class Sheet:
             if _ROW_NUMBERS.fullmatch(name):
                 self.unnamed += not pc.all(_empty(cells), min_count=0).as_py()
             elif (key := name_key(name)) in self.names:
-                self._repeated.add(key)
+                self.repeated.add(key)
             else:
                 self.names[key], self._cells[key] = name, cells
 
@@ -97,14 +103,13 @@ class Sheet:
 
     def column(self, name: str) -> Column:
         key = name_key(name)
-        if key in self._repeated:
+        if key in self.repeated:
             raise self.request.refusal(
                 f"it has two columns named {name!r}. Rename one, or list it under data.ignore"
             )
         if key not in self.names:
-            raise self.request.refusal(
-                f"it has no column {name!r}. {suggest(name, self.names.values()):.600}"
-            )
+            public = f"it has no column {name!r}"
+            raise self.request.refusal(f"{public}. {suggest(name, self.names.values()):.600}", public)
         if key not in self._columns:
             self._columns[key] = Column(self, self.names[key], self.cells(key))
         return self._columns[key]
@@ -163,9 +168,13 @@ class Sheet:
         """The names of the columns that hold only numbers and gaps, and whose spelling does not matter."""
         settings, found = self.request.settings, set()
         spelt = [*settings.categorical, *settings.roles.values(), *settings.ignore]
-        spelt += [key for key, said in settings.declarations.items() if said == "category"]
+        spelt += [
+            key
+            for key, said in settings.declarations.items()
+            if said == "category" or isinstance(said, tuple)
+        ]
         number = rf"^ *-?\d*[{self.usual_mark}]?\d+([eE][-+]?\d+)? *$"
-        for key in self.names.keys() - map(name_key, spelt) - self._repeated:
+        for key in self.names.keys() - map(name_key, spelt) - self.repeated:
             values = self._cells[key].filter(pc.invert(pc.is_in(self._cells[key], _GAPS)))
             if pc.all(pc.match_substring_regex(values, number)).as_py():
                 found.add(self.names[key])

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import logging
-import math
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fedopt import seeds
 from fedopt.data.description import Description
 from fedopt.data.examples import TensorExamples
+from fedopt.data.holdout import held_out
 from fedopt.data.population import grouped
+from fedopt.data.sites import Site, SiteExamples
 from fedopt.data.sources.table import disclosure
 from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.consent import Consent
+from fedopt.data.sources.table.disclosure import Crowd
 from fedopt.data.sources.table.encoding import encode, encode_weights
 from fedopt.data.sources.table.reading import read_sheet
+from fedopt.data.sources.table.rows import drawn_by_position, person_column, person_numbers, row_keys
 from fedopt.data.sources.table.schema import (
     MOST_CATEGORIES,
     MOST_GUESSED_CLASSES,
@@ -25,6 +30,7 @@ from fedopt.data.sources.table.schema import (
     Kind,
     LabelSummary,
     Scale,
+    Schema,
     SiteSummary,
 )
 from fedopt.data.sources.table.settings import TableSettings
@@ -37,13 +43,27 @@ _TOTALS = {"total", "totals", "grand total", "sum", "total:", "sum:"}
 log = logging.getLogger(__name__)
 
 
-class TableSite:
-    def __init__(self, settings: TableSettings, path: Path, name: str | None, seed: int) -> None:
-        self._settings, self._name, self._seed = settings, name, seed
+class TableSite(Site):
+    def __init__(
+        self,
+        settings: TableSettings,
+        path: Path,
+        name: str | None,
+        seed: int,
+        own: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`own` is what a deployed site has set itself. Without it, all the settings are the user's."""
+        self._settings, self._name, self._seed = settings, name, settings.seed_or(seed)
         self._origin = str(path) if name is None else f"site {name!r} ({path})"
-        self.sheet = read_sheet(path, Request(settings, self._origin, [settings.label]))
+        guarded = own is not None and "label" not in own
+        self.sheet = read_sheet(path, Request(settings, self._origin, [settings.label], guarded))
+        self._consent = Consent(self.sheet, own)
+        self._compared: list[str] | None = None  # the columns that tell rows apart, once they are agreed
         self._leave_out(_totals(self.sheet), "for being totals")
-        self._leave_out(self._gaps(self.sheet.column(settings.label)), "for lack of a label")
+        label = self.sheet.column(settings.label)
+        if self._kind(label) == "text" and not label.boundless:
+            self._name_merged(label, "data.classes")
+        self._leave_out(self._gaps(label), "for lack of a label")
         if settings.incomplete == "drop":
             gaps = np.zeros(len(self.sheet), bool)
             for column in self._features():
@@ -54,10 +74,10 @@ class TableSite:
         settings, sheet = self._settings, self.sheet
         if sheet.unnamed and settings.features is None:
             log.warning("%s: leaving out %d column(s) without a name", self._origin, sheet.unnamed)
-        weight = None
+        weight, crowd = None, self._crowd
         if settings.weight is not None:
             weights = sheet.column(settings.weight).weights()
-            weight = disclosure.moments(weights, self._training, settings.min_count)
+            weight = disclosure.moments(weights, crowd)
         features = self._features()
         summaries = zip(features, sheet.map(self._column_summary, features), strict=True)
         summary = SiteSummary(
@@ -68,13 +88,32 @@ class TableSite:
         )
         return summary.dump()
 
-    def examples(self, description: Description) -> tuple[TensorExamples, TensorExamples | None]:
-        train, test = encode(self.sheet, description, [self._training, self._testing])
-        if (weight := self._settings.weight) is not None:
-            train = train._replace(
-                weights=encode_weights(self.sheet.column(weight), description, self._training)
+    def split(self, description: Description) -> SiteExamples:
+        schema, settings = Schema.of(description), self._settings
+        features = [feature.name for feature in schema.features]
+        self._consent.require([*features, schema.label.name])
+        self._compared = [*features, *schema.unused]
+        testing = np.flatnonzero(self.held)
+        train, test = encode(self.sheet, description, [self._training, testing])
+        if settings.weight is not None:
+            weights = encode_weights(self.sheet.column(settings.weight), description, self._training)
+            train = train._replace(weights=weights)
+        if settings.inherited and (
+            added := {c.name for c in self._features()} - {self.sheet.column(n).name for n in self._compared}
+        ):
+            log.warning(
+                "%s: leaving out %s, which the earlier run did not have", self._origin, listed(sorted(added))
             )
-        return TensorExamples(train), TensorExamples(test) if len(test.targets) else None
+        # Figures on a few people would describe them.
+        few = self._consent.deployed and any(
+            len(set(each[testing])) < settings.min_count for each in self._crowd.people
+        )
+        return SiteExamples(
+            TensorExamples(train),
+            TensorExamples(test) if len(testing) and not few else None,
+            train.targets.numpy() if description.classes else None,
+            None if settings.holdout == "by-position" else self._keys[self._training],
+        )
 
     @cached_property
     def owners(self) -> tuple[np.ndarray, list[str]]:
@@ -97,36 +136,58 @@ class TableSite:
             sides, _ = column.lookup(_SPLITS)
             if (sides < 0).any():
                 raise column.refusal(int(sides.argmin()), "is neither train nor test", "Correct it")
-            return np.asarray(sides == 1)
-        if settings.held_fraction:
-            owners, names = self.owners
-            shares = (
-                np.split(grouped(owners), np.bincount(owners).cumsum()[:-1])
-                if names[1:]
-                else [np.arange(len(held))]
-            )
-            for rows in shares:
+            held = sides == 1
+        elif settings.held_fraction:
+            owners, _ = self.owners
+            for rows in np.split(grouped(owners), np.bincount(owners).cumsum()[:-1]):
                 held[rows[self._draw(rows)]] = True
+        if (people := self._people) is not None and (both := held & np.isin(people, people[~held])).any():
+            raise self.sheet.column(self._person or "").refusal(
+                int(both.argmax()),
+                "has both training and test rows, which would inflate the test figures",
+                "Mend data.split_column or drop data.split_seed. If it is meant, set data.group=false",
+            )
         return held
 
     def _draw(self, rows: np.ndarray) -> np.ndarray:
-        """A site's test rows, by its own rows and the seed alone. One always stays to train on."""
+        """A site's test rows, by its own rows and the seed alone."""
         settings = self._settings
-        rounded = math.floor if settings.split_seed is None else math.ceil  # scikit-learn rounds up
-        count = min(rounded(round(len(rows) * settings.held_fraction, 9)), max(len(rows) - 1, 0))
-        if settings.split_seed is None or not count:
-            return seeds.generator(self._seed, "test rows", len(rows)).choice(len(rows), count, replace=False)
+        if settings.holdout == "by-position" or settings.split_seed is not None:
+            strata = None if settings.split_seed is None or self._strata is None else self._strata[rows]
+            return drawn_by_position(settings, len(rows), self._seed, strata)
+        alone = self.owners[1] == [""] or self._people is None or len(set(self._people[rows])) == len(rows)
+        return held_out(self._keys[rows], settings.held_fraction, settings, self._seed, "test", alone)
 
-        from sklearn.model_selection import train_test_split
+    @cached_property
+    def _person(self) -> str | None:
+        settings = self._settings
+        if settings.group is not None or settings.holdout == "by-position":
+            return settings.group or None
+        return person_column(self.sheet, settings.declarations)
 
-        strata = self._strata[rows] if self._strata is not None else None
-        if strata is not None:
-            sizes = np.unique(strata, return_counts=True)[1]
-            if sizes.min() <= 2 or len(sizes) > min(count, len(rows) - count):
-                strata = None
-        places = np.arange(len(rows))
-        split = train_test_split(places, test_size=count, random_state=settings.split_seed, stratify=strata)
-        return np.asarray(split[1])
+    @cached_property
+    def _people(self) -> np.ndarray | None:
+        if self._person is None or (people := person_numbers(self.sheet.column(self._person))) is None:
+            return None
+        if self._settings.group is None:
+            log.warning(
+                "%s: taking rows with the same %r for one person's. Set data.group to say otherwise",
+                self._origin,
+                self._person,
+            )
+        return people
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        compared = self._compared or [column.name for column in self._features()]
+        return row_keys(self.sheet, self._person, compared, self.owners[0])
+
+    @cached_property
+    def _crowd(self) -> Crowd:
+        people = [self._people]
+        if (person := self._consent.person) not in (None, self._person):
+            people.append(person_numbers(self.sheet.column(person)))
+        return Crowd(self._training, [each for each in people if each is not None], self._settings.min_count)
 
     @cached_property
     def _strata(self) -> np.ndarray | None:
@@ -139,10 +200,6 @@ class TableSite:
     @cached_property
     def _training(self) -> np.ndarray:
         return np.flatnonzero(~self.held)
-
-    @cached_property
-    def _testing(self) -> np.ndarray:
-        return np.flatnonzero(self.held)
 
     def _leave_out(self, rows: np.ndarray, reason: str) -> None:
         if rows.any():
@@ -197,13 +254,26 @@ class TableSite:
         said = settings.declarations.get(name_key(column.name), "auto")
         if not isinstance(said, str):  # declared in full, so there is nothing to say
             return ColumnSummary(kind="empty")
+        if not self._consent.describes(column.name, 0 if kind == "number" else disclosure.FEW_VALUES):
+            return ColumnSummary(kind="empty" if kind == "number" else kind)
         if kind == "number":
-            moments = disclosure.moments(column.numbers, self._training, settings.min_count)
-            return ColumnSummary(kind="number", moments=moments)
-        values = disclosure.categories(column, self._testing, settings.min_count, vouched=said == "category")
+            return ColumnSummary(kind="number", moments=disclosure.moments(column.numbers, self._crowd))
+        values = disclosure.categories(column, self._crowd, self._consent.vouches(column.name))
+        if values:
+            self._name_merged(column, f"data.features: {{{column.name}: [...]}}")
         if said == "auto" and values and any(map(is_number, column.coded.keys)):
             log.warning("%s: the column %r has numbers among its categories", self._origin, column.name)
         return ColumnSummary(kind=kind, categories=values)
+
+    def _name_merged(self, column: Column, setting: str) -> None:
+        if merged := column.merged():
+            log.warning(
+                "%s: in the column %r, taking %s. To keep values as they are written, list them as %s",
+                self._origin,
+                column.name,
+                ", ".join(merged[:12]),
+                setting,
+            )
 
     @cached_property
     def _discrete(self) -> bool:
@@ -217,20 +287,35 @@ class TableSite:
     def _label_summary(self) -> LabelSummary:
         settings, column = self._settings, self.sheet.column(self._settings.label)
         kind, names, moments = self._kind(column), tuple(settings.classes or ()), None
+        everyone = self._crowd._replace(rows=np.arange(len(self.sheet)))
         if kind == "number" and settings.label_scale is None:
-            moments = disclosure.moments(column.numbers, self._training, settings.min_count)
-        if self._discrete and not names:
+            moments = disclosure.moments(column.numbers, self._crowd)
+        most = (
+            0
+            if kind == "number"
+            else MOST_GUESSED_CLASSES
+            if column.kind == "number"
+            else disclosure.FEW_VALUES
+        )
+        asked = settings.share_class_counts or not names
+        allowed = self._discrete and asked and self._consent.describes(column.name, most)
+        if allowed and not names:
             if column.boundless or len(column.coded.keys) > MOST_CATEGORIES:
                 raise self.sheet.request.refusal(
                     f"the label {column.name!r} has over {MOST_CATEGORIES:,} classes. Is it the right column?"
                 )
-            names = disclosure.classes(column, settings.min_count)
-            if kind == "text" and (rare := disclosure.rare(column, settings.min_count)):
+            names = disclosure.classes(column, everyone)
+            if kind == "text" and (rare := disclosure.rare(column, everyone)):
                 log.warning("%s: few rows have the class %s. Is it misspelt?", self._origin, listed(rare))
         counts: tuple[int, ...] = ()
-        if settings.share_class_counts and names:
+        if allowed and settings.share_class_counts and names:
             places, _ = column.lookup(settings.class_places(names))
-            counts = tuple(np.bincount(places[self._training] + 1, minlength=len(names) + 1)[1:].tolist())
+            sizes = self._crowd._replace(people=[]).count(places, len(names))
+            if self._consent.deployed or settings.holdout == "by-identity":
+                sizes[(sizes > 0) & (self._crowd.count(places, len(names)) < settings.min_count)] = (
+                    settings.min_count
+                )
+            counts = tuple(sizes.tolist())
         return LabelSummary(
             kind=kind, moments=moments, categories=names, discrete=self._discrete, counts=counts
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -48,19 +48,29 @@ class Table(TableSettings, name="table"):
         from fedopt.data.sources.table.corpus import own_file
         from fedopt.data.sources.table.site import TableSite
 
-        return TableSite(self, own_file(path), name, seed)
+        return TableSite(self, own_file(path), name, seed, own or {})
+
+    def fitted_to(self, description: Description) -> Self:
+        agreement.check_fit(self, description)
+        return self.following(description)
 
     def declared(self) -> Description | None:
+        if self.inherited and (self.holdout == "by-identity" or not self.held_fraction):
+            return self.inherited
         complete = self.features and not any(isinstance(said, str) for said in self.features.values())
         if complete and (self.classes or self.label_scale) and not self.share_class_counts:
-            return agreement.agree(self, {})
+            return self.inherited or agreement.agree(self, {})
         return None
 
     def check_summary(self, site: str, summary: Summary) -> None:
         agreement.checked(self, site, summary)
 
     def agree(self, summaries: Mapping[str, Summary]) -> Description:
-        return agreement.agree(self, {s: agreement.checked(self, s, given) for s, given in summaries.items()})
+        sites = {site: agreement.checked(self, site, given) for site, given in summaries.items()}
+        if self.inherited is None:
+            return agreement.agree(self, sites)
+        agreement.check_same_rows(self, sites, self.inherited)
+        return self.inherited
 
     def server_test(self, description: Description) -> Examples | None:
         if self.test_path is None:

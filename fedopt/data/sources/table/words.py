@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, StringConstraints
@@ -43,11 +45,24 @@ def name_key(name: str) -> str:
 
 def value_key(value: str) -> str:
     """`Yes` and ` yes.` are one value, as are `1`, `01` and `1.0`."""
+    if value.isascii() and value.isalnum():  # a shortcut for the many values of an identifier
+        return value.lstrip("0") or "0" if value.isdigit() else value.lower()
     text = _folded(value)
     if not (number := _DECIMAL.fullmatch(text)):
         return text.rstrip(".") or text
     digits = (number[2] or "0") + (f".{number[3]}" if number[3] else "")
     return f"-{digits}" if number[1] == "-" and digits != "0" else digits
+
+
+def exact_key(value: str) -> str:
+    return f"\0{tidy(value)}"
+
+
+def value_keys(values: Iterable[str]) -> dict[str, str]:
+    """The key of each listed value. Those that only their spelling tells apart, `AA` and `aa`, keep it."""
+    keys = {value: value_key(value) for value in values}
+    spellings = Counter(value_key(value) for value in set(map(tidy, keys)))
+    return {value: exact_key(value) if spellings[key] > 1 else key for value, key in keys.items()}
 
 
 def spelling(value: str) -> str:

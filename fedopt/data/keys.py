@@ -1,0 +1,39 @@
+"""A key for each example: a hash of its person or its content, which no other example can change."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedopt import seeds
+from fedopt.data.examples import Examples, tensors_in
+
+MOST_DUPLICATES = 4
+
+
+def hashed(values: Iterable[Any]) -> np.ndarray:
+    """A uint64 for each string or buffer."""
+    buffers = (value.encode(errors="surrogatepass") if isinstance(value, str) else value for value in values)
+    return np.fromiter(map(zlib.crc32, buffers), np.uint64)
+
+
+def input_bytes(examples: Examples) -> Iterator[np.ndarray]:
+    for rows in torch.arange(len(examples)).split(256 if examples.uniform else 1):
+        if len(rows):
+            inputs = (x.reshape(len(rows), -1) for x in tensors_in(examples.take(rows).inputs))
+            yield from np.hstack([x.contiguous().view(torch.uint8).numpy() for x in inputs])
+
+
+def content_keys(hashes: np.ndarray, owners: np.ndarray | None = None) -> np.ndarray:
+    """A few equal examples are duplicates, and share a key. Further ones are taken for different people.
+
+    So a table with few distinct rows has each of them on both sides.
+    """
+    alike = hashes if owners is None else seeds.scramble(hashes, owners)
+    order, places = np.argsort(alike, kind="stable"), np.arange(len(hashes))
+    starts = np.diff(alike[order], prepend=np.uint64(0)) != 0
+    copies = np.empty_like(places)
+    copies[order] = places - np.maximum.accumulate(places * starts)
+    return seeds.scramble(hashes, np.where(copies < MOST_DUPLICATES, 0, copies))
