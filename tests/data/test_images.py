@@ -48,7 +48,9 @@ def test_a_site_reads_what_a_simulation_gives_it(sites, memory_mb):
         {name: json.loads(json.dumps(site.summary())) for name, site in opened.items()}
     )
     assert description.dump() == dealt.description.dump()
-    for own, pooled in zip(opened["south"].split(description)[:2], (dealt.train, dealt.local_test), strict=True):
+    for own, pooled in zip(
+        opened["south"].split(description)[:2], (dealt.train, dealt.local_test), strict=True
+    ):
         torch.testing.assert_close(everything(own, seed=5), everything(pooled.examples, pooled.share(1), 5))
 
 
