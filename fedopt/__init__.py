@@ -6,6 +6,7 @@ from typing import Any
 # Imported on first use, so that `fedopt --help` does not wait for torch.
 _HOMES = {
     "simulate": "fedopt.simulation",
+    "Simulation": "fedopt.simulation",
     "predict": "fedopt.prediction",
     "load_model": "fedopt.prediction",
     "sweep": "fedopt.sweeps.run",

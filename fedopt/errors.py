@@ -2,14 +2,20 @@
 
 import difflib
 import os
+import signal
 import traceback
 from collections.abc import Iterable
+
+from fedopt.text import without_controls
 
 OUR_PACKAGES = ("fedopt", "fedopt_server", "fedopt_client")
 
 
 class FedoptError(Exception):
     exit_status = 1
+
+    def __str__(self) -> str:
+        return without_controls(super().__str__())  # messages quote names from users' data
 
 
 class InputError(FedoptError, ValueError):
@@ -46,10 +52,17 @@ def describe(error: BaseException) -> str:
     """One line for an exception from users' code."""
     if isinstance(error, FedoptError):
         return str(error)
-    what = f"{type(error).__name__}: {error}"
+    what = without_controls(f"{type(error).__name__}: {error}")
     if isinstance(error, SystemExit):
         what = f"it calls sys.exit({error.code!r})"
     return f"{what} ({place})" if (place := users_line(error)) else what
+
+
+def is_users_failure(error: BaseException) -> bool:
+    """Whether the user's code failed. Their signal handler may end the program as it likes."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    by_signal = any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not (by_signal or isinstance(error, FedoptError)) and users_line(error) is not None
 
 
 def users_line(error: BaseException) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -45,8 +46,11 @@ class Settings(BaseModel):
             for key in given:
                 if key not in cls.model_fields:
                     public = [name for name, field in cls.model_fields.items() if not field.exclude]
+                    hint = suggest(key, public)
+                    if issubclass(cls, Part) and hasattr(cls, "name"):
+                        hint += f" The {cls.kind} here is {cls.name}."
                     raise PydanticCustomError(
-                        "unknown_key", "unknown setting. {hint}", {"key": key, "hint": suggest(key, public)}
+                        "unknown_key", "unknown setting. {hint}", {"key": key, "hint": hint}
                     )
 
     @model_validator(mode="wrap")
@@ -70,21 +74,28 @@ class Settings(BaseModel):
                 if isinstance(item, Settings):
                     yield from item.walk()
 
+    def departures(self) -> set[str]:
+        """The keys that are set to something else than a run without them would have had."""
+        fields = type(self).model_fields
+        implied = {key: field.default for key, field in fields.items()} | self._former_defaults()
+        given = self.model_fields_set
+        return {key for key, value in self if key not in fields or (key in given and value != implied[key])}
+
     def resuming(self, stored: Any) -> Self:
         """These settings with the defaults of the run that dumped `stored`."""
         if not isinstance(stored, Mapping):
             return self
-        kept = {
-            key: stored.get(key, mark.value)
-            for key, field in type(self).model_fields.items()
-            for mark in field.metadata
-            if isinstance(mark, Formerly) and key not in self.model_fields_set
-        }
         given = {key: getattr(self, key) for key in self.model_fields_set}
+        kept = {key: stored.get(key, old) for key, old in self._former_defaults().items() if key not in given}
         own = self.model_validate(given | kept) if kept else self
         inner = {key: value.resuming(stored.get(key)) for key, value in own if isinstance(value, Settings)}
         changed = {key: value for key, value in inner.items() if value is not getattr(own, key)}
         return own.model_copy(update=changed) if changed else own
+
+    @classmethod
+    def _former_defaults(cls) -> dict[str, Any]:
+        marks = ((key, mark) for key, field in cls.model_fields.items() for mark in field.metadata)
+        return {key: mark.value for key, mark in marks if isinstance(mark, Formerly)}
 
     def dump(self) -> dict[str, Any]:
         """Plain values that validate back to these settings."""
@@ -102,6 +113,8 @@ class Part(Settings):
     kind: ClassVar[str]
     name: ClassVar[str]
     default_name: ClassVar[str | None] = None
+    # By method, the attributes that let the runtime go around it. A subclass that replaces it loses them.
+    shortcuts: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     def __init_subclass__(
         cls, kind: str | None = None, name: str | None = None, default: str | None = None, **rest: Any
@@ -116,6 +129,14 @@ class Part(Settings):
                 raise TypeError(f"the {cls.kind} name '{name}' belongs to a built-in part")
             cls.name = name
             _registry[cls.kind][name] = cls
+        if not cls.__module__.startswith("fedopt."):
+            depth = {
+                key: place for place, base in reversed(list(enumerate(cls.__mro__))) for key in vars(base)
+            }
+            for method, attributes in cls.shortcuts.items():
+                for attribute in attributes:
+                    if depth[method] < depth[attribute]:
+                        setattr(cls, attribute, inspect.getattr_static(KINDS[cls.kind], attribute))
 
     @classmethod
     def registered(cls) -> dict[str, type[Part]]:
@@ -131,6 +152,12 @@ class Part(Settings):
     def _build(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
         if cls is not KINDS.get(getattr(cls, "kind", "")) or isinstance(given, cls):
             return super()._build(given, validate)
+        if isinstance(given, Mapping) and not isinstance(name := given.get("name", ""), str):
+            # An override has refined an object from Python, which stands where a name would.
+            own = {"name": name.name, **dict(name)} if isinstance(name, cls) else cls.expand(name)
+            given = (
+                {**own, **given, "name": own["name"]} if isinstance(own, dict) and "name" in own else given
+            )
         given = cls.expand({"name": given} if isinstance(given, str) else given)
         if not isinstance(given, Mapping):
             raise ValueError(f"expected a name or a mapping with `name`, not {given!r}")

@@ -1,41 +1,37 @@
 """The `fedopt` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import gc
-import logging
-import pkgutil
+import os
 import signal
 import sys
-from importlib import import_module
-
-from fedopt.cli import commands
-from fedopt.cli.app import app
-from fedopt.errors import FedoptError
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 INTERRUPTED = 130
 
 
-class _ToStandardError(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because the progress bar replaces sys.stderr while it shows.
-        print(self.format(record), file=sys.stderr, flush=True)
+@contextmanager
+def importing() -> Iterator[None]:
+    """Ctrl-C exits at once. There is nothing to save yet, and an interrupted import can fail in any way."""
+    before = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # collections take a fifth of torch's import at the default
-    for command in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
-        import_module(command.name)
-    for package in ("fedopt", "fedopt_server", "fedopt_client"):
-        logger = logging.getLogger(package)
-        logger.addHandler(_ToStandardError())
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
     # A supervisor's stop is as clean as Ctrl-C, also where a shell started us with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    if hasattr(signal, "SIGCHLD"):  # ignored, it would keep us from learning how a worker ended
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    gc.set_threshold(100_000)  # collections take a fifth of torch's import at the default
+    with importing():
+        from fedopt.cli.app import load_commands, run_command
+
+        load_commands()
     try:
-        app(prog_name="fedopt")
-    except (FedoptError, OSError) as error:
-        print(f"fedopt: {error}", file=sys.stderr)
-        sys.exit(error.exit_status if isinstance(error, FedoptError) else 1)
+        run_command()
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

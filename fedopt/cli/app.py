@@ -2,13 +2,19 @@
 
 import gc
 import itertools
+import logging
+import pkgutil
+import sys
 import time
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedopt.errors import SettingsError
+from fedopt.cli import commands, importing
+from fedopt.errors import OUR_PACKAGES, FedoptError, SettingsError, describe, is_users_failure
+from fedopt.text import without_controls
 
 app = typer.Typer(
     help="Federated learning on torch: simulate, study and deploy from one config.",
@@ -27,12 +33,39 @@ Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. D
 Resume = Annotated[bool, typer.Option("--resume", help="Carry on with the run in --out, or start it.")]
 
 
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because the progress bar replaces sys.stderr while it shows.
+        print(without_controls(self.format(record)), file=sys.stderr, flush=True)
+
+
+def load_commands() -> None:
+    for command in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+        import_module(command.name)
+    for package in OUR_PACKAGES:
+        logger = logging.getLogger(package)
+        logger.addHandler(_ToStandardError())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+def run_command() -> None:
+    try:
+        app(prog_name="fedopt")
+    except (Exception, SystemExit) as error:
+        if not (isinstance(error, FedoptError | OSError) or is_users_failure(error)):
+            raise
+        print(f"fedopt: {describe(error)}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 1))
+
+
 def import_torch() -> None:
     """Hide torch's objects from the collector, whose passes at exit would take a fifth of a short run.
 
     Call it before any of the user's code, whose objects must still be finalised.
     """
-    import torch  # noqa: F401
+    with importing():
+        import torch  # noqa: F401
 
     gc.freeze()
 
@@ -48,10 +81,10 @@ def run_folder(out: Path | None, resume: bool) -> Path:
 
 
 def run_settings(words: list[str] | None, out: Path, resume: bool) -> dict[str, object]:
-    """`--resume` with no settings, or only `rounds=`, takes the run's own."""
+    """`--resume` with no settings, or only `rounds=` and `accept_changes=`, takes the run's own."""
     from fedopt.config.files import read_arguments
 
     words, saved = words or [], out / "config.yaml"
-    if resume and saved.exists() and all(word.startswith("rounds=") for word in words):
+    if resume and saved.exists() and all(word.startswith(("rounds=", "accept_changes=")) for word in words):
         words = [str(saved), *words]
     return read_arguments(words)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fedopt.algorithms.fedsgd import FedSGD
 from fedopt.config.training import Switch, Training
@@ -24,8 +24,8 @@ class SVRG(Settings):
 
 
 class ClientSettings(Training):
-    epochs: PositiveInt | None = None
-    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = Field(default=None, le=10**5)
+    steps: PositiveInt | None = Field(default=None, le=10**6)
     batch_size: PositiveInt | Literal["full"] = 32
     shuffle: bool = True
     clip: PositiveFloat | None = None  # the largest L2 norm of a mini-batch gradient

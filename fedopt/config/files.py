@@ -13,7 +13,9 @@ from fedopt.errors import SettingsError
 
 LARGEST_FILE = 4 << 20
 _RIVALS = {"client.epochs": "steps", "client.steps": "epochs"}
-_PATH_KEY = re.compile(r"(^|[._])(path|dir)$|^plugins$")
+# By the end of the dotted path, because a study holds the same settings further in.
+_PATH_KEY = re.compile(r"(^|\.)((data|trackers)\.(\w+_)?(path|dir)|plugins|server\.warm_start)$")
+_CODE_KEY = re.compile(r"(^|\.)(model|loss)(\.name|\.function)?$")
 _CODE = re.compile(r"(.+\.py)(:\w+)")
 
 
@@ -37,11 +39,15 @@ def read_file(path: Path) -> dict[str, Any]:
     if len(content) > LARGEST_FILE:
         raise SettingsError(f"{path}: a config file may hold at most {LARGEST_FILE >> 20} MiB")
     settings = parse(content, str(path))
-    if not isinstance(settings, dict | None):
+    if settings is None:
+        raise SettingsError(f"{path} is empty: it holds no settings")
+    if not isinstance(settings, dict):
         raise SettingsError(f"{path}: expected lines of `key: value`, with a space after each colon")
     # A pipe, as in `fedopt simulate <(...)`, lies in no folder of the user's.
     folder = path.expanduser().absolute().parent if path.expanduser().is_file() else Path.cwd()
-    return anchor(settings or {}, folder)
+    if "server" in settings and (folder / "run.json").exists():  # earlier runs stored a warm start as typed
+        settings |= anchor({"server": settings["server"]}, Path.cwd())
+    return anchor(settings, folder)
 
 
 def parse(text: str | bytes, origin: str) -> Any:
@@ -68,7 +74,7 @@ def dump(settings: Mapping[str, Any]) -> str:
 
 
 def anchor(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The settings with every relative path made absolute, from `folder`."""
+    """The settings with fedopt's own paths made absolute, from `folder`. A model's arguments stay."""
 
     def absolute(path: str | os.PathLike[str]) -> str:
         full = folder / os.path.expanduser(path)  # noqa: PTH111 (leaves an unknown ~user as it is)
@@ -76,16 +82,27 @@ def anchor(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     def visit(key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return {inner: visit(str(inner), item) for inner, item in value.items()}
-        if type(value) is list and key not in ("clients", "test"):  # those hold data, given in Python
+            return {inner: visit(f"{key}.{inner}", item) for inner, item in value.items()}
+        if type(value) is list and not key.endswith(("data.clients", "data.test")):  # data from Python
             return [visit(key, item) for item in value]
-        if isinstance(value, str) and (code := _CODE.fullmatch(value)):
-            return absolute(code[1]) + code[2]
-        if _PATH_KEY.search(key) and (isinstance(value, str | os.PathLike) or type(value) is int):
-            return absolute(str(value)) if value != "" else value
-        return value
+        if not names_a_file(key, value):
+            return value
+        code = _CODE.fullmatch(str(value)) if _CODE_KEY.search(key) else None
+        return absolute(code[1]) + code[2] if code else absolute(str(value))
 
     return {key: visit(str(key), value) for key, value in settings.items()}
+
+
+def names_a_file(key: str, value: Any) -> bool:
+    if key.startswith("model.") and key.count(".") > 1:
+        return False
+    if _CODE_KEY.search(key):
+        return isinstance(value, str) and bool(_CODE.fullmatch(value))
+    return (
+        bool(_PATH_KEY.search(key))
+        and (isinstance(value, str | os.PathLike) or type(value) is int)
+        and value != ""
+    )
 
 
 def override(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 from fedopt.algorithms.base import Algorithm
 from fedopt.config.files import anchor, read_file
 from fedopt.config.schema import Config
-from fedopt.config.validation import validate
+from fedopt.config.validation import check_limits, validate
+from fedopt.data.source import Source
 from fedopt.models.base import Model
 from fedopt.usercode import load_file
 
@@ -24,17 +25,38 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
         load_file(str(plugin))
     algorithm = validate(Algorithm, given.get("algorithm", {}), "algorithm")
     settings = _over(algorithm.preset(given), given)
-    config = validate(Config, {**settings, "algorithm": algorithm, "plugins": plugins})
-    if "model" not in settings and config.data.default_model:
-        config = config.model_copy(update={"model": validate(Model, config.data.default_model)})
-    if resumed is not None and (stored := resumed.expanduser() / "config.yaml").is_file():
-        config = config.resuming(read_file(stored))
+    stored = None
+    if resumed is not None and all(
+        (resumed.expanduser() / name).is_file() for name in ("run.json", "config.yaml")
+    ):
+        stored = read_file(resumed / "config.yaml")
+    data = validate(Source, settings.get("data", {}), "data")
+    model = _model(settings.get("model", {}), data, stored and stored.get("model"))
+    parts = {"algorithm": algorithm, "plugins": plugins, "data": data, "model": model}
+    config = validate(Config, {**settings, **parts}).resuming(stored)
+    check_limits(config)
     config = config.model_copy(
         update={"data": config.data.suited_to(config.loss), "algorithm": config.algorithm.suited_to(config)}
     )
+    if config.privacy:
+        config = config.privacy.applied_to(config)
     for group in config.walk():
         group.check(config)
     return config
+
+
+def _model(given: Any, data: Source, stored: Any) -> Any:
+    """Settings without a name refine the model that suits the data."""
+    if not isinstance(given, Mapping):
+        return given
+    stored = stored if isinstance(stored, Mapping) else {}
+    if "name" not in given:
+        # Earlier releases fell back on the general default as soon as a setting was given.
+        fell_back = given and stored.get("name") == Model.default_name
+        return {**given, "name": data.default_model} if data.default_model and not fell_back else given
+    # They also made a model's own arguments absolute, if these were called like a path.
+    paths = (key for key in given if str(key).endswith(("path", "dir")))
+    return {**given, **{key: stored[key] for key in paths if str(stored.get(key)).endswith(f"/{given[key]}")}}
 
 
 def _over(preset: Any, given: Any) -> Any:

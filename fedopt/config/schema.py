@@ -1,8 +1,9 @@
 """Every setting of an experiment."""
 
 from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedopt.algorithms.base import Algorithm
 from fedopt.config.client import ClientSettings
@@ -18,6 +19,8 @@ from fedopt.parts import Settings
 from fedopt.privacy.settings import Privacy
 from fedopt.trackers.base import Tracker
 from fedopt.transforms.base import Compression, Transform
+
+OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 
 
 class Config(Settings):
@@ -42,6 +45,13 @@ class Config(Settings):
     executor: Placement = Field(default={}, validate_default=True)
     trackers: tuple[Tracker, ...] = ()
     plugins: tuple[Path, ...] = ()
+    # For one resume, so it is not stored.
+    accept_changes: Annotated[tuple[Literal["data", "code"], ...], OneOrMore] = Field((), exclude=True)
+
+    @property
+    def hides_data(self) -> bool:
+        """Whether nothing stored may depend on a client's examples, not even a digest or an error's text."""
+        return bool(self.privacy and self.privacy.secret)
 
     @property
     def transforms(self) -> list[Transform]:

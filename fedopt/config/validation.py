@@ -6,9 +6,12 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from fedopt.errors import SettingsError
-from fedopt.parts import Settings
+from fedopt.parts import Part, Settings
 
 S = TypeVar("S", bound=Settings)
+
+# For settings with no bound of their own. Whole numbers count things, and the others must fit a float32.
+LARGEST = {int: 10**9, float: 1e30}
 
 
 def validate(kind: type[S], given: Any, *path: str) -> S:
@@ -22,6 +25,23 @@ def validate(kind: type[S], given: Any, *path: str) -> S:
             problems.setdefault(key, []).append(_reason(problem))
         lines = [f"{key or 'settings'}: {', or '.join(reasons)}" for key, reasons in problems.items()]
         raise SettingsError("\n".join(lines)) from None
+
+
+def check_limits(group: Settings, path: str = "") -> None:
+    """Users' own parts and arguments are theirs to bound."""
+    for key, field in type(group).model_fields.items():
+        value = None if field.exclude else getattr(group, key)
+        bounded = any(hasattr(rule, "le") or hasattr(rule, "lt") for rule in field.metadata)
+        exempt = bounded or key.endswith("seed") or not type(group).__module__.startswith("fedopt.")
+        for item in value if isinstance(value, tuple) else [value]:
+            if isinstance(item, Part) or (
+                isinstance(item, Settings) and path != "data."
+            ):  # not a data's scale
+                check_limits(item, f"{path}{key}.")
+            elif not exempt and type(item) in LARGEST and abs(item) > LARGEST[type(item)]:
+                raise SettingsError(
+                    f"{path}{key}: should be at most {LARGEST[type(item)]:g} (got {item!r:.80})"
+                )
 
 
 def _key(problem: Mapping[str, Any], given: Any) -> list[str]:

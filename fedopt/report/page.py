@@ -16,7 +16,9 @@ from fedopt.config.validation import validate
 from fedopt.errors import InputError, SettingsError, suggest
 from fedopt.report import clients, curves, sources, style, tables
 from fedopt.report.view import MOST_PAGES, MOST_PANELS, View
+from fedopt.runs.files import write_bytes
 from fedopt.sweeps.study import Scoring
+from fedopt.text import without_controls
 
 FORMATS = ("pdf", "png", "svg")
 SIGNATURE = '<meta name="generator" content="fedopt report">'
@@ -63,15 +65,16 @@ def write_report(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     html = templates.get_template("page.html").render(sections=sections)
-    page.with_suffix("").mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        (page.with_suffix("") / name).write_bytes(content)
-    page.write_text(html, encoding="utf-8", errors="replace")
+    contents = {page.with_suffix("") / name: content for name, content in files.items()}
+    for path, content in {**contents, page: without_controls(html).encode()}.items():
+        write_bytes(path, content)
     return page
 
 
 def _place(out: Path) -> Path:
     page = out if out.suffix in (".html", ".htm") else out / "report.html"
+    if file := next((path for path in (page.with_suffix(""), *page.parents) if path.is_file()), None):
+        raise InputError(f"{file} is a file, and the report needs a folder there; choose another --out")
     if page.exists() and SIGNATURE.encode() not in page.read_bytes():
         raise InputError(f"{page} exists and is not a report of fedopt's; choose another --out")
     return page

@@ -13,6 +13,7 @@ from fedopt.report.view import View, mean_and_deviation
 from fedopt.sweeps.records import Trial
 from fedopt.sweeps.scores import direction, score
 from fedopt.sweeps.study import label
+from fedopt.text import without_controls
 
 WIDEST = 5  # with more conditions than this, and fewer variants, conditions become the rows
 _LATEX = {
@@ -170,8 +171,12 @@ def _tuned_value(trial: Trial, key: str, tried: Sequence[Trial]) -> str:
 
 def _markdown(text: str) -> str:
     # An underscore inside a word is no emphasis, and a `>` inside a cell no quotation.
-    return re.sub(r"[\\`*\[\]<|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", _one_line(text))
 
 
 def _latex(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+    return _one_line(text).translate(str.maketrans(_LATEX))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(without_controls(text).split())

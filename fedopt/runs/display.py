@@ -15,6 +15,7 @@ from fedopt.parts import Part
 from fedopt.trackers.base import Callback
 
 SECONDS_BETWEEN_LINES = 2
+UNTIMED_LINES = 20
 
 
 def summary(engine: Engine) -> str:
@@ -28,8 +29,8 @@ def summary(engine: Engine) -> str:
         "method": f"{config.algorithm.name}, {config.rounds} rounds of {engine.cohort_size:,} clients",
         "client": f"{_brief(client.optimizer)}, {length}, batch {client.batch_size}",
         "server": f"{_brief(config.server.aggregator)}, then {_brief(config.server.optimizer)}",
-        **engine.conduct.summary(),
         "path": engine.executor.summary,
+        **engine.conduct.summary(),
     }
     return "\n".join(f"{label:8}{text}" for label, text in lines.items())
 
@@ -62,8 +63,15 @@ def progress_bar(done: int, rounds: int) -> Iterator[Callback]:
         nonlocal printed
         latest.update(row)
         bar.update(task, completed=row["round"], description=headline(latest))
-        if not live and time.monotonic() - printed >= SECONDS_BETWEEN_LINES:
-            printed, left = time.monotonic(), bar.tasks[0].time_remaining
+        if timed := row["seconds"] is not None:
+            due = time.monotonic() - printed >= SECONDS_BETWEEN_LINES
+        else:  # privacy withholds how long rounds take, so the clock may neither show nor decide
+            due, bar.columns = (
+                (row["round"] - 1) % -(-rounds // UNTIMED_LINES) == 0,
+                (*columns[:3], columns[4]),
+            )
+        if due and not live:
+            printed, left = time.monotonic(), timed and bar.tasks[0].time_remaining
             remaining = f"  {left:.0f} s left" if left else ""
             console.out(f"round {row['round']}/{rounds}  {headline(latest)}{remaining}", highlight=False)
 

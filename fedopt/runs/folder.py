@@ -6,21 +6,22 @@ import functools
 import json
 import os
 import platform
-from collections.abc import Collection, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from importlib.metadata import version
-from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from fedopt.config.files import dump, read_file
 from fedopt.errors import InputError, SettingsError
-from fedopt.runs.files import claim, read_tensors, write_model, write_tensors, write_text
+from fedopt.runs.files import claim, read_tensors, write_model, write_tensors, write_text, writing
+from fedopt.runs.resume import FREE_ON_RESUME, check_same_run
 
 if TYPE_CHECKING:  # reports read runs, and do not wait for torch
     from torch import nn
 
-    from fedopt.config.schema import Config
     from fedopt.messages import Tensors
     from fedopt.problem import Problem
 
@@ -28,21 +29,6 @@ FORMAT = 1
 CONFIG, MANIFEST = "config.yaml", "run.json"
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
 METRICS, CLIENTS, PARTITION = "metrics.jsonl", "clients.jsonl", "partition.json"
-# These say how long and where a run goes on, so they may change when it resumes.
-FREE_ON_RESUME = (
-    "rounds",
-    "device",
-    "stack",
-    "executor",
-    "evaluate_every",
-    "checkpoint_seconds",
-    "gather_mib",
-    "trackers",
-    "plugins",
-    "deployment",
-    "server.deadline",
-    "server.quorum",
-)
 
 
 class RunFolder:
@@ -52,6 +38,8 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self._lock = claim(self.path, "a run")
         self._logs: dict[str, BinaryIO] = {}
+        self._checksums: dict[str, int] = {}  # of the logs
+        self._manifest: dict[str, Any] = {}
         self._writer = ThreadPoolExecutor(1, "fedopt-checkpoint")
         self._writing: Future[None] | None = None
         ours = (self.path / MANIFEST).exists()
@@ -64,42 +52,57 @@ class RunFolder:
             raise InputError(f"{self.path} already holds {held} choose another --out.")
 
     def begin(
-        self, problem: Problem, facts: Mapping[str, Any]
-    ) -> tuple[Tensors | None, list[dict[str, Any]]]:
-        """Start or resume. Returns the checkpoint, if there is one, and the history up to it.
+        self, problem: Problem, facts: Mapping[str, Any], restore: Callable[[Tensors], None]
+    ) -> list[dict[str, Any]]:
+        """Start, or `restore` the checkpoint and return the history up to it. A refusal changes no file.
 
         `facts` go into run.json. Like the model's tensors and the data's description, they must not change.
         """
-        layout = problem.layout
+        from fedopt.runs import digests
+
+        config, layout = problem.config, problem.layout
+        code = {key: digests.of_code(value) for key, value in config if key not in FREE_ON_RESUME}
         identity = {
             "description": problem.description.dump(),
             "tensors": {slot.name: [list(slot.shape), str(slot.dtype)] for g in layout.groups for slot in g},
             **facts,
+            "digests": {
+                **facts.get("digests", {}),
+                **{f"code/{key}": digest for key, digest in code.items() if digest},
+                "frozen": digests.of_frozen(problem.model),
+            },
         }
-        state, lengths = None, {}
+        kept = dict.fromkeys((METRICS, CLIENTS), b"")
         if (self.path / MANIFEST).exists():
-            self._check_same_run(problem.config, identity)
-        if (self.path / CHECKPOINT).exists():
+            manifest = read_manifest(self.path)
+            check_same_run(self.path, self._settings(manifest), manifest, config, identity)
+        if checkpointed := (self.path / CHECKPOINT).exists():
             state, metadata = read_tensors(self.path / CHECKPOINT)
-            lengths = json.loads(metadata["logs"])
-            if (done := int(state["progress"][0])) > problem.config.rounds:
+            if "logs" not in metadata or "progress" not in state:
+                raise InputError(f"{self.path / CHECKPOINT} is not a run's checkpoint")
+            if (done := int(state["progress"][0])) > config.rounds:
                 raise SettingsError(f"rounds: the run in {self.path} has already done {done}")
-        manifest = {"format": FORMAT, "versions": _versions(), "payload": problem.payload(), **identity}
-        write_text(self.path / MANIFEST, json.dumps(manifest))
-        write_text(self.path / CONFIG, dump(problem.config.dump()))
-        for name in (METRICS, CLIENTS):
-            log = self._logs[name] = (self.path / name).open("ab")
-            if log.tell() < lengths.get(name, 0):
-                raise InputError(f"{self.path / name} is shorter than when the checkpoint was written")
-            # Rounds after the checkpoint are played again.
-            log.truncate(lengths.get(name, 0))
-            log.seek(0, os.SEEK_END)
-        return state, read_rows(self.path / METRICS)
+            kept = {name: self._checkpointed_part(name, metadata) for name in kept}
+            restore(state)
+        history = _parse_rows(kept[METRICS], self.path / METRICS)
+        self._manifest = {"format": FORMAT, "versions": _versions(), "payload": problem.payload(), **identity}
+        self._write_manifest(checkpointed)
+        write_text(self.path / CONFIG, dump(config.dump()))
+        for name, content in kept.items():
+            with writing(self.path / name):
+                log = self._logs[name] = (self.path / name).open("ab")
+                log.truncate(len(content))  # rounds after the checkpoint are played again
+                log.seek(0, os.SEEK_END)
+            self._checksums[name] = zlib.crc32(content)
+        return history
 
     def append(self, row: Mapping[str, Any], clients: Mapping[str, Any]) -> None:
         for name, line in ((METRICS, row), (CLIENTS, clients)):
-            self._logs[name].write(_to_json(line).encode() + b"\n")
-            self._logs[name].flush()
+            log, content = self._logs[name], _to_json(line).encode() + b"\n"
+            with writing(log.name):
+                log.write(content)
+                log.flush()
+            self._checksums[name] = zlib.crc32(content, self._checksums[name])
 
     @property
     def busy(self) -> bool:
@@ -109,13 +112,18 @@ class RunFolder:
         """Write in the background, after the checkpoint before it."""
         self.wait()
         lengths = {name: log.tell() for name, log in self._logs.items()}
-        self._writing = self._writer.submit(self._write_checkpoint, state, lengths)
+        metadata = {
+            "format": str(FORMAT),
+            "logs": json.dumps(lengths),
+            "checksums": json.dumps(self._checksums),
+        }
+        self._writing = self._writer.submit(self._write_checkpoint, state, metadata)
 
     def wait(self) -> None:
         """Until the last checkpoint is on disk."""
-        writing, self._writing = self._writing, None
-        if writing is not None:
-            writing.result()
+        pending, self._writing = self._writing, None
+        if pending is not None:
+            pending.result()
 
     def save_model(self, model: nn.Module) -> None:
         write_model(self.path / MODEL, model)
@@ -123,55 +131,77 @@ class RunFolder:
     def close(self) -> None:
         self._writer.shutdown()
         for log in self._logs.values():
-            log.close()
+            with suppress(OSError):  # `append` has reported it
+                log.close()
         self._lock.release()
 
-    def _write_checkpoint(self, state: Tensors, lengths: dict[str, int]) -> None:
+    def _write_checkpoint(self, state: Tensors, metadata: dict[str, str]) -> None:
         from fedopt.local import memory
 
-        memory.sync(self.path)
-        for log in self._logs.values():
-            os.fsync(log.fileno())
-        write_tensors(self.path / CHECKPOINT, state, {"format": str(FORMAT), "logs": json.dumps(lengths)})
+        with writing(self.path):
+            memory.sync(self.path)
+            for log in self._logs.values():
+                os.fsync(log.fileno())
+        write_tensors(self.path / CHECKPOINT, state, metadata)
+        if self._manifest.get("checkpointed") is False:
+            self._write_manifest(checkpointed=True)
 
-    def _check_same_run(self, config: Config, identity: dict[str, Any]) -> None:
-        manifest = {key: value for key, value in read_manifest(self.path).items() if key in identity}
-        encoding = manifest["description"]["encoding"]
-        if encoding.get("label", {}).keys() == {"counts"}:  # where earlier releases kept `class_counts`
-            del encoding["label"]
-        if (self.path / CONFIG).exists():
-            arguments = {key for group in config.walk() for key in group.model_extra or ()}
-            for key, before, now in _differences(read_file(self.path / CONFIG), config.dump(), arguments):
-                if not any(f"{key}.".startswith(f"{free}.") for free in FREE_ON_RESUME):
-                    raise SettingsError(
-                        f"{key}: the run in {self.path} has {before!r}, not {now!r}. "
-                        f"Resume it with {self.path / CONFIG}, or choose another --out."
-                    )
-        # The checkpoint's vectors are flat, so the tensors must also come in the same order.
-        names = zip_longest(manifest["tensors"], identity["tensors"])
-        moved = ((f"tensor {place}", old, new) for place, (old, new) in enumerate(names, 1) if old != new)
-        for key, before, now in chain(moved, _differences(manifest, json.loads(json.dumps(identity)))):
+    def _write_manifest(self, checkpointed: bool) -> None:
+        write_text(self.path / MANIFEST, json.dumps(self._manifest | {"checkpointed": checkpointed}))
+        self._manifest["checkpointed"] = checkpointed
+
+    def _settings(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        """The stored run's, once it is certain that no file which it needs has gone."""
+        if (self.path / CHECKPOINT).exists():
+            return read_file(self.path / CONFIG)
+        stored = read_file(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
+        # Earlier releases did not say. They saved a model without a checkpoint only when a round failed.
+        saved = (self.path / MODEL).exists() and (self.path / METRICS).exists()
+        finished = saved and len(read_rows(self.path / METRICS)) >= stored.get("rounds", 0)
+        if manifest.get("checkpointed", finished):
             raise InputError(
-                f"the run in {self.path} had other data or another model: "
-                f"{key} was {before!r:.80}, now {now!r:.80}"
+                f"{self.path / CHECKPOINT} is missing, and starting again would overwrite the run. Put it "
+                f"back, or go on from the model with server.warm_start={self.path} and another --out."
             )
+        return stored
+
+    def _checkpointed_part(self, name: str, metadata: dict[str, str]) -> bytes:
+        path, length = self.path / name, json.loads(metadata["logs"])[name]
+        content = path.read_bytes()[:length] if path.exists() else b""
+        if len(content) < length:
+            raise InputError(f"{path} is shorter than when the checkpoint was written")
+        if json.loads(metadata.get("checksums", "{}")).get(name) not in (None, zlib.crc32(content)):
+            raise InputError(f"{path} is damaged: it is not what the checkpoint was written with")
+        return content
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder} is not a run folder: cannot read its {MANIFEST} ({error})") from None
-    if manifest["format"] > FORMAT:
-        raise InputError(
-            f"{folder} was written by a later fedopt ({manifest['versions']['fedopt']}); upgrade"
-        )
+        if manifest["format"] > FORMAT:
+            raise InputError(
+                f"{folder} was written by a later fedopt ({manifest['versions']['fedopt']}); upgrade"
+            )
+        for key in ("versions", "description", "tensors"):
+            manifest[key] = dict(manifest[key])
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{folder} is not a run folder: cannot read its {MANIFEST} ({reason})") from None
     return manifest
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """The whole lines of a .jsonl file, which may still be growing."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+    return _parse_rows(path.read_bytes(), path)
+
+
+def _parse_rows(content: bytes, path: Path) -> list[dict[str, Any]]:
+    try:
+        return [json.loads(line) for line in content.split(b"\n")[:-1]]
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
 
 
 @functools.cache
@@ -184,16 +214,3 @@ def _to_json(line: Mapping[str, Any]) -> str:
         return json.dumps(line, allow_nan=False)
     except ValueError:  # JSON has no NaN
         return json.dumps(json.loads(json.dumps(line), parse_constant=lambda _: None))
-
-
-def _differences(
-    before: Any, now: Any, arguments: Collection[str] = (), path: str = ""
-) -> Iterator[tuple[str, Any, Any]]:
-    """A new key counts only if it is one of the user's own `arguments`: a later release may add others."""
-    if isinstance(before, dict) and isinstance(now, dict):
-        for key in now | before:
-            if key in before or key in arguments:
-                inner = f"{path}.{key}" if path else str(key)
-                yield from _differences(before.get(key), now.get(key), arguments, inner)
-    elif before != now:
-        yield path, before, now

@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from fedopt.config.schema import Config
 from fedopt.data.description import Description
 from fedopt.engine.rounds import Engine
-from fedopt.errors import DivergedError, RunError
+from fedopt.errors import DivergedError, RunError, WriteError, describe, is_users_failure
 from fedopt.runs import display
 from fedopt.runs.folder import MODEL, RunFolder
+from fedopt.text import without_controls
 from fedopt.trackers.base import Callback
 
 
@@ -42,54 +44,82 @@ class Session:
             engine.conduct.attach(folder.path)
             if engine.conduct.checkpoints_executor:
                 engine.executor.use_folder(folder.path)
-            state, self.history = folder.begin(
-                engine.problem, {"clients": engine.executor.population, **facts}
-            )
-            if state is not None:
-                engine.restore(state)
+            facts = {"clients": engine.executor.population, **facts}
+            self.history = folder.begin(engine.problem, facts, engine.restore)
+        self._path = folder.path if folder else None
         self._good = engine.model.published
         self._checkpointed_at = time.monotonic()
+        self._saved_round: int | None = None
+        self._callbacks: list[Callback] = []
 
     def run(self, callbacks: Sequence[Callback] = (), progress: bool = False) -> Result:
-        engine, config = self.engine, self.engine.problem.config
-        path = self.folder.path if self.folder else None
+        with self.running(callbacks, progress):
+            while not self.engine.finished:
+                self.step()
+        return self.result()
+
+    @contextmanager
+    def running(self, callbacks: Sequence[Callback], progress: bool) -> Iterator[None]:
+        """Opens the trackers for `step`, and saves the run however the block ends."""
+        engine, config, path = self.engine, self.engine.problem.config, self._path
         try:
             with ExitStack() as stack:
-                callbacks = [
-                    *callbacks,
-                    *(stack.enter_context(t.open(path, engine.round + 1)) for t in config.trackers),
-                ]
+                trackers = (stack.enter_context(t.open(path, engine.round + 1)) for t in config.trackers)
+                self._callbacks = [*callbacks, *trackers]
                 if progress:
-                    _say(
-                        display.summary(engine)
-                        + (f"\nresuming after round {engine.round}" if engine.round else "")
-                    )
-                    callbacks.append(stack.enter_context(display.progress_bar(engine.round, config.rounds)))
-                while not engine.finished:
-                    self._play_round()
-                    for callback in callbacks:
-                        callback(self.history[-1])
-        except RunError as error:
-            raise self._explained(error) from error.__cause__
-        except KeyboardInterrupt:
-            if progress:
-                _say(f"Stopped after round {len(self.history)}.{self._where()}")
-            raise
+                    resuming = f"\nresuming after round {engine.round}" if engine.round else ""
+                    _say(display.summary(engine) + resuming)
+                    bar = display.progress_bar(engine.round, config.rounds)
+                    self._callbacks.append(stack.enter_context(bar))
+                yield
         finally:
-            model = engine.problem.module_with(self._good).eval()
-            self._save(model)
-        if progress:
+            self.save()
+            if progress and not engine.finished and not isinstance(sys.exception(), Exception):
+                _say(f"Stopped after round {len(self.history)}.{self._where()}")
+        if progress and engine.finished:
             kept = f"\nThe model is in {path / MODEL}" if path else ""
             _say(f"Done after {engine.round} rounds: {display.headline(self.history[-1])}{kept}")
-        return Result(model, self.history, config, engine.problem.description, path)
 
-    def _play_round(self) -> None:
+    def step(self, whole: bool = False) -> dict[str, Any]:
+        """Play a round and return its row. If `whole`, a first Ctrl-C waits for its end."""
+        try:
+            with torch_defaults():
+                self._play_round(whole)
+        except (Exception, SystemExit) as error:
+            if (explained := self._explained(error)) is None:
+                raise
+            raise explained from error.__cause__ if isinstance(error, RunError) else error
+        for callback in self._callbacks:
+            callback(self.history[-1])
+        return self.history[-1]
+
+    def model(self) -> nn.Module:
+        """A copy of the last finished round's."""
+        with torch_defaults():
+            return self.engine.problem.module_with(self._good).eval()
+
+    def result(self) -> Result:
+        problem = self.engine.problem
+        return Result(self.model(), list(self.history), problem.config, problem.description, self._path)
+
+    def save(self) -> None:
+        if self.folder is None or self._saved_round == len(self.history):
+            return
+        with _interrupts_held(lambda: True), torch_defaults():
+            self._saved_round = len(self.history)
+            if self.engine.consistent and self.engine.round == len(self.history):
+                self.folder.checkpoint(self.engine.state())
+            self.folder.save_model(self.model())
+            self.folder.wait()
+            self.engine.conduct.saved()
+
+    def _play_round(self, whole: bool) -> None:
         engine, folder = self.engine, self.folder
-        with _interrupts_held(lambda: not engine.consistent or engine.round > len(self.history)):
+        with _interrupts_held(lambda: whole or not engine.consistent or engine.round > len(self.history)):
             record = engine.play_round()
-            self._good = engine.model.published
             if folder is not None:
                 folder.append(record.row, record.clients)
+            self._good = engine.model.published
             self.history.append(record.row)
         pause = engine.problem.config.checkpoint_seconds
         due = pause == 0 or time.monotonic() - self._checkpointed_at >= pause
@@ -97,33 +127,42 @@ class Session:
             folder.checkpoint(engine.state())
             self._checkpointed_at = time.monotonic()
 
-    def _save(self, model: nn.Module) -> None:
-        if self.folder is None:
-            return
-        with _interrupts_held(lambda: True):
-            if self.engine.consistent and self.engine.round == len(self.history):
-                self.folder.checkpoint(self.engine.state())
-            self.folder.save_model(model)
-            self.folder.wait()
-
-    def _explained(self, error: RunError) -> RunError:
+    def _explained(self, error: BaseException) -> RunError | None:
+        """None for an error that says enough, or that is not the run's or the user's code's."""
         number = len(self.history) + 1
-        if not isinstance(error, DivergedError):
-            return type(error)(f"round {number} failed: {error}.{self._where()}")
-        kept = f" The model of round {number - 1} is in {self.folder.path / MODEL}" if self.folder else ""
-        return DivergedError(
-            f"the run diverged in round {number}: {error}. "
-            f"Lower client.optimizer.lr or server.optimizer.lr, or set client.clip.{kept}"
-        )
+        if isinstance(error, DivergedError):
+            kept = f" The model of round {number - 1} is in {self._path / MODEL}" if self._path else ""
+            return DivergedError(
+                f"the run diverged in round {number}: {error}. "
+                f"Lower client.optimizer.lr or server.optimizer.lr, or set client.clip.{kept}"
+            )
+        if isinstance(error, WriteError) or not (isinstance(error, RunError) or is_users_failure(error)):
+            return None
+        return RunError(f"round {number} failed: {describe(error)}.{self._where()}")
 
     def _where(self) -> str:
-        return (
-            f" The model so far is in {self.folder.path / MODEL}; --resume carries on." if self.folder else ""
-        )
+        return f" The model so far is in {self._path / MODEL}; --resume carries on." if self._path else ""
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Suspends the caller's autocast, inference mode and default device.
+
+    They hold for one thread, so they would reach some clients and not others.
+    """
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
+            stack.enter_context(torch.inference_mode(False))  # which also enables gradients
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        for kind in {"cpu", (torch.accelerator.current_accelerator() or torch.device("cpu")).type}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(without_controls(text), file=sys.stderr, flush=True)
 
 
 @contextmanager

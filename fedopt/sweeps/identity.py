@@ -16,9 +16,10 @@ import torch
 from fedopt.config.schema import Config
 from fedopt.errors import SettingsError, describe
 from fedopt.parts import Settings
+from fedopt.runs.digests import of_code
 
 # Where a run happens and who watches it do not make it another run.
-INCIDENTAL = ("device", "stack", "executor", "checkpoint_seconds", "trackers", "deployment")
+INCIDENTAL = ("device", "stack", "executor", "checkpoint_seconds", "trackers", "deployment", "accept_changes")
 
 
 class Identities:
@@ -28,8 +29,18 @@ class Identities:
         self._files: dict[str, str] = {}
         self._objects: dict[int, tuple[object, str]] = {}  # held, so that no other takes the id
 
-    def of_run(self, config: Config, extra: object = None) -> str:
-        return self.of(extra=extra, **{key: value for key, value in config if key not in INCIDENTAL})
+    def of_run(self, config: Config, extra: object, place: object) -> str:
+        """`place` in the study stands for private data, of which no digest may be stored."""
+        settings = {key: value for key, value in config if key not in INCIDENTAL}
+        code = of_code([*settings.values(), *(f"{file}:" for file in config.plugins)], variables=True)
+        if config.hides_data:
+            settings["data"] = json.dumps([config.data.dump(), place])
+        return self.of(extra=extra, code=code, **settings)
+
+    def of_stored_run(self, config: Config, extra: object, stored: Mapping[str, Any]) -> str:
+        """What `of_run` gave in the release that dumped `stored`, before it looked into the code."""
+        settings = _known_to(stored, config)
+        return self.of(extra=extra, **{key: settings[key] for key in settings.keys() - INCIDENTAL})
 
     def of(self, **settings: Any) -> str:
         return _sha(json.dumps(sorted(self._leaves(settings, ""))).encode())[:12]
@@ -79,6 +90,15 @@ class Identities:
             _Walker(SimpleNamespace(write=digest.update), protocol=5).dump(value)
             self._objects[id(value)] = value, digest.hexdigest()
         return self._objects[id(value)][1]
+
+
+def _known_to(stored: Any, value: Any) -> Any:
+    """Less the settings that were added after `stored` was dumped, unless they are used."""
+    if not (isinstance(value, Settings) and isinstance(stored, Mapping)):
+        return value
+    added = value.dump().keys() - stored.keys() - value.departures()
+    known = {key: _known_to(stored.get(key), item) for key, item in value if key not in added}
+    return {"name": getattr(value, "name", None), **known}
 
 
 class _Walker(pickle.Pickler):

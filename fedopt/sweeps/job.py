@@ -15,7 +15,7 @@ from fedopt.config.schema import Config
 from fedopt.data.federation import Federation, federate
 from fedopt.data.source import Corpus
 from fedopt.errors import DivergedError, FedoptError, describe
-from fedopt.runs.files import write_text
+from fedopt.runs.files import write_text, writing
 from fedopt.runs.folder import METRICS, read_rows
 from fedopt.simulation import run
 from fedopt.sweeps import scores
@@ -73,22 +73,26 @@ shelf = Shelf()
 
 def play(job: Job, federation: Federation | None = None) -> Outcome:
     """Start or resume a run in its folder. However it ends, that is recorded and not raised."""
-    outcome = Outcome("done")
+    outcome, config = Outcome("done"), None
     try:
         config = resolve(job.settings, job.folder)
         with contextlib.suppress(_TargetReached):
             run(config, job.folder, True, [_watcher(job)], federation=federation or shelf.federation(config))
     except DivergedError as error:
         outcome = Outcome("diverged", str(error).partition(". Lower ")[0])
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if not isinstance(error, FedoptError):
             log.exception("the run in %s crashed", job.folder)
         outcome = Outcome("failed", describe(error))
+        if config is not None and config.hides_data:
+            log.error("%s: %s", job.folder, outcome.reason)
+            outcome = Outcome("failed", "see the log: privacy keeps the reason out of the folder")
     return record(job, outcome)
 
 
 def record(job: Job, outcome: Outcome) -> Outcome:
-    job.folder.mkdir(parents=True, exist_ok=True)
+    with writing(job.folder):
+        job.folder.mkdir(parents=True, exist_ok=True)
     write_text(job.folder / OUTCOME, json.dumps({"format": FORMAT, **outcome._asdict()}))
     return outcome
 

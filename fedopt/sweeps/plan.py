@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fedopt.config.files import override
+from fedopt.config.files import override, read_file
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.errors import InputError, SettingsError
+from fedopt.runs.folder import CONFIG
 from fedopt.sweeps import scores
 from fedopt.sweeps.job import Job, data_key, shelf
-from fedopt.sweeps.records import RUNS, Trial, read_history, read_outcome
+from fedopt.sweeps.records import INDEX, RUNS, Trial, read_history, read_outcome
+from fedopt.sweeps.results import load_study
 from fedopt.sweeps.study import Cell, Changes, Study
+from fedopt.usercode import forget_edited
 
 VALIDATION = 0.1  # held back from every run of a study that tunes, so that all train on the same data
 
@@ -23,6 +26,14 @@ class Plan:
     """First every candidate on the tuning seeds; then, in `choose`, the winners on the other seeds."""
 
     def __init__(self, study: Study, base: dict[str, Any], overrides: Mapping[str, Any], out: Path) -> None:
+        forget_edited()
+        trials = load_study(out).trials if (out / INDEX).exists() else []
+        # Runs that an earlier release named keep their folders, and with them its defaults.
+        self._earlier = {
+            trial.identity or trial.describe(): trial.folder
+            for trial in trials
+            if not (trial.identity and trial.folder.name.endswith(trial.identity))
+        }
         self._study, self._base, self._overrides, self._out = study, base, overrides, out
         self._seeds: list[int] = study.seeds or [overrides.get("seed", base.get("seed", 0))]
         self._cells = list(study.cells())
@@ -92,12 +103,18 @@ class Plan:
         with _about(cell):
             config = resolve(settings)
         stop_at = cell.target if study.stop_at_target else None
-        identity = shelf.identities.of_run(config, None if stop_at is None else [study.metric, stop_at])
-        folder = self._out / RUNS / f"seed{seed}-{identity}"
-        self.jobs[folder], self.configs[folder] = Job(settings, folder, study.metric, stop_at), config
-        return Trial(
-            cell.variant, cell.condition, tuned, seed, cell.target, folder, len(cell.candidates) == 1
-        )
+        extra = None if stop_at is None else [study.metric, stop_at]
+        identity = shelf.identities.of_run(config, extra, [cell.variant, cell.condition])
+        folder, chosen = self._out / RUNS / f"seed{seed}-{identity}", len(cell.candidates) == 1
+        trial = Trial(cell.variant, cell.condition, tuned, seed, cell.target, folder, chosen, identity)
+        if earlier := self._earlier.get(identity) or self._earlier.get(trial.describe()):
+            with suppress(InputError):  # then it is another run
+                stored, former = read_file(earlier / CONFIG), resolve(settings, earlier)
+                if earlier.name.endswith(shelf.identities.of_stored_run(former, extra, stored)):
+                    trial.folder, config = earlier, former
+        self.jobs[trial.folder] = Job(settings, trial.folder, study.metric, stop_at)
+        self.configs[trial.folder] = config
+        return trial
 
 
 @contextmanager

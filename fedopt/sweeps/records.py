@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from fedopt.errors import InputError
 from fedopt.runs.folder import METRICS, read_rows
 from fedopt.sweeps.study import label
+from fedopt.text import printable
 
 FORMAT = 1
 INDEX, OUTCOME, RUNS = "study.json", "outcome.json", "runs"
@@ -37,9 +38,10 @@ class Trial:
     target: float | None
     folder: Path
     chosen: bool = True  # False for a candidate of `tune` that lost, or has not won yet
+    identity: str = ""  # the end of the folder's name, unless an earlier release named that
 
     def describe(self) -> str:
-        return f"{self.variant}, {label({**self.condition, **self.tuned, 'seed': self.seed})}"
+        return printable(f"{self.variant}, {label({**self.condition, **self.tuned, 'seed': self.seed})}")
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -51,10 +53,7 @@ class Trial:
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:
-    try:
-        return read_rows(folder / METRICS) if (folder / METRICS).exists() else []
-    except ValueError as error:
-        raise InputError(f"{folder / METRICS} is damaged: {error}") from None
+    return read_rows(folder / METRICS) if (folder / METRICS).exists() else []
 
 
 def read_outcome(folder: Path) -> Outcome:

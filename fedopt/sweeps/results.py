@@ -123,8 +123,11 @@ def load_study(folder: str | os.PathLike[str]) -> Results:
     if not (path / INDEX).exists():
         raise InputError(f"{path} is not a study's folder: it has no {INDEX}")
     index = read_stored(path / INDEX)
-    trials = [Trial(**{**run, "folder": path / RUNS / Path(run["folder"]).name}) for run in index["runs"]]
-    return Results(index["title"], Scoring(**index["scoring"]), trials, path)
+    try:
+        trials = [Trial(**{**run, "folder": path / RUNS / Path(run["folder"]).name}) for run in index["runs"]]
+        return Results(index["title"], Scoring(**index["scoring"]), trials, path)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path / INDEX} is damaged: {error!r:.200}") from None
 
 
 def _place(trial: Trial, tuned: dict[str, None] | None = None) -> dict[str, Any]:

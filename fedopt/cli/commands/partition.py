@@ -30,6 +30,7 @@ def partition(
     from fedopt.data.holdings import holdings
     from fedopt.report import style
     from fedopt.report.clients import partition_figure
+    from fedopt.runs.files import write_bytes
 
     config = resolve(settings)
     federation = federate(config.data, config.partition, config.seed)
@@ -44,8 +45,7 @@ def partition(
     kind = out.suffix.lower()[1:]
     with style.styled():
         picture = style.render(partition_figure({title: held}), [kind])[kind]
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_bytes(picture)
+    write_bytes(out, picture)
     typer.echo(f"\npicture: {out}", err=True)
 
 

@@ -16,11 +16,15 @@ def predict(
     model: Annotated[
         str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Builds the model, if its file has moved.")
     ] = None,
-    device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    device: Annotated[
+        str, typer.Option(metavar="D", help="auto, or a torch device such as cpu, cuda:1 or mps.")
+    ] = "auto",
 ) -> None:
     """Apply a run's model to new input. Writes CSV to standard output."""
     import_torch()
     from fedopt import prediction
     from fedopt.spreadsheet import to_csv
+    from fedopt.text import without_controls
 
-    sys.stdout.buffer.write(to_csv(prediction.predict(run, inputs, model=model, device=device)).encode())
+    text = to_csv(prediction.predict(run, inputs, model=model, device=device))
+    sys.stdout.buffer.write((without_controls(text) if sys.stdout.isatty() else text).encode())

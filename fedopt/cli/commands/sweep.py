@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedopt.cli.app import app
+from fedopt.cli.app import app, import_torch
 from fedopt.errors import RunError, SettingsError
 
 
@@ -21,6 +21,7 @@ def sweep(
     report: Annotated[bool, typer.Option(help="Write report.html and the figures at the end.")] = True,
 ) -> None:
     """Run a study on every core. Run it again to carry on where it stopped."""
+    import_torch()
     import fedopt
     from fedopt.config.files import read_arguments
     from fedopt.report.tables import headline_tables
