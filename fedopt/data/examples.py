@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from fedopt.devices import free_bytes
+
+DEVICE_SHARE = 1 / 3  # of an accelerator's free memory, which one collection may take
 
 
 class Sample(NamedTuple):
@@ -48,6 +53,7 @@ class Examples(ABC):
 
     # Whether `take` ignores its seed and gives one shape, so that one call can serve a whole stack.
     uniform = False
+    device = torch.device("cpu")  # where they are stored, and so where `take` needs its index
 
     @cached_property
     def forkable(self) -> bool:
@@ -69,6 +75,12 @@ class Examples(ABC):
         """Only the examples at `rows`, in that order."""
         return _Selected(self, torch.from_numpy(rows))
 
+    def keep(self, rows: np.ndarray) -> Examples:
+        """Only the examples at `rows`, under their old numbers. Any other number gives the first of them."""
+        places = torch.zeros(len(self), dtype=torch.int64)
+        places[rows] = torch.arange(len(rows))
+        return _Kept(self.select(rows), places)
+
     def with_targets(self, targets: Tensor) -> Examples:
         return _Relabelled(self, targets)
 
@@ -77,7 +89,7 @@ class TensorExamples(Examples):
     uniform = True
 
     def __init__(self, whole: Sample) -> None:
-        self.whole = whole
+        self.whole, self.device = whole, tensors_in(whole)[0].device
 
     def __len__(self) -> int:
         return len(tensors_in(self.whole)[0])
@@ -86,7 +98,8 @@ class TensorExamples(Examples):
         return self.whole.map(lambda tensor: tensor.index_select(0, index.to(tensor.device)))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        return TensorExamples(self.whole.to(device, dtype))
+        whole = _stored(self.whole, device, dtype)
+        return super().to(device, dtype) if whole is None else TensorExamples(whole)
 
     def select(self, rows: np.ndarray) -> Examples:
         return TensorExamples(self.take(torch.from_numpy(rows)))
@@ -101,20 +114,21 @@ class PixelExamples(Examples):
     uniform = True
 
     def __init__(self, pixels: Tensor, targets: Tensor, dtype: torch.dtype = torch.float32) -> None:
-        self._pixels, self._targets, self._dtype = pixels, targets, dtype
+        self._pixels, self._targets, self._dtype, self.device = pixels, targets, dtype, pixels.device
         self._step = torch.tensor(1 / 255, dtype=dtype)  # multiplying is quicker than dividing
 
     def __len__(self) -> int:
         return len(self._targets)
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        index = index.to(self._pixels.device)
+        index = index.to(self.device)
         images = self._pixels.index_select(0, index).to(self._dtype).mul_(self._step)
         return Sample(images, self._targets.index_select(0, index))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        targets = Sample(None, self._targets).to(device, dtype).targets
-        return PixelExamples(self._pixels.to(device), targets, dtype)
+        if whole := _stored(Sample(self._pixels, self._targets), device, dtype):
+            return PixelExamples(whole.inputs, whole.targets, dtype)
+        return _Delivered(PixelExamples(self._pixels, self._targets, dtype), device, dtype)
 
     def select(self, rows: np.ndarray) -> Examples:
         index = torch.from_numpy(rows)
@@ -129,6 +143,7 @@ class Wrapped(Examples):
 
     def __init__(self, source: Examples) -> None:
         self._source, self.uniform, self.forkable = source, source.uniform, source.forkable
+        self.device = source.device
 
     def __len__(self) -> int:
         return len(self._source)
@@ -146,7 +161,7 @@ class _Relabelled(Wrapped):
 class _Selected(Wrapped):
     def __init__(self, source: Examples, rows: Tensor) -> None:
         super().__init__(source)
-        self._rows = rows
+        self._rows, self.device = rows, rows.device
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -155,13 +170,39 @@ class _Selected(Wrapped):
         return self._source.take(self._rows[index.cpu()], seed)
 
 
+class _Kept(_Selected):
+    def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
+        return _Kept(self._source.to(device, dtype), self._rows)
+
+
 class _Delivered(Wrapped):
+    """Examples that stay on the host, and are sent to the device as they are taken."""
+
     def __init__(self, source: Examples, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(source)
         self._device, self._dtype = device, dtype
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        return self._source.take(index.cpu(), seed).to(self._device, self._dtype)
+        sample = self._source.take(index.cpu(), seed).to(None, self._dtype)
+        return sample.map(self._send)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
+        return self._source.to(device, dtype)
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        if self._device.type == "cuda" and tensor.is_cpu:  # the host gathers on while the GPU computes
+            return tensor.pin_memory().to(self._device, non_blocking=True)
+        return tensor.to(self._device)
+
+
+def _stored(whole: Sample, device: torch.device, dtype: torch.dtype) -> Sample | None:
+    """`whole` on `device`, unless that would leave too little room to train."""
+    moving = (tensor for tensor in tensors_in(whole) if tensor.device.type != device.type)
+    size = sum(t.numel() * (dtype if t.is_floating_point() else t.dtype).itemsize for t in moving)
+    if device.type == "cpu" or size <= DEVICE_SHARE * free_bytes(device):
+        with suppress(torch.OutOfMemoryError):  # another process may have taken the room meanwhile
+            return whole.to(device, dtype)
+    return None
 
 
 def map_tensors(change: Callable[..., Any], tree: Any, *others: Any) -> Any:

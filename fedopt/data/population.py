@@ -60,8 +60,11 @@ class Population:
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def only(self, client: int) -> Population:
+        """One client, without the others' examples."""
         share = self.share(client)
-        return Population(self.examples, share, np.array([0, len(share)]), [self.name(client)], client)
+        return Population(
+            self.examples.keep(share), share, np.array([0, len(share)]), [self.name(client)], client
+        )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Population:
         return replace(self, examples=self.examples.to(device, dtype))

@@ -1,7 +1,6 @@
 """How large a stack should be, for clients of a typical size."""
 
-import torch
-
+from fedopt.devices import free_bytes
 from fedopt.local.stacks import Costs
 from fedopt.problem import Problem
 from fedopt.stacking.operations.dense import deferral_limit
@@ -21,7 +20,7 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
     batch, seen = _batch_and_total(problem, examples)
     activations = 2 * program.example_bytes() * batch
     if problem.device.type != "cpu":
-        free = torch.cuda.mem_get_info(problem.device)[0] if problem.device.type == "cuda" else 1 << 30
+        free = free_bytes(problem.device)
         return max(1, int(GPU_SHARE * free / (activations + 6 * layout.size * layout.dtype.itemsize)))
     numbers = 3 * layout.size  # parameters, gradient and optimizer state
     if _descends(problem) and problem.config.algorithm.summable:
