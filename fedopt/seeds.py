@@ -37,10 +37,9 @@ def client_seeds(seed: int, purpose: str, round: int, clients: np.ndarray) -> np
 
 def global_state(device: torch.device) -> list[object]:
     """Equal before and after code that drew nothing from the global generators."""
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     legacy = np.random.get_state(legacy=False)["state"]
     return [
-        *(state.numpy().tobytes() for state in states),
+        *(state.numpy().tobytes() for state in _torch_states(device)),
         random.getstate(),
         legacy["key"].tobytes(),
         legacy["pos"],
@@ -58,28 +57,29 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 @contextmanager
 def put_back(device: torch.device | None) -> Iterator[None]:
     """Holds the global generators, within which `sow` may be called."""
-    generators = _torch_generators(device)
     with _global_generators:
-        torch_states = [each.get_state() for each in generators]
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+        states, python_state, numpy_state = _torch_states(device), random.getstate(), np.random.get_state()
         try:
             yield
         finally:
-            for each, state in zip(generators, torch_states, strict=True):
-                each.set_state(state)
+            torch.set_rng_state(states[0])
+            for state in states[1:]:
+                torch.get_device_module(device).set_rng_state(state, device)
             random.setstate(python_state)
             np.random.set_state(numpy_state)
 
 
 def sow(seed: int, device: torch.device | None) -> None:
-    for each in _torch_generators(device):
-        each.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":  # torch.manual_seed would seed the other GPUs too
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
-def _torch_generators(device: torch.device | None) -> list[torch.Generator]:
-    if device is None or device.type != "cuda":
-        return [torch.default_generator]
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return [torch.default_generator, torch.cuda.default_generators[index]]
+def _torch_states(device: torch.device | None) -> list[torch.Tensor]:
+    """The CPU's, then the accelerator's."""
+    if device is None or device.type == "cpu":
+        return [torch.get_rng_state()]
+    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]

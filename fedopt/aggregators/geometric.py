@@ -12,6 +12,7 @@ from torch.linalg import vector_norm
 
 from fedopt.aggregators.base import Aggregate, Aggregator
 from fedopt.aggregators.rows import Cohort, Rows
+from fedopt.devices import as_float64
 from fedopt.errors import SettingsError
 from fedopt.stacking.products import product
 
@@ -106,7 +107,7 @@ class GeometricMedian(_Weighing, name="geometric-median"):
         weights = self._weights(gram)
         if rows.dtype != torch.float64 and not _resolved(gram, weights):
             # Four times slower, it holds huge updates, and the small distances that get the most weight.
-            weights = self._weights(rows.total(lambda block: _inner_products(block.double())).numpy())
+            weights = self._weights(rows.total(lambda block: _inner_products(as_float64(block))).numpy())
         return torch.from_numpy(weights)
 
     def _weights(self, gram: np.ndarray) -> np.ndarray:
@@ -138,7 +139,7 @@ class NormClip(_Weighing, name="norm-clip"):
     norm: PositiveFloat | None = None
 
     def weigh(self, rows: Rows, name: str) -> Tensor:
-        lengths = rows.total(lambda block: vector_norm(block, dim=1, dtype=torch.float64).square_()).sqrt()
+        lengths = rows.total(lambda block: vector_norm(as_float64(block), dim=1).square_()).sqrt()
         bound = self.norm if self.norm and name == "delta" else min(float(lengths.median()), LONGEST)
         return torch.where(lengths > bound, bound / lengths, 1) / rows.count
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.devices import as_float64
 from fedopt.errors import RunError
 from fedopt.messages import Tensors, Updates
 
@@ -80,7 +81,7 @@ class Rows(ABC):
 
     def total(self, work: Callable[[Tensor], Tensor]) -> Tensor:
         """The sum of `work` over the blocks, in float64 on the CPU."""
-        return functools.reduce(Tensor.add_, (part.double() for part in self.map(work))).cpu()
+        return functools.reduce(Tensor.add_, (as_float64(part) for part in self.map(work))).cpu()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         total = torch.zeros(self.columns, dtype=self.dtype, device=self.device)

@@ -40,7 +40,7 @@ class AdaGrad(_Adaptive, name="adagrad"):
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
         square = state["square"]
-        if not x.is_cpu:  # not every supported torch has the fused kernel elsewhere
+        if not x.is_cpu:  # not every accelerator has the fused kernel
             gradient = self._decayed(gradient, x)
             x.addcdiv_(gradient, square.addcmul_(gradient, gradient).sqrt().add_(self.eps), value=-step.lr)
             return

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedopt.devices import as_float64
 from fedopt.layout import Layout
 from fedopt.messages import Tensors
 from fedopt.optim.base import Decay, Step, matrices, norms
@@ -94,6 +95,6 @@ class Shampoo(SGD, name="shampoo"):
     def _inverse_fourth_root(self, total: Tensor) -> Tensor:
         # eigh raises on NaN. The gradient still carries it into the model, where divergence is reported.
         # In float32 it can also fail to converge on the many equal eigenvalues of a sum of few terms.
-        values, vectors = torch.linalg.eigh(total.nan_to_num(0, 0, 0).double())
+        values, vectors = torch.linalg.eigh(as_float64(total.nan_to_num(0, 0, 0)))
         values = values.clamp_(min=0) + self.damping * values[..., -1:] + self.eps
-        return (vectors * values.pow(-0.25).unsqueeze(-2)) @ vectors.mT
+        return ((vectors * values.pow(-0.25).unsqueeze(-2)) @ vectors.mT).to(total)

@@ -13,7 +13,7 @@ RULES = ["ida", "median", "trimmed-mean", "multi-krum", "geometric-median", "nor
         *({"server": {"aggregator": rule, "clients_per_round": 30}} for rule in RULES),
         {"server": {"aggregator": "median"}, "gather_mib": 1e-4},
         *({"compression": name} for name in ("bf16", "int8", "top-k")),
-        {"privacy": {"clip_quantile": 0.5}},
+        {"privacy": {"clip_quantile": 0.5, "secret": False, "public_schema": True}},
         {"faults": {"noisy_labels": 0.3, "sign_flip": 0.2, "stragglers": 0.3}},
     ],
 )
