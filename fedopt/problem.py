@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -36,6 +36,11 @@ class Problem:
         floats = (p.dtype.to_real() for p in self.model.parameters() if real(p).is_floating_point())
         return next(floats)
 
+    def to(self, device: torch.device) -> Problem:
+        """The model is moved, not copied."""
+        loss = _loss(self.config, self.description, device)
+        return replace(self, model=_move(self.model, device), loss=loss, device=device)
+
     def upload_fields(self) -> dict[str, Field]:
         """What one client's upload holds as it travels."""
         fields = self.config.algorithm.fields(self.layout)
@@ -61,8 +66,8 @@ class Problem:
 def prepare(config: Config, description: Description, examples: Examples | None = None) -> Problem:
     """`examples` are needed only to give lazy layers their shapes."""
     device = choose_device(config.device)
-    loss = (config.loss or default_loss(description)).bind(description, device)
-    with seeds.seeded(seeds.derive(config.seed, "model")):
+    loss = _loss(config, description, device)
+    with seeds.seeded(seeds.derive(config.seed, "model"), device):
         model = config.model.build(description.model_copy(update={"outputs": loss.outputs(description)}))
         if examples is not None and any(map(nn.parameter.is_lazy, model.parameters())):
             with torch.no_grad():
@@ -71,5 +76,23 @@ def prepare(config: Config, description: Description, examples: Examples | None 
     # A model in training mode may have layers that its owner switched to evaluation on purpose.
     if not model.training:
         model.train()
-    model.to(device)
+    _move(model, device)
     return Problem(config, description, model, Layout(model), loss, device)
+
+
+def _move(model: nn.Module, device: torch.device) -> nn.Module:
+    """For a backend from outside torch, `to` makes new parameters, which are untied and have no hooks."""
+    before, moved = dict(model.named_parameters(remove_duplicate=False)), dict[int, nn.Parameter]()
+    for name, new in dict(model.to(device).named_parameters(remove_duplicate=False)).items():
+        if new is not (old := before[name]):
+            for hook in (old._backward_hooks or {}).values():
+                new.register_hook(hook)
+            for hook in (old._post_accumulate_grad_hooks or {}).values():
+                new.register_post_accumulate_grad_hook(hook)
+            holder, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(holder), attribute, moved.setdefault(id(old), new))
+    return model
+
+
+def _loss(config: Config, description: Description, device: torch.device) -> Loss:
+    return (config.loss or default_loss(description)).bind(description, device)

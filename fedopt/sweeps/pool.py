@@ -9,12 +9,19 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from fedopt.config.resolve import resolve
+from fedopt.cores import can_fork, usable_cores
+from fedopt.errors import InputError, describe
+from fedopt.parcel import Parcel, UserModules, pack
+from fedopt.parts import Part
 from fedopt.sweeps.job import Job, play, record
 from fedopt.sweeps.records import Outcome
 
@@ -32,28 +39,28 @@ class PlaysRuns(Protocol):
 class Pool:
     """`concurrent.futures` would fail every run when one worker dies, and cannot stop a running job."""
 
-    def __init__(self, workers: int | None, runs: int, on_gpu: bool) -> None:
+    def __init__(self, workers: int | None, runs: int, gpus: Sequence[int]) -> None:
         """`runs` is the size of the whole study, so that a restart gives each run as many threads."""
-        self._gpus = torch.cuda.device_count() if on_gpu else 0
-        cores = workers or torch.get_num_threads()
-        self.size = min(workers or self._gpus or cores, runs)
+        self._gpus = gpus
+        cores = workers or usable_cores()
+        self.size = min(workers or len(gpus) or cores, runs)
         self._threads = max(1, cores // self.size)
-        # A fork shares the imports and the loaded data. CUDA and macOS do not survive one.
-        forks = sys.platform == "linux" and not torch.cuda.is_available()
-        self._context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        self._forks = can_fork()  # a fork shares the imports, the jobs and the loaded data
+        self._context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
         self._workers: dict[Connection, tuple[int, Any]] = {}
 
     def play_runs(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
-        # A fork inherits the jobs, so that data and models from Python need not be sent.
+        shipment = None if self._forks else _shipment(jobs)
         waiting = deque(range(len(jobs)))
         running: dict[Any, int] = {}
         while waiting or running:
             while waiting and len(running) < self.size:
-                line = next((line for line in self._workers if line not in running), None) or self._start(
-                    jobs
-                )
+                idle = next((line for line in self._workers if line not in running), None)
+                line = idle or self._start(jobs if self._forks else None)
                 running[line] = waiting.popleft()
                 with suppress(ConnectionError):  # `_receive` reports a worker that has died
+                    if shipment and not idle:
+                        line.send(shipment)
                     line.send(running[line])
             # A signal that reaches another thread does not end the wait, and is handled only after it.
             for ready in wait(list(running), timeout=0.2):
@@ -72,15 +79,20 @@ class Pool:
             for line in list(self._workers):
                 self._bury(line)
 
-    def _start(self, jobs: Sequence[Job]) -> Connection:
+    def _start(self, jobs: Sequence[Job] | None) -> Connection:
         slot = min(set(range(self.size)) - {slot for slot, _ in self._workers.values()})
         ours, theirs = self._context.Pipe()
-        gpu = slot % self._gpus if self._gpus else None
+        gpu = self._gpus[slot % len(self._gpus)] if self._gpus else None
         process = self._context.Process(target=_serve, args=(theirs, jobs, self._threads, gpu))
-        # OpenMP hangs in the fork of a thread that has used it, so a fresh thread forks.
-        starter = threading.Thread(target=process.start)
-        starter.start()
-        starter.join()
+        main = sys.modules["__main__"]
+        try:
+            if not self._forks:  # or the worker would run the user's script again, and with it the sweep
+                sys.modules["__main__"] = ModuleType("__main__")
+            # OpenMP hangs in the fork of a thread that has used it, so a fresh thread forks.
+            with ThreadPoolExecutor(1) as starter:
+                starter.submit(process.start).result()
+        finally:
+            sys.modules["__main__"] = main
         theirs.close()
         self._workers[ours] = slot, process
         return ours
@@ -101,14 +113,43 @@ class Pool:
         return process.exitcode
 
 
-def _serve(line: Connection, jobs: Sequence[Job], threads: int, gpu: int | None) -> None:
+def _shipment(jobs: Sequence[Job]) -> tuple[UserModules, Parcel]:
+    """What a fork would inherit."""
+    try:
+        return UserModules(), pack((jobs, parts_of(jobs), torch.get_default_dtype()), on_cpu=False)
+    except Exception as error:
+        raise InputError(f"the model, loss or data cannot be sent to workers: {describe(error)}") from error
+
+
+def _unpack(modules: UserModules, parcel: Parcel, gpu: int | None) -> Sequence[Job]:
+    modules.install()
+    if gpu is not None:
+        torch.accelerator.set_device_index(gpu)
+    jobs, parts, dtype = parcel.open()
+    register(parts)
+    torch.set_default_dtype(dtype)
+    return jobs
+
+
+def parts_of(jobs: Sequence[Job]) -> set[type[Part]]:
+    configs = (resolve(job.settings, job.folder) for job in jobs)
+    return {type(part) for config in configs for part in config.walk() if isinstance(part, Part)}
+
+
+def register(parts: set[type[Part]]) -> None:
+    """A class from a script or a notebook arrives as a copy, which no name leads to."""
+    for part in parts:
+        part.registered()[part.name] = part
+
+
+def _serve(line: Connection, jobs: Sequence[Job] | None, threads: int, gpu: int | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes Ctrl-C on, once
     signal.signal(signal.SIGTERM, _stop)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
-    if gpu is not None:
-        torch.cuda.set_device(gpu)
     try:
+        if jobs is None:
+            jobs = _unpack(*line.recv(), gpu)
         while True:
             line.send(play(jobs[line.recv()]))
     except (KeyboardInterrupt, EOFError, ConnectionError):

@@ -9,10 +9,12 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fedopt.config.files import read_file
 from fedopt.config.validation import validate
+from fedopt.devices import find_device
 from fedopt.errors import InputError, SettingsError
-from fedopt.problem import choose_device
 from fedopt.runs.display import headline
 from fedopt.runs.files import claim
 from fedopt.sweeps.job import shelf
@@ -54,9 +56,8 @@ def sweep(
         plan = Plan(checked, checked.base_settings(home), flatten(overrides or {}), folder)
         plan.check_data()
         stack.enter_context(_claimed(folder))
-        configs = plan.configs.values()
-        on_gpu = any(choose_device(name).type == "cuda" for name in {config.device for config in configs})
-        pool = stack.enter_context(closing(Pool(workers, len(plan.jobs), on_gpu)))
+        gpus = _gpus({config.device for config in plan.configs.values()})
+        pool = stack.enter_context(closing(Pool(workers, len(plan.jobs), gpus)))
         Results(checked.title, checked, plan.trials, folder).save_index()
         tried = _play(plan, set(), pool, workers, progress)
         plan.choose()
@@ -69,6 +70,12 @@ def sweep(
 
 def study_name(file: Path) -> str:
     return file.resolve().parent.name if file.stem == "study" else file.stem
+
+
+def _gpus(names: set[str]) -> list[int]:
+    """The numbers of the accelerators that runs on these devices use."""
+    numbers = {device.index for device in map(find_device, names) if device.type != "cpu"}
+    return [n for n in range(torch.accelerator.device_count()) if n in numbers or None in numbers]
 
 
 def _play(plan: Plan, tried: set[Path], pool: Pool, workers: int | None, progress: bool) -> set[Path]:

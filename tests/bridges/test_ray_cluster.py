@@ -198,7 +198,10 @@ def test_a_sweep_on_ray_leaves_the_same_runs(executor, tmp_path):
         },
         {"algorithm": "fednova", "model": {"name": "lenet", "dtype": "float64"}},
         {"compression": "top-k"},
-        {"privacy": {"epsilon": 8, "delta": 1e-3, "clip": 1.0}, "partition": {"name": "iid", "clients": 12}},
+        {
+            "privacy": {"epsilon": 8, "delta": 1e-3, "clip": 1.0, "secret": False},
+            "partition": {"name": "iid", "clients": 12},
+        },
     ],
 )
 def test_every_kind_of_method_gives_the_local_result(executor, settings):

@@ -18,9 +18,9 @@ from fedopt.config.resolve import resolve
 from fedopt.data.federation import federate
 from fedopt.executors.ray import Ray, cluster
 from fedopt.executors.ray.executor import Worker, _without_data, deal
-from fedopt.executors.ray.parcel import pack
 from fedopt.executors.ray.pool import Pool
 from fedopt.messages import Task
+from fedopt.parcel import pack
 from fedopt.problem import prepare
 from tests.bridges.processes import free_port
 from tests.support import random_clients

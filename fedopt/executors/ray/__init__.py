@@ -33,8 +33,8 @@ class Ray(Placement, name="ray"):
             raise SettingsError("executor: Ray is not installed. In fedopt's checkout: pip install '.[ray]'")
         if self.gpus > 1:
             raise SettingsError("executor.gpus: a worker trains on one GPU, so give 1 or a fraction")
-        if config.device not in ("auto", "cpu", "cuda"):
-            raise SettingsError(f"device: Ray assigns devices, so use auto, cpu or cuda, not {config.device}")
+        if ":" in config.device:
+            raise SettingsError(f"device: Ray assigns devices, so leave the number out of {config.device}")
 
     def open(self, problem: Problem, federation: Federation) -> Executor:
         from fedopt.executors.ray.executor import RayExecutor

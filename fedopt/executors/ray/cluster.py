@@ -17,9 +17,9 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
-import torch
 from ray._private import ray_constants
 
+from fedopt.cores import usable_cores
 from fedopt.errors import RunError, SettingsError, describe
 
 CONNECT_SECONDS = 10
@@ -68,7 +68,7 @@ def _start(home: Path) -> None:
     ):
         _init(
             address="local",
-            num_cpus=torch.get_num_threads(),
+            num_cpus=usable_cores(),
             include_dashboard=False,
             runtime_env={"env_vars": real_home},
         )

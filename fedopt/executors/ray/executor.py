@@ -13,12 +13,13 @@ import numpy as np
 import torch
 
 from fedopt.data.federation import Federation
+from fedopt.devices import choose_device
 from fedopt.executors.local import LocalExecutor, Recall
 from fedopt.executors.ray import Ray
 from fedopt.executors.ray.pool import Pool
 from fedopt.local.trainer import Outcome
 from fedopt.messages import Task, Tensors, Updates
-from fedopt.problem import Problem, choose_device
+from fedopt.problem import Problem
 
 SHARE_BYTES = 1 << 27  # of single updates in one worker's reply
 MEASURED_TOGETHER = 256
@@ -37,6 +38,8 @@ class RayExecutor(LocalExecutor):
             super().__init__(problem, federation, cohort)
             stack.callback(super().close)
             size, clients_only = self._pool.size, replace(federation, test=None, validation=None)
+            # Each worker finds out whether its own device has room for the data.
+            clients_only = clients_only.to(torch.device("cpu"), problem.input_dtype)
             self._pool.start(
                 partial(Worker, _without_data(problem), clients_only, self._pool.device, -(-cohort // size))
             )
@@ -67,7 +70,7 @@ class Worker:
 
     def __init__(self, problem: Problem, federation: Federation, device: str, cohort: int) -> None:
         self._device = choose_device(device)
-        problem = replace(problem, model=problem.model.to(self._device), device=self._device)
+        problem = problem.to(self._device)
         self._local = LocalExecutor(problem, federation.to(self._device, problem.input_dtype), cohort)
 
     def describe(self, _: None) -> str:

@@ -20,10 +20,11 @@ from ray.exceptions import RayError, RayTaskError
 from fedopt.errors import FedoptError, InputError, RunError, SettingsError, describe
 from fedopt.executors.ray import Ray
 from fedopt.executors.ray.cluster import connected
-from fedopt.executors.ray.parcel import Parcel, UserModules, pack
+from fedopt.parcel import Parcel, UserModules, pack
 
 log = logging.getLogger(__name__)
 
+RAYS_GPUS = ("cuda", "xpu")  # the devices that Ray counts and hands out; workers share any other
 ATTEMPTS = 3  # a job that outlives this many workers is probably what kills them
 
 
@@ -66,17 +67,17 @@ class _Job:
 
 class Pool:
     def __init__(self, settings: Ray, device: str, jobs: int) -> None:
-        """Connects and sizes the pool for `jobs` at a time, on `device`: auto, cpu or cuda."""
+        """Connects and sizes the pool for `jobs` at a time, on `device`: auto, or a kind of device."""
         self._settings = settings
         self._idle: list[Any] = []
         self._busy: dict[Any, tuple[Any, _Job | None]] = {}  # by awaited result; no job means starting
         self._failed_starts = 0
         with ExitStack() as stack:
             self.cluster = stack.enter_context(connected(settings.address))
-            resources = ray.cluster_resources()
-            on_gpus = device == "cuda" or (device == "auto" and resources.get("GPU", 0) > 0)
-            self.device = "cuda" if on_gpus else "cpu"
-            self._needs = {"CPU": settings.cpus, **({"GPU": settings.gpus} if on_gpus else {})}
+            if device == "auto":
+                device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+            self.device = device
+            self._needs = {"CPU": settings.cpus, **({"GPU": settings.gpus} if device in RAYS_GPUS else {})}
             # Asking for more than there is makes an autoscaling cluster grow.
             self.size = min(jobs, settings.workers or self._room())
             self._exits = stack.pop_all()
@@ -95,10 +96,10 @@ class Pool:
     def _needed(self) -> str:
         return " and ".join(f"{need:g} {kind}" for kind, need in self._needs.items())
 
-    def share(self, value: Any) -> Any:
+    def share(self, value: Any, on_cpu: bool = True) -> Any:
         """Stores `value`, which travels once to each node that needs it."""
         try:
-            parcel = pack(value)
+            parcel = pack(value, on_cpu)
         except Exception as error:
             raise InputError(f"the model, loss or data cannot be sent to Ray: {describe(error)}") from error
         return ray.put(parcel)
@@ -111,7 +112,7 @@ class Pool:
             str(Path.cwd()),
             modules,
             threads,
-            self.share(build),
+            self.share(build, on_cpu=self.device == "cpu"),
         )
         self._host = ray.remote(num_cpus=threads, num_gpus=self._needs.get("GPU", 0))(_Host)
         for _ in range(self.size):
@@ -131,11 +132,12 @@ class Pool:
     ) -> Iterator[tuple[int, Any]]:
         """Each job's place in `jobs`, with its result or `Lost`. Only a few run ahead of the reader."""
         stored_work, remaining = self.share(work), enumerate(jobs)
+        on_cpu = self.device == "cpu"
         unread: list[_Job] = []
         unsent: deque[_Job] = deque()
         while True:
             for number, job in itertools.islice(remaining, 2 * self.size - len(unread)):
-                arguments = (pack(job.job), job.shared) if isinstance(job, Sharing) else (pack(job),)
+                arguments = (pack(job.job, on_cpu), job.shared) if isinstance(job, Sharing) else (pack(job),)
                 unread.append(_Job(number, arguments))
                 unsent.append(unread[-1])
             while unsent and self._idle:

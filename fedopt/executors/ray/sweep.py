@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fedopt.config.resolve import resolve
@@ -16,6 +17,7 @@ from fedopt.executors.ray.pool import Lost, Pool, Sharing
 from fedopt.runs.files import replacing
 from fedopt.runs.folder import CHECKPOINT, MANIFEST
 from fedopt.sweeps.job import Job, play, record, shelf
+from fedopt.sweeps.pool import parts_of, register
 from fedopt.sweeps.records import OUTCOME, Outcome
 from fedopt.usercode import load_file
 
@@ -25,7 +27,7 @@ Files = dict[str, bytes]  # by path within a run folder
 def play_runs(settings: Ray, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
     if not jobs:
         return
-    configs = [resolve(job.settings) for job in jobs]
+    configs = [resolve(job.settings, job.folder) for job in jobs]
     for config in configs:
         _load_code(config)
     with closing(Pool(settings, configs[0].device, len(jobs))) as pool:
@@ -38,7 +40,7 @@ def play_runs(settings: Ray, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome
                 local = replace(job, settings={**job.settings, "executor": "local"})
                 yield Sharing((local, _read(job.folder)), stored)
 
-        pool.start(lambda: None)
+        pool.start(partial(register, parts_of(jobs)))
         for place, result in pool.results(_play, errands(), ordered=False):
             job = jobs[place]
             if isinstance(result, Lost):
@@ -74,5 +76,5 @@ def _write(folder: Path, files: Files) -> None:
     # A folder cut short must still resume: it needs its manifest first, and its logs before the checkpoint.
     for name in sorted(files, key=lambda name: (name != MANIFEST, name == CHECKPOINT)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / name) as partial:
-            partial.write_bytes(files[name])
+        with replacing(folder / name) as unfinished:
+            unfinished.write_bytes(files[name])
