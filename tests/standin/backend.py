@@ -142,7 +142,11 @@ def _run(op, *args, **kwargs):
     indices = 1 if schema.name in INDEXING else None
     given = {a.name: value for a, value in zip(schema.arguments, args, strict=False)} | kwargs
     hosted = {name: _to_host(value, place != indices) for place, (name, value) in enumerate(given.items())}
-    call = _drawing()(op) if torch.Tag.nondeterministic_seeded in op.tags else op
+    numbers = any(
+        type(given.get(a.name)) in (bool, int, float) for a in schema.arguments if str(a.type) == "Tensor"
+    )
+    call = op.overloadpacket if numbers else op  # a Python kernel gets a wrapped number unwrapped
+    call = _drawing()(call) if torch.Tag.nondeterministic_seeded in op.tags else call
     result = call(*list(hosted.values())[: len(args)], **{name: hosted[name] for name in kwargs})
     written = [a.name for a in schema.arguments if a.is_write and isinstance(given.get(a.name), torch.Tensor)]
     for name in written:
