@@ -206,7 +206,11 @@ def test_the_noise_limit_bounds_what_a_network_gathers_over_a_run(layers, limit,
 @pytest.mark.parametrize(
     "settings",
     [
-        {"privacy": {"epsilon": 8, "secret": False}, "partition": {"clients": 200}, "server": {"clients_per_round": 60}},
+        {
+            "privacy": {"epsilon": 8, "secret": False},
+            "partition": {"clients": 200},
+            "server": {"clients_per_round": 60},
+        },
         {"compression": "top-k"},
         {"server": {"aggregator": "median"}, "faults": {"sign_flip": {"share": 0.2, "scale": 10}}},
     ],
