@@ -24,6 +24,7 @@ from fedopt.data.sources.digits import Digits
 from fedopt.data.sources.mnist import FILES
 from fedopt.data.sources.synthetic import Synthetic
 from fedopt.privacy.mechanism import ClippedSum, Release
+from fedopt.report.page import write_report
 
 LAST = "cy"  # the client that differs
 ILLNESSES = ["cold", "flu", "hiv"]
@@ -139,8 +140,8 @@ def play(last):
 
 
 def speakers(other):
-    """`al` has the only Z, and says too little to train on in one of the two."""
-    data = play("Zounds " * 30 if other else "no")
+    """`al` has the only Z, in the federation in which it says anything."""
+    data = play("Zounds " * 30 if other else "")
     return {"data": data | {"alphabet": string.ascii_letters + " \n"}, "model": LSTM}
 
 
@@ -268,10 +269,22 @@ def test_all_that_a_sweep_and_its_report_store_is_the_same(case, both):
         if "clients" in base:
             base["data"] |= {"name": "python", "test": base["clients"]["ann"], "clients": base.pop("clients")}
         fedopt.sweep(base=base, grid={"algorithm": ["fedavg", "auto"]}, out="run", workers=1)
+        write_report("run", formats=[])
         return stored()
 
     one, other = both(observe)
     assert one == other
+
+
+def test_a_sweep_stores_no_error_that_quotes_a_client(both, caplog):
+    def observe(other):
+        data = {"name": "python", "clients": rows(False), "classes": 2}
+        data["clients"][LAST] = np.ones((4, 7 + other), np.float32), [0, 1, 0, 1]
+        fedopt.sweep(base={"data": data, "model": "linear", "privacy": {}}, out="run", workers=1)
+        return stored()
+
+    one, other = both(observe)
+    assert one == other and b"failed" in b"".join(one.values())
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_seeded_run_resumes_to_its_own_result(name, from_its_config, tmp_path)
     result = fedopt.simulate(out=folder, resume=True, **settings)
     assert_same_state(result.model, load_file(folder / "whole/model.safetensors"), tolerance=1e-5)
     for row, expected in zip(result.history, read_rows(folder / "whole/metrics.jsonl"), strict=True):
-        assert row | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-4)
+        assert row | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, abs=1e-4)
 
 
 def test_a_secret_run_replays_its_releases_and_then_deletes_them(tmp_path):

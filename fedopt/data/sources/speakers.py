@@ -84,8 +84,8 @@ def read_speeches(path: Path) -> dict[str, str]:
     for paragraph in re.split(r"\n{2,}", "\n".join(line.rstrip() for line in text.splitlines()).strip()):
         if heading := re.match(r"([^:\n]{1,60}):\s*", paragraph):
             speaker, paragraph = heading[1].strip(), paragraph[heading.end() :]
-        if speaker and paragraph:
-            speeches[speaker].append(paragraph + "\n")
+        if speaker:
+            speeches[speaker].append(paragraph and paragraph + "\n")
     return {name: "".join(parts) for name, parts in speeches.items()}
 
 
