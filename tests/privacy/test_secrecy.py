@@ -1,6 +1,7 @@
 """What a private run gives away, and what it refuses."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -136,3 +137,18 @@ def test_a_tables_schema_must_be_declared_or_called_public(tmp_path):
     declared = data | {"features": {"age": {"mean": 50, "std": 10}}, "classes": ["no", "yes"]}
     for own, privacy in [(declared, {}), (data, {"public_schema": True})]:
         assert fedopt.simulate(data=own, privacy=privacy, **settings).history[0]["epsilon"] <= 8
+
+
+@pytest.mark.parametrize("secret", [True, False])
+def test_tensorboard_gets_the_time_only_if_the_rows_do(secret, tmp_path):
+    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    settings = {"model": "linear", "server": {"clients_per_round": 5}, "trackers": ["tensorboard"]}
+    privacy = {"noise_multiplier": 1, "secret": secret}
+    for rounds in (2, 3):
+        result = fedopt.simulate(**settings, privacy=privacy, rounds=rounds, out=tmp_path, resume=True)
+    events = reading.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    points = events.Scalars("round/epsilon")
+    assert [point.value for point in points] == pytest.approx([row["epsilon"] for row in result.history])
+    times = [events.FirstEventTimestamp(), *(point.wall_time for point in points)]
+    assert times == pytest.approx([0 if secret else time.time()] * 4, abs=600)
+    assert not [path for path in (tmp_path / "tensorboard").iterdir() if str(time.time())[:5] in path.name]
