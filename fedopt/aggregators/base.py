@@ -42,6 +42,11 @@ class Aggregator(Part, kind="aggregator", default="mean"):
     coordinatewise: ClassVar[bool] = False  # `combine` treats columns apart, so it may get a few at a time
     robust: ClassVar[bool] = False  # clients' claims are not trusted, so the round's loss is their median
     summable: ClassVar[bool] = False  # it accepts `Updates.summed`, and keeps no reference to their tensors
+    shortcuts: ClassVar = {
+        "combine": ("aggregate", "start", "summable", "coordinatewise"),
+        "aggregate": ("start", "summable"),
+        "start": ("summable",),
+    }
 
     def combine(self, rows: Tensor, examples: Tensor) -> Tensor:
         """One row from `[clients, columns]`, which is finite, in client order, and may be overwritten.

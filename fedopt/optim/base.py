@@ -44,6 +44,7 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
     only_on: ClassVar[Side | None] = None
     needs_loss: ClassVar[bool] = False  # it reads `Step.loss`
     needs_everyone: ClassVar[bool] = False  # on the server, it compares one round's gradient with the last
+    shortcuts: ClassVar = {"step": ("plain", "along_gradient", "elementwise"), "init": ("elementwise",)}
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
         """Fresh state. Every tensor has the rows as its first axis."""
