@@ -335,6 +335,12 @@ def test_an_own_model_with_integer_labels_trains_and_predicts_as_if_its_classes_
     pd.testing.assert_frame_equal(*(fedopt.predict(run, clients["bo"][0]) for run in (bare, declared)))
 
 
+def test_an_own_model_of_one_input_predicts_from_a_flat_array():
+    x = torch.arange(4.0)
+    result = fedopt.simulate(clients=[(x, x)] * 2, model=nn.Linear(1, 1), rounds=1, privacy={})
+    assert fedopt.predict(result, x)["prediction"].tolist() == result.model(x[:, None]).flatten().tolist()
+
+
 def test_a_label_beyond_an_own_models_scores_is_refused():
     with pytest.raises(fedopt.InputError, match="3 classes, and the model gives 2"):
         fedopt.simulate(clients=rows(True), model=nn.Linear(2, 2), privacy={"noise_multiplier": 1})

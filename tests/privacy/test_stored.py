@@ -1,4 +1,4 @@
-"""Private runs that format 1 stored go on as they began. `whole/` is the same run, played to round 4 by it."""
+"""Private runs that format 1 stored go on as they began. `whole/` is how each ended there."""
 
 import shutil
 from pathlib import Path

@@ -114,6 +114,8 @@ class Given(Labelled, name="python"):
         # A frame that shares no name with the training data's, such as a wrapped array, goes by position.
         if columns and hasattr(given, "columns") and set(_column_names(given)) & set(columns):
             given = _aligned(given, columns, "the input")
+        if getattr(given, "ndim", 0) == 1 and not description.input_shape and self.task != "raw":
+            given = np.asarray(given)[:, None]  # as in training, where privacy kept the shape back
         return super().read_inputs(given, description)
 
     def _describe(self, every: Sequence[Records]) -> Description:
