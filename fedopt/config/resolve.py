@@ -42,6 +42,10 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
         config = config.privacy.applied_to(config)
     for group in config.walk():
         group.check(config)
+    if config.server.warm_start is not None:
+        from fedopt.engine.warm_start import continued
+
+        config = continued(config)
     return config
 
 

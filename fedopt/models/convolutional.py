@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveFloat
+from pydantic import Field
 from torch import Tensor, nn
 
 from fedopt.data.description import Description
@@ -15,7 +15,7 @@ LARGEST_MAP = 8
 
 
 class Convolutional(BuiltIn):
-    width: PositiveFloat = 1  # scales the channels and units of every layer
+    width: float = Field(default=1, gt=0, le=16)  # scales the channels and units of every layer
 
     def scaled(self, *sizes: int) -> list[int]:
         return [max(1, round(size * self.width)) for size in sizes]

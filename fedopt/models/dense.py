@@ -1,14 +1,18 @@
 """Models of fully connected layers."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
-from pydantic import PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator
 from torch import nn
 
 from fedopt.data.description import Description
+from fedopt.errors import SettingsError
 from fedopt.models.base import BuiltIn
 from fedopt.models.layers import Norm, dense_layers, input_layers
+
+MOST_WEIGHTS = 500_000_000  # in an MLP; a run holds several copies
 
 
 class Linear(BuiltIn, name="linear"):
@@ -21,7 +25,7 @@ class Linear(BuiltIn, name="linear"):
 class MLP(BuiltIn, name="mlp"):
     """Linear layers with ReLU between them; by default the FedAvg paper's 2NN."""
 
-    hidden: tuple[PositiveInt, ...] = (200, 200)
+    hidden: tuple[PositiveInt, ...] = Field(default=(200, 200), max_length=1000)
     norm: Norm = "none"
 
     @field_validator("hidden", mode="before")
@@ -35,4 +39,6 @@ class MLP(BuiltIn, name="mlp"):
 
 def _dense(description: Description, hidden: tuple[int, ...], norm: Norm) -> nn.Module:
     sizes = [math.prod(description.input_shape), *hidden, description.outputs]
+    if hidden and (weights := sum(a * b for a, b in pairwise(sizes))) > MOST_WEIGHTS:
+        raise SettingsError(f"model.hidden: it makes {weights:,} weights, and the most is {MOST_WEIGHTS:,}")
     return nn.Sequential(*input_layers(description), nn.Flatten(), *dense_layers(sizes, norm))

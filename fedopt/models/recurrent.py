@@ -1,6 +1,6 @@
 """A recurrent model for text and other sequences."""
 
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
 from fedopt.data.description import Description
@@ -11,9 +11,9 @@ from fedopt.models.layers import require_one_input
 class LSTM(BuiltIn, name="lstm"):
     """Stacked LSTM layers over tokens or rows of features; by default the FedAvg paper's sizes."""
 
-    embedding: PositiveInt = 8
-    hidden: PositiveInt = 256
-    layers: PositiveInt = 2
+    embedding: int = Field(default=8, gt=0, le=4096)
+    hidden: int = Field(default=256, gt=0, le=4096)
+    layers: int = Field(default=2, gt=0, le=32)
 
     def network(self, description: Description) -> nn.Module:
         require_one_input(description)

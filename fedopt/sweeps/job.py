@@ -52,14 +52,17 @@ class Shelf:
         self._federation: tuple[str, Federation] | None = None
 
     def federation(self, config: Config) -> Federation:
-        source, seed = config.data, config.seed
+        source, seed = config.data, config.data.seed_or(config.seed)
         if self._federation is None or self._federation[0] != data_key(config):
             self._federation = None
             key = self.identities.of(data=source, seed=seed if source.seeded else None)
             if self._corpus is None or self._corpus[0] != key:
                 self._corpus = None  # first, so that two are never in memory at once
                 self._corpus = key, source.load(seed)
-            self._federation = data_key(config), federate(source, config.partition, seed, self._corpus[1])
+            self._federation = (
+                data_key(config),
+                federate(source, config.partition, config.seed, self._corpus[1]),
+            )
         return self._federation[1]
 
 
