@@ -15,48 +15,83 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from fedopt.errors import InputError, SettingsError
+from fedopt.errors import InputError, SettingsError, suggest
 from fedopt.wire.addresses import NAME_RULE, is_name
 from fedopt.wire.credentials import AUTHORITY, CERTIFICATE, KEY, ROSTER, Credentials
-from fedopt_server.roster import fingerprint, read_roster, roster_text
+from fedopt_server.roster import Entries, fingerprint, read_roster, roster_text
 
 AUTHORITY_FOLDER, SERVER_FOLDER = "authority", "server"
+REMOVED = "removed.txt"  # in the authority's folder: certificates that are never admitted again
 AUTHORITY_DAYS = 3650
 CLOCK_SKEW = timedelta(days=1)
 
 Signer = tuple[x509.Certificate, ec.EllipticCurvePrivateKey]
 
 
-def issue(out: Path, hosts: Sequence[str], clients: Sequence[str], days: int = 730) -> list[Path]:
-    """Make whatever `out` lacks, and return the folders that were written.
+def issue(
+    out: Path, hosts: Sequence[str], clients: Sequence[str], days: int = 730, remove: Sequence[str] = ()
+) -> list[Path]:
+    """Make whatever `out` lacks, take `remove` off the roster, and return the folders that were written.
 
-    A client's folder is never replaced. The server's certificate is, when `hosts` are not the ones in it.
+    A client's certificate is replaced only if it has been removed. The server's is, when `hosts` are not
+    the ones in it.
     """
-    server = out / SERVER_FOLDER
+    server, authority = out / SERVER_FOLDER, out / AUTHORITY_FOLDER
     addresses = list(map(_address, dict.fromkeys(hosts)))
-    if not addresses and not (server / CERTIFICATE).exists():
+    roster, removed = _rosters(out, clients)
+    for name in remove:
+        if name not in roster | removed:
+            raise SettingsError(f"--remove: the roster in {out} has no client {name!r}. {suggest(name, roster)}")
+        if name in roster:
+            removed[name] = roster.pop(name)
+    if not (addresses or roster or removed or (server / CERTIFICATE).exists()):
         raise SettingsError("--hosts: name every host name and address by which clients reach the server")
-    roster = read_roster(server) if (server / ROSTER).exists() else {}
     _check_names(clients, list(roster))
     written = []
-    if not (out / AUTHORITY_FOLDER / CERTIFICATE).exists():
+    if not (authority / CERTIFICATE).exists():
         if any(out.glob(f"*/{CERTIFICATE}")):
             raise InputError(f"{out} holds credentials but no {AUTHORITY_FOLDER}/ to sign more. Put it back.")
         name = f"fedopt authority {secrets.token_hex(4)}"
-        written.append(_certify(out / AUTHORITY_FOLDER, name, None, AUTHORITY_DAYS, []))
-    signer = _read_signer(out / AUTHORITY_FOLDER)
+        written.append(_certify(authority, name, None, AUTHORITY_DAYS, []))
+    signer = _read_signer(authority)
     if addresses and set(addresses) != _addresses_in(server):
         purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
         written.append(
             _certify(server, "server", signer, days, [purpose, x509.SubjectAlternativeName(addresses)])
         )
     for name in clients:
-        if not (out / name / CERTIFICATE).exists():
+        held = fingerprint(_certificate(out / name)) if (out / name / CERTIFICATE).exists() else None
+        if held is None or (name in removed and removed[name] in (None, held)):
             purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
             written.append(_certify(out / name, name, signer, days, [purpose]))
         roster[name] = fingerprint(_certificate(out / name))
-    _write(server / ROSTER, roster_text(roster).encode())
+        removed.pop(name, None)
+    server.mkdir(mode=0o700, exist_ok=True)
+    for path, entries in ((server / ROSTER, roster), (authority / REMOVED, removed), (authority / ROSTER, roster)):
+        _write(path, roster_text(entries).encode())
     return written
+
+
+def _rosters(out: Path, named: Sequence[str]) -> tuple[Entries, Entries]:
+    """Who is admitted, and who was. Deleting a line of the server's copy in `out` also removes a client."""
+    authority = out / AUTHORITY_FOLDER
+    kept, copy, removed = (
+        read_roster(folder, file) if (folder / file).exists() else None
+        for folder, file in ((authority, ROSTER), (out / SERVER_FOLDER, ROSTER), (authority, REMOVED))
+    )
+    if kept is None:  # the authority is new, or from before it kept the roster
+        if copy is None and not named and (folders := _client_folders(out)):
+            raise InputError(
+                f"{out} has lost its roster. Put {SERVER_FOLDER}/{ROSTER} back, or name with --clients "
+                f"those of {', '.join(folders)} that belong on it."
+            )
+        kept = copy or {}
+    deleted = {name: pin for name, pin in kept.items() if copy is not None and name not in copy}
+    return {name: pin for name, pin in kept.items() if name not in deleted}, (removed or {}) | deleted
+
+
+def _client_folders(out: Path) -> list[str]:
+    return sorted({path.parent.name for path in out.glob(f"*/{CERTIFICATE}")} - {AUTHORITY_FOLDER, SERVER_FOLDER})
 
 
 def _check_names(clients: Sequence[str], known: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
 from fedopt.errors import InputError
-from fedopt.wire.addresses import NAME_RULE, is_name
+from fedopt.wire.addresses import NAME_RULE, is_name, listed
 from fedopt.wire.credentials import ROSTER, read_secret
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ class Roster:
             self.entries = read_roster(self._folder)
         except InputError as error:
             log.warning("%s; the roster stays as it was", error)
+        else:
+            log.info("the roster now admits %s", listed(self.entries) or "nobody")
 
     def admits(self, name: str, certificate: str | None) -> bool:
         return name in self.entries and self.entries[name] in (None, certificate)
@@ -54,8 +56,8 @@ def fingerprint(certificate: x509.Certificate) -> str:
     return certificate.fingerprint(hashes.SHA256()).hex()
 
 
-def read_roster(folder: Path) -> Entries:
-    path, entries = folder / ROSTER, {}
+def read_roster(folder: Path, file: str = ROSTER) -> Entries:
+    path, entries = folder / file, {}
     for number, line in enumerate(read_secret(path).decode("utf-8-sig", "replace").splitlines(), 1):
         if entry := line.partition("#")[0].strip():
             *words, last = entry.rsplit(maxsplit=1)

@@ -14,19 +14,27 @@ def certs(
         str, typer.Option(metavar="A,B", help="Every name and address by which clients reach the server.")
     ] = "",
     clients: Annotated[str, typer.Option(metavar="X,Y,Z", help="The clients to add.")] = "",
+    remove: Annotated[
+        list[str] | None, typer.Option(metavar="X,Y", help="The clients to take off the roster.")
+    ] = None,
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long new certificates last.")] = 730,
 ) -> None:
-    """Make credentials for mutual TLS, or add clients to those in --out."""
-    from fedopt_server.certificates import AUTHORITY_FOLDER, issue
+    """Make credentials for mutual TLS, or add and remove clients in --out."""
+    from fedopt.wire.addresses import listed
+    from fedopt.wire.credentials import ROSTER
+    from fedopt_server.certificates import AUTHORITY_FOLDER, SERVER_FOLDER, issue
+    from fedopt_server.roster import read_roster
 
     out = out.expanduser()
-    host_names, names = (
-        [word.strip() for word in text.split(",") if word.strip()] for text in (hosts, clients)
+    host_names, added, removed = (
+        [word.strip() for word in text.split(",") if word.strip()]
+        for text in (hosts, clients, ",".join(remove or ()))
     )
-    written = issue(out, host_names, names, days)
-    for folder in written:
-        print(f"wrote {folder}", file=sys.stderr)
-    advice = (
-        f"Give each party its own folder. Keep {out / AUTHORITY_FOLDER} from all of them: it signs new ones."
-    )
-    print(advice if written else f"{out} already has these credentials.", file=sys.stderr)
+    lines = [f"wrote {folder}" for folder in issue(out, host_names, added, days, removed)]
+    if lines:
+        lines.append(
+            f"Give each party its own folder. Keep {out / AUTHORITY_FOLDER} from all of them: it signs new ones."
+        )
+    admitted = listed(read_roster(out / SERVER_FOLDER)) or "nobody"
+    lines.append(f"The roster admits {admitted}. Copy {out / SERVER_FOLDER / ROSTER} to the server.")
+    print(*lines, sep="\n", file=sys.stderr)
