@@ -20,7 +20,7 @@ from fedopt.wire.credentials import Credentials
 from fedopt.wire.settings import Own
 from fedopt.wire.stream import GRPC_OPTIONS, LARGEST_DOWN, PROTOCOL, SERVICE, Closed, ProtocolError, Stream
 from fedopt_client.call import Call
-from fedopt_client.diagnosis import diagnose
+from fedopt_client.diagnosis import Proxy, diagnose
 from fedopt_client.state import claim_folder, default_folder
 from fedopt_client.worker import Worker
 
@@ -59,6 +59,7 @@ class Client:
             raise SettingsError(f"--name: {name!r} cannot be used: {NAME_RULE}")
         self._host, self._port = split_address(server, "--server")
         self._server, self._credentials, self._patience = server, credentials, patience
+        self._proxy = Proxy.towards(self._host)
         self._hello = pb.Hello(protocol=PROTOCOL, name=name, partition=own.partition, wants_model=bool(save))
         if save is not None:
             if save.exists():
@@ -104,10 +105,11 @@ class Client:
 
     def _channel(self) -> grpc.aio.Channel:
         target, own = f"dns:///{self._server}", self._credentials
+        options = (*OPTIONS, ("grpc.enable_http_proxy", int(self._proxy is not None)))
         if own is None:
-            return grpc.aio.insecure_channel(target, OPTIONS)
+            return grpc.aio.insecure_channel(target, options)
         proof = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
-        return grpc.aio.secure_channel(target, proof, OPTIONS)
+        return grpc.aio.secure_channel(target, proof, options)
 
     def _greeted(self) -> None:
         if self._trouble is not None:
@@ -125,10 +127,12 @@ class Client:
             await asyncio.sleep(LONGEST_PAUSE)
 
     async def _explain(self, waited: float) -> None:
-        cause = await asyncio.to_thread(diagnose, self._server, self._host, self._port, self._credentials)
+        host, proxy = self._host, self._proxy
+        cause = await asyncio.to_thread(diagnose, self._server, host, self._port, self._credentials, proxy)
         message = f"cannot reach the server at {self._server} ({cause})"
+        advice = f" {proxy.advice(host)}." if proxy else ""
         if waited >= self._patience:
-            raise RunError(f"{message} after {self._patience:g} s. Check that it runs, and the address.")
+            raise RunError(f"{message} after {self._patience:g} s. Check that it runs, and the address.{advice}")
         if self._trouble != cause:
             self._trouble = cause
-            log.warning("%s. Is it running? Trying again for %.0f s.", message, self._patience - waited)
+            log.warning("%s. Is it running?%s Trying again for %.0f s.", message, advice, self._patience - waited)
