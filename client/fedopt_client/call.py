@@ -5,16 +5,23 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
 
+from fedopt.text import printable
 from fedopt.wire import contents
 from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.participant import public_reason
 from fedopt.wire.stream import ProtocolError, Stream
 from fedopt_client.worker import Job, Worker
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10
+REFUSAL_SECONDS = 5
+
+T = TypeVar("T")
 
 
 class Call:
@@ -30,12 +37,10 @@ class Call:
         if (message := await stream.receive("welcome", "finish")).HasField("finish"):
             return message.finish
         self._on_welcome()
-        await worker.welcome(message.welcome)
-        if message.welcome.wants_summary:
-            await stream.send(pb.Up(summary=await worker.summary()))
-        if (message := await stream.receive("plan", "finish")).HasField("finish"):
+        await stream.send(pb.Up(summary=await self._or_refuse(worker.welcome(message.welcome))))
+        if (message := await self._receive("plan", "finish")).HasField("finish"):
             return message.finish
-        await stream.send(pb.Up(ready=await worker.prepare(message.plan)))
+        await stream.send(pb.Up(ready=await self._or_refuse(worker.prepare(message.plan))))
         # A failure to send also ends the reading, which then has the server's reason.
         sending = asyncio.create_task(self._send_all())
         sending.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -44,12 +49,27 @@ class Call:
         finally:
             sending.cancel()
 
+    async def _or_refuse(self, step: Awaitable[T]) -> T:
+        """If the step raises, the server hears why first."""
+        try:
+            return await step
+        except Exception as error:
+            await self._stream.send(pb.Up(refusal=pb.Refusal(reason=public_reason(error))))
+            with suppress(Exception):  # the server ends the call once it has read that
+                await asyncio.wait_for(self._stream.receive(), REFUSAL_SECONDS)
+            raise
+
+    async def _receive(self, *kinds: str) -> pb.Down:
+        while (message := await self._stream.receive(*kinds, "notice")).HasField("notice"):
+            log.warning("the server says: %s", printable(message.notice.text))
+        return message
+
     async def _receive_all(self) -> pb.Finish:
         stream, worker = self._stream, self._worker
         problem = worker.participant.problem
         largest = contents.largest_task(problem)
         while True:
-            message = await stream.receive("task", "turn", "withdraw", "frozen", "finish")
+            message = await self._receive("task", "turn", "withdraw", "frozen", "finish")
             match message.WhichOneof("kind"):
                 case "finish":
                     if message.tensors:

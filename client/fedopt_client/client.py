@@ -21,7 +21,7 @@ from fedopt.wire.settings import Own
 from fedopt.wire.stream import GRPC_OPTIONS, LARGEST_DOWN, PROTOCOL, SERVICE, Closed, ProtocolError, Stream
 from fedopt_client.call import Call
 from fedopt_client.diagnosis import Proxy, diagnose
-from fedopt_client.state import claim_folder, default_folder
+from fedopt_client.state import AcceptedStudy, claim_folder, default_folder, entry
 from fedopt_client.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ OPTIONS = (
     ("grpc.service_config_disable_resolution", 1),
 )
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
+FROM_PROTOCOL_1 = "install the same fedopt on both"  # its servers do not say which side is behind
 REFUSALS = (
     grpc.StatusCode.PERMISSION_DENIED,
     grpc.StatusCode.FAILED_PRECONDITION,
@@ -54,6 +55,7 @@ class Client:
         state: Path | None = None,
         patience: float = 600,
         save: Path | None = None,
+        new_study: bool = False,
     ) -> None:
         if not is_name(name):
             raise SettingsError(f"--name: {name!r} cannot be used: {NAME_RULE}")
@@ -65,7 +67,10 @@ class Client:
             if save.exists():
                 raise InputError(f"{save} exists already. Choose another --save.")
             claim_folder(save.parent, "--save")
-        self._worker = Worker(name, own, claim_folder(state or default_folder(), "--state"), save)
+        folder = claim_folder(state or default_folder(), "--state")
+        # The default folder serves all of a user's studies, and a built-in data set needs no guarding.
+        record = entry(folder, f"{name}-study", server) if state and own.data else None
+        self._worker = Worker(name, own, folder, save, AcceptedStudy(record, new_study))
         self._welcomed = False  # in the current call
         self._trouble: str | None = "at first"  # what was last said to be wrong
 
@@ -80,6 +85,7 @@ class Client:
                     await self._explain(time.monotonic() - since)
                 await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
                 pause = min(2 * pause, LONGEST_PAUSE)
+        self._worker.finish(finish)
         if finish.failure:
             raise RunError(f"the run has failed: {printable(finish.failure)}")
         log.info("the run has ended")
@@ -119,6 +125,7 @@ class Client:
     async def _heed(self, code: grpc.StatusCode, reason: str) -> None:
         """Raise if the call ended for a reason that trying again cannot mend."""
         if code in REFUSALS:
+            reason = reason.replace(FROM_PROTOCOL_1, "upgrade fedopt on the server")
             raise InputError(f"the server refused this client: {reason}")
         if code == grpc.StatusCode.ALREADY_EXISTS:
             raise RunError(f"{reason}, so this one stops. Give each client a name of its own.")
@@ -132,7 +139,11 @@ class Client:
         message = f"cannot reach the server at {self._server} ({cause})"
         advice = f" {proxy.advice(host)}." if proxy else ""
         if waited >= self._patience:
-            raise RunError(f"{message} after {self._patience:g} s. Check that it runs, and the address.{advice}")
+            raise RunError(
+                f"{message} after {self._patience:g} s. Check that it runs, and the address.{advice}"
+            )
         if self._trouble != cause:
             self._trouble = cause
-            log.warning("%s. Is it running?%s Trying again for %.0f s.", message, advice, self._patience - waited)
+            log.warning(
+                "%s. Is it running?%s Trying again for %.0f s.", message, advice, self._patience - waited
+            )

@@ -33,10 +33,17 @@ class Proxy(NamedTuple):
             with suppress(ValueError):
                 if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False):
                     return None
-        variable = next((name for name in ("grpc_proxy", "https_proxy", "http_proxy") if name in os.environ), "")
+        variable = next(
+            (name for name in ("grpc_proxy", "https_proxy", "http_proxy") if name in os.environ), ""
+        )
         with suppress(ValueError):  # gRPC ignores what is no such URL
             url = urlsplit(os.environ.get(variable, ""))
-            if url.scheme == "http" and url.hostname and url.port != 0 and not proxy_bypass_environment(host, {"no": exempt}):
+            if (
+                url.scheme == "http"
+                and url.hostname
+                and url.port != 0
+                and not proxy_bypass_environment(host, {"no": exempt})
+            ):
                 return cls(variable, url)
         return None
 

@@ -1,4 +1,4 @@
-"""A client's memory on disk, one file for each round that the server may still refer to."""
+"""What a client keeps on disk: the study that it serves, and its memory between rounds."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from fedopt.errors import InputError
 from fedopt.messages import Tensors
-from fedopt.runs.files import discard_unfinished, read_tensors, write_tensors
+from fedopt.runs.files import discard_unfinished, read_tensors, write_tensors, write_text
+from fedopt.wire.study import Study
 
 FORMAT = "1"
 
@@ -29,15 +32,44 @@ def claim_folder(folder: Path, option: str) -> Path:
     return folder
 
 
-class StoredMemory:
-    """A version is on disk before its update leaves, and is used only if the server says that it counted.
+def entry(folder: Path, name: str, key: str) -> Path:
+    """`key` is hashed, because it may be any text."""
+    return folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
+
+class AcceptedStudy:
+    """The one study that a client serves until it ends. With a `path`, that holds across restarts."""
+
+    def __init__(self, path: Path | None, afresh: bool) -> None:
+        self._path = path
+        self.study: Study | None = None
+        if path is not None and path.exists() and not afresh:
+            try:
+                self.study = Study.model_validate_json(path.read_bytes())
+            except ValidationError:
+                raise InputError(
+                    f"{path} is damaged or of a later release. --new-study replaces it."
+                ) from None
+
+    def accept(self, study: Study) -> None:
+        if self.study is None and self._path is not None:
+            write_text(self._path, study.model_dump_json())
+        self.study = study
+
+    def end(self) -> None:
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+
+
+class StoredMemory:
+    """One file for each round that the server may still refer to.
+
+    A version is on disk before its update leaves, and is used only if the server says that it counted.
     So a kill at any moment, on either side, leaves the two in agreement.
     """
 
     def __init__(self, folder: Path, name: str, run: str) -> None:
-        # Hashed, because the server chose it.
-        self.folder = folder / f"{name}-{hashlib.sha256(run.encode()).hexdigest()[:16]}"
+        self.folder = entry(folder, name, run)
         self._used = self.folder.exists()  # most methods have no memory
 
     def read(self, round: int) -> Tensors:

@@ -16,12 +16,14 @@ from fedopt.data.description import Description
 from fedopt.errors import describe
 from fedopt.messages import Failure, Task, Tensors
 from fedopt.runs.files import write_model
+from fedopt.text import printable
 from fedopt.wire import contents
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.participant import Holdings, Participant, public_reason
 from fedopt.wire.settings import Own, client_config
 from fedopt.wire.stream import Parcel, ProtocolError
-from fedopt_client.state import StoredMemory
+from fedopt.wire.study import Study, demands
+from fedopt_client.state import AcceptedStudy, StoredMemory
 
 log = logging.getLogger(__name__)
 
@@ -39,23 +41,39 @@ class Job:
 class Worker:
     """Outlives any one call: what it has loaded or trained is there when the client reconnects."""
 
-    def __init__(self, name: str, own: Own, state: Path, save: Path | None) -> None:
+    def __init__(self, name: str, own: Own, state: Path, save: Path | None, accepted: AcceptedStudy) -> None:
         self._name, self._own, self._state, self._save = name, own, state, save
+        self._accepted = accepted
         self._thread = ThreadPoolExecutor(1, "fedopt-client")
         self._welcome: tuple[str, str] | None = None
         self._plan: pb.Plan | None = None
         self.job: Job | None = None
 
-    async def welcome(self, welcome: pb.Welcome) -> None:
+    async def welcome(self, welcome: pb.Welcome) -> pb.Summary:
+        """Accept the study, or raise."""
         if self._welcome != (welcome.run, welcome.settings):
             self.withdraw()
+            if (accepted := self._accepted.study) is not None:
+                accepted.require_run(welcome.run)
             config = client_config(welcome.settings, self._own)
-            self._holdings = await self._run(lambda: Holdings(config, self._own, self._name))
+            self._study = Study.offered(welcome.run, welcome.settings)
+            if accepted is not None:
+                accepted.require_same(self._study)
+            log.info("study %s asks for %s", printable(welcome.run[:8]), demands(config))
             self._memory = StoredMemory(self._state, self._name, welcome.run)
+            tested = self._memory.folder / "tested.safetensors"
+            self._holdings = await self._run(lambda: Holdings(config, self._own, self._name, tested))
             self._welcome, self._plan = (welcome.run, welcome.settings), None
+        summary = await self._run(self._holdings.summary) if welcome.wants_summary else {}
+        self._accepted.accept(self._study)
+        return pb.Summary(json=json.dumps(summary))
 
-    async def summary(self) -> pb.Summary:
-        return pb.Summary(json=json.dumps(await self._run(self._holdings.summary)))
+    def finish(self, finish: pb.Finish) -> None:
+        """A study that fails after its start may be resumed, so it is still this client's."""
+        if (accepted := self._accepted.study) is not None:
+            accepted.require_run(finish.run)
+        if not finish.failure or self._plan is None:
+            self._accepted.end()
 
     async def prepare(self, plan: pb.Plan) -> pb.Ready:
         if self._plan != plan:
@@ -130,7 +148,7 @@ class Worker:
             return None
         except Exception as error:
             log.warning("round %d failed: %s", task.round, describe(error))
-            reply = Failure(self.participant.number, public_reason(f"{type(error).__name__}:"))
+            reply = Failure(self.participant.number, public_reason(error))
         if isinstance(reply, Failure):
             return pb.Up(result=pb.Result(ticket=job.order.ticket, failure=reply.reason)), None
         return pb.Up(result=pb.Result(ticket=job.order.ticket)), Parcel(reply)

@@ -17,6 +17,7 @@ from fedopt.optim.base import Optimizer, Side
 from fedopt.optim.lbfgs import LBFGS
 from fedopt.optim.progress import EarlyStopping
 from fedopt.optim.schedules import Timed
+from fedopt.parts import Formerly
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config
@@ -31,7 +32,7 @@ class ServerSettings(Training):
     early_stopping: Annotated[EarlyStopping | None, Switch] = None
     warm_start: Path | None = None  # a .safetensors file or a run folder
     deadline: PositiveFloat = 600
-    quorum: PositiveInt = 1
+    quorum: Annotated[PositiveInt | None, Formerly(1)] = None  # None: 1, or `deployed_quorum`
 
     side: ClassVar[Side] = "server"
 
@@ -49,13 +50,18 @@ class ServerSettings(Training):
 
     def cohort_size(self, population: int) -> int:
         if not self.optimizer.needs_everyone:
-            return self.clients_per_round or min(max(DEFAULT_COHORT, self.quorum), population)
+            return self.clients_per_round or min(max(DEFAULT_COHORT, self.quorum or 1), population)
         if self.clients_per_round and self.clients_per_round < population:
             raise SettingsError(
                 f"server.clients_per_round: {self.optimizer.name} compares each round's gradient with the "
                 f"last, so it needs all {population} clients, not {self.clients_per_round}. Leave it out."
             )
         return self.clients_per_round or population
+
+    def deployed_quorum(self, clients: int) -> int:
+        """Unless it is set, most of the cohort that so many clients can fill."""
+        cohort = self.clients_per_round or (clients if self.optimizer.needs_everyone else DEFAULT_COHORT)
+        return self.quorum or min(cohort, clients) // 2 + 1
 
     def check(self, config: Config) -> None:
         optimizer = self.optimizer

@@ -14,7 +14,6 @@ import numpy as np
 
 from fedopt import seeds
 from fedopt.aggregators.base import Aggregate
-from fedopt.data.partition import Natural
 from fedopt.data.sites import SiteSource
 from fedopt.engine.door import Door
 from fedopt.errors import DivergedError, RunError, SettingsError
@@ -22,6 +21,7 @@ from fedopt.executors.base import Executor
 from fedopt.losses import metrics
 from fedopt.messages import FailureKind, Task, Tensors, Updates
 from fedopt.problem import Problem
+from fedopt.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Conduct:
             return {}
         config, tallies = self.problem.config, self.executor.evaluate(task)
         path = getattr(config.data, "path", None)
-        of_sites = isinstance(config.data, SiteSource) and isinstance(config.partition, Natural)
+        of_sites = isinstance(config.data, SiteSource) and config.partition and config.partition.keeps_clients
         if self.executor.simulated and of_sites and path and path.is_dir():
             tallies = {
                 client: metrics.without_small_counts(own, config.data) for client, own in tallies.items()
@@ -151,7 +151,7 @@ class Conduct:
             # A simulated client fails the same way whenever it is sampled; clients.jsonl has every time.
             if not (self.executor.simulated and (fault.client, fault.reason) in self._warned):
                 self._warned.add((fault.client, fault.reason))
-                name = self.executor.name(fault.client)
+                name = printable(self.executor.name(fault.client))
                 log.warning("round %d: client %s is left out: %s", round, name, fault.reason)
 
     def _too_few(self, door: Door) -> RunError:

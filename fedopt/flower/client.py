@@ -17,20 +17,24 @@ from fedopt.config.resolve import resolve
 from fedopt.config.validation import validate
 from fedopt.data.description import Description
 from fedopt.errors import SettingsError
-from fedopt.flower.records import content, field, from_record, to_record, words_in
+from fedopt.flower.records import HEADER, content, field, from_record, to_record, words_in
 from fedopt.messages import Failure, Task, Tensors
+from fedopt.text import printable
 from fedopt.wire import contents
 from fedopt.wire.participant import Holdings, Participant, public_reason
-from fedopt.wire.settings import CODE_KINDS, Own, client_config
+from fedopt.wire.settings import CODE_KINDS, Own, client_config, own_settings
+from fedopt.wire.study import Study, demands
 
 log = logging.getLogger("flwr")
 
 KEPT, STAGED, STAGED_ROUND = "fedopt.kept", "fedopt.staged", "fedopt.staged-round"
+STUDY = "fedopt.study"
 # What stands under Flower for each option of `fedopt client`, which shared messages name.
 TERMS = {
     r"--data( PATH)?": "data=PATH",
     r"--partition( INDEX)?": "partition-id=INDEX",
     r"--set (\S+=VALUE)": r"settings='\1' in the node config",
+    r"--device": "device=D in the node config",
     r"--plugin FILE\.py": "`plugins` in the app's config file",
     r"--(model|loss) FILE\.py:FUNCTION": r"`\1` in the app's config file",
 }
@@ -55,14 +59,15 @@ def client_app(config: str | os.PathLike[str]) -> ClientApp:
 def _handler(config: Path, answer: Callable[[_Node], RecordDict]) -> Callable[[Message, Context], Message]:
     def handle(message: Message, context: Context) -> Message:
         try:
-            reply = answer(_Node(config, message, context))
+            if "notice" in message.content.config_records.get(HEADER, ()):
+                log.error("the run has failed: %s", printable(field(message, "notice", str)))
+                reply = content()
+            else:
+                reply = answer(_Node(config, message, context))
         except Exception as error:
             # Flower would send the exception's text to the server, and that can quote the data.
             log.exception("fedopt could not answer the server")
-            safe = isinstance(error, SettingsError)
-            reply = content(
-                failure=_in_flowers_terms(str(error)) if safe else public_reason(type(error).__name__)
-            )
+            reply = content(failure=_in_flowers_terms(public_reason(error)))
         return Message(reply, reply_to=message)
 
     return handle
@@ -81,7 +86,14 @@ class _Node:
         self._name = str(context.node_config.get("name", ""))
         if own.data and not self._name:
             raise SettingsError("name: a node with `data` needs a `name` in its node config")
-        self._holdings = Holdings(client_config(field(message, "settings", str), own), own, self._name)
+        settings = client_config(text := field(message, "settings", str), own)
+        study = Study.offered(str(context.run_id), text)
+        if STUDY in self._state:
+            Study.model_validate_json(str(self._state[STUDY]["json"])).require_same(study)
+        else:
+            log.info("study %s asks for %s", study.run, demands(settings))
+            self._state[STUDY] = ConfigRecord({"json": study.model_dump_json()})
+        self._holdings = Holdings(settings, own, self._name)
 
     def greet(self) -> RecordDict:
         if self._own.partition is not None:
@@ -135,11 +147,10 @@ def _own(config: Path, context: Context) -> Own:
     partition = None if "data" in node else node.get("partition-id")
     if partition is not None and not (type(partition) is int and partition >= 0):
         raise SettingsError(f"partition-id: expected a whole number from 0, not {partition!r}")
-    pairs = (word.split("=", 1) for word in words_in(node, "settings"))
     return Own(
         data=Path(str(node["data"])).expanduser() if "data" in node else None,
         partition=partition,
         device=str(node.get("device", "auto")),
-        overrides={key: parse(text, key) for key, text in pairs},
+        overrides=own_settings(words_in(node, "settings"), lambda key, text: parse(text, key)),
         **functions,
     )

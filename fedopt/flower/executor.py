@@ -49,8 +49,14 @@ class FlowerExecutor(Executor):
     def name(self, client: int) -> str:
         return self._names[client]
 
+    @property
+    def connected(self) -> list[str]:
+        """At any time."""
+        return list(map(self.name, self._nodes))
+
     def available(self, round: int) -> Sequence[int]:
-        online = self._roster.wait(self._problem.config.server.quorum, self.population, first=not self._nodes)
+        quorum = self._problem.config.server.deployed_quorum(self.population)
+        online = self._roster.wait(quorum, self.population, first=not self._nodes)
         self._online = [client for client, name in enumerate(self._names) if name in online]
         for client in self._online:
             node = online[self.name(client)]

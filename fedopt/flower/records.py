@@ -13,8 +13,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from fedopt.errors import SettingsError
 from fedopt.messages import Tensors
 from fedopt.text import printable
+from fedopt.wire.contents import version_difference
 
-FORMAT = 1
+FORMAT = 2
 HEADER, TENSORS = "fedopt", "fedopt.tensors"
 
 Value = TypeVar("Value")
@@ -31,8 +32,13 @@ def field(message: Message, key: str, kind: type[Value]) -> Value:
     if message.has_error():
         raise ValueError(reason_of(message))
     header = message.content.config_records.get(HEADER)
-    if header is None or header.get("format") != FORMAT:
-        raise ValueError("its message is not from this version of fedopt")
+    if header is None or not isinstance(theirs := header.get("format"), int):
+        raise ValueError("its message is not from fedopt")
+    if theirs != FORMAT:
+        from_node = bool(message.metadata.reply_to_message_id)
+        raise SettingsError(
+            version_difference(FORMAT, theirs) if from_node else version_difference(theirs, FORMAT)
+        )
     if "failure" in header:
         raise ValueError(printable(str(header["failure"])))
     if not isinstance(value := header.get(key), kind):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Collection
 
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
@@ -12,13 +13,15 @@ from fedopt.config.schema import Config
 from fedopt.data.sites import Summary
 from fedopt.errors import RunError
 from fedopt.flower.records import content, field
+from fedopt.wire.addresses import listed
 from fedopt.wire.contents import read_object
-from fedopt.wire.host import site_source, wants_summaries
+from fedopt.wire.host import failure_for, site_source, wants_summaries
 from fedopt.wire.settings import shared_settings
 
 log = logging.getLogger("flwr")
 
 POLL_SECONDS = 0.2
+NOTICE_SECONDS = 30
 PATIENCE, GATHER = 600, 120  # the defaults of the `deployment` settings, in seconds
 
 
@@ -51,9 +54,26 @@ class Roster:
                     break
             elif all_heard or now - started >= patience:
                 reasons = "".join(f"; node {node}: {why}" for node, why in list(self._refused.items())[:5])
-                raise RunError(f"only {len(online)} of the {needed} nodes needed have joined{reasons}")
+                missing = f"; missing: {listed(absent)}" if (absent := self.all_but(online)) else ""
+                raise RunError(
+                    f"only {len(online)} of the {needed} nodes needed have joined{missing}{reasons}"
+                )
             time.sleep(POLL_SECONDS)
         return online
+
+    def all_but(self, present: Collection[str]) -> list[str]:
+        return [name for name in self.names or () if name not in present]
+
+    def tell_of(self, error: BaseException) -> None:
+        """Have the nodes log that the run has failed."""
+        online = set(self._grid.get_node_ids())
+        notices = [
+            Message(content(notice=failure_for(name, error)), node, MessageType.QUERY)
+            for node, name in self._claims.items()
+            if node in online
+        ]
+        if notices:
+            self._grid.send_and_receive(notices, timeout=NOTICE_SECONDS)
 
     def _refresh(self) -> dict[str, int]:
         nodes = set(self._grid.get_node_ids())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from contextlib import closing
 from pathlib import Path
@@ -13,13 +14,15 @@ from fedopt.config.files import read_arguments
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.engine.rounds import Engine
-from fedopt.errors import SettingsError
+from fedopt.errors import FedoptError, SettingsError
 from fedopt.flower.executor import FlowerExecutor
 from fedopt.flower.records import words_in
 from fedopt.flower.roster import Roster
 from fedopt.runs.folder import RunFolder
 from fedopt.runs.session import Result, Session
-from fedopt.wire.host import Hosted, host_partitions, host_sites, site_source
+from fedopt.wire.host import Hosted, absentees, host_partitions, host_sites, site_source
+
+log = logging.getLogger("flwr")
 
 
 def server_app(config: str | os.PathLike[str]) -> ServerApp:
@@ -46,11 +49,18 @@ def server_app(config: str | os.PathLike[str]) -> ServerApp:
 def serve(grid: Grid, config: Config, out: Path, resume: bool = False) -> Result:
     with closing(RunFolder(out.expanduser().absolute(), resume)) as folder:
         roster = Roster(grid, config)
-        hosted = _host(config, roster)
-        executor = FlowerExecutor(grid, roster, hosted.problem)
-        engine = Engine(hosted.problem, executor, hosted.test, hosted.validation)
-        facts = {"sites": roster.names} if site_source(config) else {}
-        return Session(engine, folder, facts).run(progress=True)
+        try:
+            hosted = _host(config, roster)
+            executor = FlowerExecutor(grid, roster, hosted.problem)
+            engine = Engine(hosted.problem, executor, hosted.test, hosted.validation)
+            facts = {"sites": roster.names} if site_source(config) else {}
+            result = Session(engine, folder, facts).run(progress=True)
+        except FedoptError as error:
+            roster.tell_of(error)
+            raise
+        if line := absentees(config, folder.path, executor.connected, roster.all_but):
+            log.warning("%s", line)
+        return result
 
 
 def _host(config: Config, roster: Roster) -> Hosted:

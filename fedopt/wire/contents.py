@@ -95,6 +95,11 @@ def signature_difference(server: str, client: str) -> str | None:
     )
 
 
+def version_difference(server: int, client: int) -> str:
+    older = "client" if client < server else "server"
+    return f"the client speaks protocol {client} and the server {server}: upgrade fedopt on the {older}"
+
+
 def read_object(text: str) -> dict:
     """Another party's JSON object."""
     try:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64opt/wire/federation.proto\x12\tfedopt.v1\"\x94\x02\n\x02Up\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.fedopt.v1.HelloH\x00\x12%\n\x07summary\x18\x02 \x01(\x0b\x32\x12.fedopt.v1.SummaryH\x00\x12!\n\x05ready\x18\x03 \x01(\x0b\x32\x10.fedopt.v1.ReadyH\x00\x12!\n\x05offer\x18\x04 \x01(\x0b\x32\x10.fedopt.v1.OfferH\x00\x12#\n\x06result\x18\x05 \x01(\x0b\x32\x11.fedopt.v1.ResultH\x00\x12\x1f\n\x04idle\x18\x06 \x01(\x0b\x32\x0f.fedopt.v1.IdleH\x00\x12\"\n\x07tensors\x18\x0e \x03(\x0b\x32\x11.fedopt.v1.Tensor\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\x42\x06\n\x04kind\"\xbd\x02\n\x04\x44own\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.fedopt.v1.WelcomeH\x00\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x0f.fedopt.v1.PlanH\x00\x12#\n\x06\x66rozen\x18\x03 \x01(\x0b\x32\x11.fedopt.v1.FrozenH\x00\x12\x1f\n\x04task\x18\x04 \x01(\x0b\x32\x0f.fedopt.v1.TaskH\x00\x12\x1f\n\x04turn\x18\x05 \x01(\x0b\x32\x0f.fedopt.v1.TurnH\x00\x12\'\n\x08withdraw\x18\x06 \x01(\x0b\x32\x13.fedopt.v1.WithdrawH\x00\x12#\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x11.fedopt.v1.FinishH\x00\x12\"\n\x07tensors\x18\x0e \x03(\x0b\x32\x11.fedopt.v1.Tensor\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\x42\x06\n\x04kind\"4\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"b\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\tpartition\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x0bwants_model\x18\x04 \x01(\x08\x42\x0c\n\n_partition\"?\n\x07Welcome\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x15\n\rwants_summary\x18\x03 \x01(\x08\"\x17\n\x07Summary\x12\x0c\n\x04json\x18\x01 \x01(\t\"+\n\x04Plan\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"T\n\x05Ready\x12\x11\n\tsignature\x18\x01 \x01(\t\x12\x15\n\rfrozen_digest\x18\x02 \x01(\x0c\x12\x10\n\x08has_test\x18\x03 \x01(\x08\x12\x0f\n\x07holding\x18\x04 \x01(\x04\"\x08\n\x06\x46rozen\"}\n\x04Task\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x10\n\x08\x65valuate\x18\x03 \x01(\x08\x12\x0f\n\x07resumed\x18\x04 \x01(\x08\x12\x15\n\rwait_for_turn\x18\x05 \x01(\x08\x12\x0e\n\x06memory\x18\x06 \x01(\x04\x12\x0c\n\x04keep\x18\x07 \x03(\x04\"\x07\n\x05Offer\"\x06\n\x04Turn\")\n\x06Result\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"\n\n\x08Withdraw\"\x06\n\x04Idle\")\n\x06\x46inish\x12\x0f\n\x07\x66\x61ilure\x18\x01 \x01(\t\x12\x0e\n\x06memory\x18\x02 \x01(\x04\x32\x38\n\nFederation\x12*\n\x04Join\x12\r.fedopt.v1.Up\x1a\x0f.fedopt.v1.Down(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64opt/wire/federation.proto\x12\tfedopt.v1\"\xbb\x02\n\x02Up\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.fedopt.v1.HelloH\x00\x12%\n\x07summary\x18\x02 \x01(\x0b\x32\x12.fedopt.v1.SummaryH\x00\x12!\n\x05ready\x18\x03 \x01(\x0b\x32\x10.fedopt.v1.ReadyH\x00\x12!\n\x05offer\x18\x04 \x01(\x0b\x32\x10.fedopt.v1.OfferH\x00\x12#\n\x06result\x18\x05 \x01(\x0b\x32\x11.fedopt.v1.ResultH\x00\x12\x1f\n\x04idle\x18\x06 \x01(\x0b\x32\x0f.fedopt.v1.IdleH\x00\x12%\n\x07refusal\x18\x07 \x01(\x0b\x32\x12.fedopt.v1.RefusalH\x00\x12\"\n\x07tensors\x18\x0e \x03(\x0b\x32\x11.fedopt.v1.Tensor\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\x42\x06\n\x04kind\"\xe2\x02\n\x04\x44own\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.fedopt.v1.WelcomeH\x00\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x0f.fedopt.v1.PlanH\x00\x12#\n\x06\x66rozen\x18\x03 \x01(\x0b\x32\x11.fedopt.v1.FrozenH\x00\x12\x1f\n\x04task\x18\x04 \x01(\x0b\x32\x0f.fedopt.v1.TaskH\x00\x12\x1f\n\x04turn\x18\x05 \x01(\x0b\x32\x0f.fedopt.v1.TurnH\x00\x12\'\n\x08withdraw\x18\x06 \x01(\x0b\x32\x13.fedopt.v1.WithdrawH\x00\x12#\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x11.fedopt.v1.FinishH\x00\x12#\n\x06notice\x18\x08 \x01(\x0b\x32\x11.fedopt.v1.NoticeH\x00\x12\"\n\x07tensors\x18\x0e \x03(\x0b\x32\x11.fedopt.v1.Tensor\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\x42\x06\n\x04kind\"4\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"b\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\tpartition\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x0bwants_model\x18\x04 \x01(\x08\x42\x0c\n\n_partition\"?\n\x07Welcome\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x15\n\rwants_summary\x18\x03 \x01(\x08\"\x17\n\x07Summary\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x19\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x16\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\"+\n\x04Plan\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"T\n\x05Ready\x12\x11\n\tsignature\x18\x01 \x01(\t\x12\x15\n\rfrozen_digest\x18\x02 \x01(\x0c\x12\x10\n\x08has_test\x18\x03 \x01(\x08\x12\x0f\n\x07holding\x18\x04 \x01(\x04\"\x08\n\x06\x46rozen\"}\n\x04Task\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x10\n\x08\x65valuate\x18\x03 \x01(\x08\x12\x0f\n\x07resumed\x18\x04 \x01(\x08\x12\x15\n\rwait_for_turn\x18\x05 \x01(\x08\x12\x0e\n\x06memory\x18\x06 \x01(\x04\x12\x0c\n\x04keep\x18\x07 \x03(\x04\"\x07\n\x05Offer\"\x06\n\x04Turn\")\n\x06Result\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"\n\n\x08Withdraw\"\x06\n\x04Idle\"6\n\x06\x46inish\x12\x0f\n\x07\x66\x61ilure\x18\x01 \x01(\t\x12\x0e\n\x06memory\x18\x02 \x01(\x04\x12\x0b\n\x03run\x18\x03 \x01(\t28\n\nFederation\x12*\n\x04Join\x12\r.fedopt.v1.Up\x1a\x0f.fedopt.v1.Down(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,37 +22,41 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedopt.wire.federation_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_UP']._serialized_start=44
-  _globals['_UP']._serialized_end=320
-  _globals['_DOWN']._serialized_start=323
-  _globals['_DOWN']._serialized_end=640
-  _globals['_TENSOR']._serialized_start=642
-  _globals['_TENSOR']._serialized_end=694
-  _globals['_HELLO']._serialized_start=696
-  _globals['_HELLO']._serialized_end=794
-  _globals['_WELCOME']._serialized_start=796
-  _globals['_WELCOME']._serialized_end=859
-  _globals['_SUMMARY']._serialized_start=861
-  _globals['_SUMMARY']._serialized_end=884
-  _globals['_PLAN']._serialized_start=886
-  _globals['_PLAN']._serialized_end=929
-  _globals['_READY']._serialized_start=931
-  _globals['_READY']._serialized_end=1015
-  _globals['_FROZEN']._serialized_start=1017
-  _globals['_FROZEN']._serialized_end=1025
-  _globals['_TASK']._serialized_start=1027
-  _globals['_TASK']._serialized_end=1152
-  _globals['_OFFER']._serialized_start=1154
-  _globals['_OFFER']._serialized_end=1161
-  _globals['_TURN']._serialized_start=1163
-  _globals['_TURN']._serialized_end=1169
-  _globals['_RESULT']._serialized_start=1171
-  _globals['_RESULT']._serialized_end=1212
-  _globals['_WITHDRAW']._serialized_start=1214
-  _globals['_WITHDRAW']._serialized_end=1224
-  _globals['_IDLE']._serialized_start=1226
-  _globals['_IDLE']._serialized_end=1232
-  _globals['_FINISH']._serialized_start=1234
-  _globals['_FINISH']._serialized_end=1275
-  _globals['_FEDERATION']._serialized_start=1277
-  _globals['_FEDERATION']._serialized_end=1333
+  _globals['_UP']._serialized_end=359
+  _globals['_DOWN']._serialized_start=362
+  _globals['_DOWN']._serialized_end=716
+  _globals['_TENSOR']._serialized_start=718
+  _globals['_TENSOR']._serialized_end=770
+  _globals['_HELLO']._serialized_start=772
+  _globals['_HELLO']._serialized_end=870
+  _globals['_WELCOME']._serialized_start=872
+  _globals['_WELCOME']._serialized_end=935
+  _globals['_SUMMARY']._serialized_start=937
+  _globals['_SUMMARY']._serialized_end=960
+  _globals['_REFUSAL']._serialized_start=962
+  _globals['_REFUSAL']._serialized_end=987
+  _globals['_NOTICE']._serialized_start=989
+  _globals['_NOTICE']._serialized_end=1011
+  _globals['_PLAN']._serialized_start=1013
+  _globals['_PLAN']._serialized_end=1056
+  _globals['_READY']._serialized_start=1058
+  _globals['_READY']._serialized_end=1142
+  _globals['_FROZEN']._serialized_start=1144
+  _globals['_FROZEN']._serialized_end=1152
+  _globals['_TASK']._serialized_start=1154
+  _globals['_TASK']._serialized_end=1279
+  _globals['_OFFER']._serialized_start=1281
+  _globals['_OFFER']._serialized_end=1288
+  _globals['_TURN']._serialized_start=1290
+  _globals['_TURN']._serialized_end=1296
+  _globals['_RESULT']._serialized_start=1298
+  _globals['_RESULT']._serialized_end=1339
+  _globals['_WITHDRAW']._serialized_start=1341
+  _globals['_WITHDRAW']._serialized_end=1351
+  _globals['_IDLE']._serialized_start=1353
+  _globals['_IDLE']._serialized_end=1359
+  _globals['_FINISH']._serialized_start=1361
+  _globals['_FINISH']._serialized_end=1415
+  _globals['_FEDERATION']._serialized_start=1417
+  _globals['_FEDERATION']._serialized_end=1473
 # @@protoc_insertion_point(module_scope)

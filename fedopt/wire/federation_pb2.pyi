@@ -6,13 +6,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Up(_message.Message):
-    __slots__ = ("hello", "summary", "ready", "offer", "result", "idle", "tensors", "data")
+    __slots__ = ("hello", "summary", "ready", "offer", "result", "idle", "refusal", "tensors", "data")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     IDLE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
@@ -21,12 +22,13 @@ class Up(_message.Message):
     offer: Offer
     result: Result
     idle: Idle
+    refusal: Refusal
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     data: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., idle: _Optional[_Union[Idle, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., idle: _Optional[_Union[Idle, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Down(_message.Message):
-    __slots__ = ("welcome", "plan", "frozen", "task", "turn", "withdraw", "finish", "tensors", "data")
+    __slots__ = ("welcome", "plan", "frozen", "task", "turn", "withdraw", "finish", "notice", "tensors", "data")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +36,7 @@ class Down(_message.Message):
     TURN_FIELD_NUMBER: _ClassVar[int]
     WITHDRAW_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
@@ -43,9 +46,10 @@ class Down(_message.Message):
     turn: Turn
     withdraw: Withdraw
     finish: Finish
+    notice: Notice
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     data: bytes
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., frozen: _Optional[_Union[Frozen, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., frozen: _Optional[_Union[Frozen, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -84,6 +88,18 @@ class Summary(_message.Message):
     JSON_FIELD_NUMBER: _ClassVar[int]
     json: str
     def __init__(self, json: _Optional[str] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("description", "number")
@@ -152,9 +168,11 @@ class Idle(_message.Message):
     def __init__(self) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("failure", "memory")
+    __slots__ = ("failure", "memory", "run")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     failure: str
     memory: int
-    def __init__(self, failure: _Optional[str] = ..., memory: _Optional[int] = ...) -> None: ...
+    run: str
+    def __init__(self, failure: _Optional[str] = ..., memory: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...

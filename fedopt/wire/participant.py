@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +11,15 @@ import torch
 
 from fedopt.config.schema import Config
 from fedopt.data.description import Description
-from fedopt.data.examples import Examples
 from fedopt.data.federation import federate
-from fedopt.data.holdout import split_local_test
 from fedopt.data.population import Population
-from fedopt.data.sites import Summary
+from fedopt.data.sites import Misfit, Summary, site_populations
 from fedopt.errors import InputError, SettingsError
 from fedopt.layout import Weights
 from fedopt.local.evaluator import Evaluator
 from fedopt.local.trainer import Outcome, Trainer
-from fedopt.messages import Failure, Task, Tensors
+from fedopt.losses.metrics import without_small_counts
+from fedopt.messages import Failure, FailureKind, Task, Tensors
 from fedopt.problem import prepare
 from fedopt.wire.contents import frozen_tensors
 from fedopt.wire.host import site_source
@@ -39,12 +39,19 @@ class Share(NamedTuple):
 class Holdings:
     """A client's data, before the parties have agreed on a description."""
 
-    def __init__(self, config: Config, own: Own, name: str) -> None:
-        self.config, self._name = config, name
+    def __init__(self, config: Config, own: Own, name: str, tested: Path | None = None) -> None:
+        """`tested` is a file in which a site notes its test examples for a later start."""
+        self.config, self._name, self._tested = config, name, tested
         source = site_source(config)
         if problem := wrong_kind_of_client(source is not None, own.partition):
             raise SettingsError(problem)
-        self._site = source.open_site(own.data, name, config.seed) if source and own.data else None
+        self._site = None
+        if source and own.data:
+            self._site = source.open_site(own.data, name, config.seed, own.data_settings)
+
+    @property
+    def is_site(self) -> bool:
+        return self._site is not None
 
     def summary(self) -> Summary:
         if self._site is None:
@@ -56,7 +63,7 @@ class Holdings:
         if self._site is None:
             federation = federate(config.data, config.partition, config.seed)
             if federation.description.dump() != description.dump() or number >= len(federation.train):
-                raise InputError(f"this machine's {config.data.name} data is not the server's")
+                raise SettingsError(f"data: this client's {config.data.name} data is not the server's")
             held = federation.local_test
             # Its own description also has the class counts, which do not travel.
             return Share(
@@ -64,22 +71,8 @@ class Holdings:
                 federation.train.only(number),
                 None if held is None else held.only(number),
             )
-
-        def alone(examples: Examples) -> Population:
-            size = len(examples)
-            return Population(examples, np.arange(size), np.array([0, size]), [self._name], number)
-
-        train, test = self._site.examples(description)
-        if test is None and config.partition and (fraction := config.partition.local_test):
-            labels = _labels(train) if description.classes else None
-            return Share(description, *split_local_test(alone(train), fraction, labels, config.seed))
-        return Share(description, alone(train), None if test is None else alone(test))
-
-
-def _labels(examples: Examples) -> np.ndarray | None:
-    pieces = torch.arange(len(examples)).split(256)  # pictures may be decoded as they are taken
-    targets = torch.cat([examples.take(piece).targets for piece in pieces])
-    return targets.long().numpy() if targets.ndim == 1 else None
+        train, test = site_populations(self._site, description, config, self._name, number, self._tested)
+        return Share(description, train, test)
 
 
 class Participant:
@@ -92,6 +85,7 @@ class Participant:
         description, train, test = holdings.share(description, number)
         self.number, self.examples = number, len(train.order)
         self.problem = problem = prepare(holdings.config, description, train.examples)
+        self._is_site = holdings.is_site
         self.has_test = test is not None and len(test.order) > 0
         self._test = None if test is None else test.to(problem.device, problem.input_dtype)
         self._trainer = Trainer(problem, train.to(problem.device, problem.input_dtype))
@@ -111,15 +105,19 @@ class Participant:
 
     def train(self, task: Task, memory: Tensors) -> Outcome:
         (outcome,) = self._trainer.train(task, np.array([self.number]), memory)
-        if isinstance(outcome.reply, Failure):
-            log.warning("round %d: training failed: %s", task.round, outcome.reply.reason)
-            return Outcome(Failure(self.number, public_reason(outcome.reply.reason)), {})
+        if isinstance(failure := outcome.reply, Failure):
+            log.warning("round %d: training failed: %s", task.round, failure.reason)
+            plain = failure.kind == FailureKind.UNUSABLE_DATA
+            return Outcome(
+                Failure(self.number, failure.reason if plain else public_reason(failure.error)), {}
+            )
         return outcome
 
     def evaluate(self, task: Task, memory: Tensors) -> Tensors:
         if self._test is None or not self.has_test:
             return {}
-        return self._evaluator.tally(self._own(task.weights, memory), self._test.examples, self._test.order)
+        sums = self._evaluator.tally(self._own(task.weights, memory), self._test.examples, self._test.order)
+        return without_small_counts(sums, self.problem.config.data) if self._is_site else sums
 
     def model(self, weights: Weights, memory: Tensors) -> torch.nn.Module:
         return self.problem.module_with(self._own(weights, memory)).eval()
@@ -136,9 +134,10 @@ def wrong_kind_of_client(at_sites: bool, partition: int | None) -> str | None:
     return None
 
 
-def public_reason(reason: str) -> str:
-    """An exception's text can quote the data, so only its type leaves the site."""
-    kind = reason.partition(":")[0]
-    if kind.isidentifier():
-        return f"it failed with {kind}; see its own log"
-    return reason if reason.startswith("it has ") else "it failed; see its own log"
+def public_reason(error: BaseException | None) -> str:
+    """An exception's text can quote the data, so of most only the type leaves the site."""
+    if isinstance(error, SettingsError):
+        return str(error)
+    if isinstance(error, Misfit) and error.public:
+        return error.public
+    return f"it failed{f' with {type(error).__name__}' if error else ''}; see its own log"

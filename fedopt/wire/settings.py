@@ -8,7 +8,7 @@ before anything is built from it. A new setting is therefore refused until it is
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, get_args
@@ -17,7 +17,7 @@ from fedopt.aggregators.base import Aggregator
 from fedopt.config.files import override
 from fedopt.config.schema import Config
 from fedopt.config.validation import validate
-from fedopt.errors import SettingsError
+from fedopt.errors import SettingsError, suggest
 from fedopt.parts import KINDS, Part, Settings
 from fedopt.problem import choose_device
 from fedopt.usercode import load_function
@@ -38,6 +38,21 @@ PLAIN_TEXT = {
 }
 HUB_NAMES = ("dataset", "tokenizer")  # sites need neither: the description holds the tokenizer
 CODE_KINDS = ("model", "loss")
+# What a client acts on, and its own user may therefore set.
+CLIENT_SECTIONS = (
+    "seed",
+    "data",
+    "partition",
+    "model",
+    "loss",
+    "algorithm",
+    "client",
+    "compression",
+    "stack",
+)
+SERVERS_DATA = ("test_path", "test_examples")
+OWN_OPTIONS = {"device": "--device", "plugins": "--plugin FILE.py", "data.path": "--data PATH"}
+ADDED_UP = ("data.ignore", "data.categorical")  # a site's list adds to the server's
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,24 @@ class Own:
     device: str = "auto"
     overrides: Mapping[str, Any] = field(default_factory=dict)  # by dotted path
 
+    def __post_init__(self) -> None:
+        for key in self.overrides:
+            section, _, inner = key.partition(".")
+            if option := OWN_OPTIONS.get(key):
+                raise SettingsError(f"{key}: a client takes this as {option}")
+            if section not in Config.model_fields:
+                raise SettingsError(f"{key}: unknown setting. {suggest(section, CLIENT_SECTIONS)}")
+            if section not in CLIENT_SECTIONS or (section == "data" and inner in ("", "name", *SERVERS_DATA)):
+                raise SettingsError(
+                    f"{key}: the server applies this setting, so it would do nothing at a client. "
+                    "Ask for it in the study's config."
+                )
+
+    @property
+    def data_settings(self) -> dict[str, Any]:
+        """The `data` section as far as this site itself has given it."""
+        return dict(override({}, self.overrides).get("data", {}))
+
     def check(self) -> None:
         """Find what can be found wrong before a server answers."""
         validate(Config, {"device": self.device})
@@ -58,6 +91,27 @@ class Own:
         for reference in (self.model, self.loss):
             if reference is not None and ".py:" in reference:
                 load_function(reference)
+
+
+def own_settings(words: Iterable[str], read: Callable[[str, str], Any]) -> dict[str, Any]:
+    """KEY=VALUE words by dotted path, with each value from `read(key, text)`."""
+    overrides: dict[str, Any] = {}
+    for word in words:
+        key, equals, text = (part.strip() for part in word.partition("="))
+        if not equals:
+            raise SettingsError(f"--set: expected KEY=VALUE, not {word!r}")
+        value = read(key, text)
+        # A mapping refines the server's data, so that nothing else in it is lost.
+        whole = key == "data" and isinstance(value, Mapping)
+        for path, item in ((f"data.{k}", v) for k, v in value.items()) if whole else [(key, value)]:
+            overrides[path] = _joined(overrides.get(path), item) if path in ADDED_UP else item
+    return overrides
+
+
+def _joined(*lists: Any) -> list[Any]:
+    return [
+        item for each in lists if each is not None for item in (each if isinstance(each, list) else [each])
+    ]
 
 
 class _OwnText(str):
@@ -107,6 +161,11 @@ def client_config(text: str, own: Own) -> Config:
         named = {**own.overrides, **({"data.path": str(own.data)} if own.data else {})}
         if own.data and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:
             raise SettingsError("--data: the server's data comes from no file. Give --partition INDEX alone.")
+        theirs = settings["data"] if isinstance(settings.get("data"), dict) else {}
+        for key in named.keys() & ADDED_UP:
+            named[key] = _joined(theirs.get(key.removeprefix("data.")), named[key])
+        if all(type(count) is int for count in (theirs.get("min_count"), named.get("data.min_count"))):
+            named["data.min_count"] = max(theirs["min_count"], named["data.min_count"])
         settings = override(settings, {**_marked(named), "device": _OwnText(own.device)})
         settings = _vet_group(Config, settings, "")
         if accuracy is not None:
@@ -116,6 +175,10 @@ def client_config(text: str, own: Own) -> Config:
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"the server's settings are malformed: {error}") from None
     config = validate(Config, settings)
+    if any(key.startswith("client") for key in own.overrides):
+        config.client.check(config)
+    if "partition.local_test" in own.overrides and config.data.held_fraction:
+        raise SettingsError("partition.local_test: this site holds out rows already. Set data.test_fraction.")
     return config.model_copy(update={"data": config.data.suited_to(config.loss)})
 
 

@@ -13,7 +13,7 @@ from fedopt.messages import Tensors
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.codec import Spec, pack, packed_size, specs_of, unpack
 
-PROTOCOL = 1
+PROTOCOL = 2
 SERVICE = "fedopt.v1.Federation"
 CHUNK_BYTES = 1 << 20
 LARGEST_UP, LARGEST_DOWN = 1 << 24, 1 << 26  # bytes of one message; a description may hold a tokenizer

@@ -41,7 +41,9 @@ def issue(
     roster, removed = _rosters(out, clients)
     for name in remove:
         if name not in roster | removed:
-            raise SettingsError(f"--remove: the roster in {out} has no client {name!r}. {suggest(name, roster)}")
+            raise SettingsError(
+                f"--remove: the roster in {out} has no client {name!r}. {suggest(name, roster)}"
+            )
         if name in roster:
             removed[name] = roster.pop(name)
     if not (addresses or roster or removed or (server / CERTIFICATE).exists()):
@@ -67,7 +69,11 @@ def issue(
         roster[name] = fingerprint(_certificate(out / name))
         removed.pop(name, None)
     server.mkdir(mode=0o700, exist_ok=True)
-    for path, entries in ((server / ROSTER, roster), (authority / REMOVED, removed), (authority / ROSTER, roster)):
+    for path, entries in (
+        (server / ROSTER, roster),
+        (authority / REMOVED, removed),
+        (authority / ROSTER, roster),
+    ):
         _write(path, roster_text(entries).encode())
     return written
 
@@ -91,7 +97,9 @@ def _rosters(out: Path, named: Sequence[str]) -> tuple[Entries, Entries]:
 
 
 def _client_folders(out: Path) -> list[str]:
-    return sorted({path.parent.name for path in out.glob(f"*/{CERTIFICATE}")} - {AUTHORITY_FOLDER, SERVER_FOLDER})
+    return sorted(
+        {path.parent.name for path in out.glob(f"*/{CERTIFICATE}")} - {AUTHORITY_FOLDER, SERVER_FOLDER}
+    )
 
 
 def _check_names(clients: Sequence[str], known: Sequence[str]) -> None:

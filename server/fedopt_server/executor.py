@@ -97,7 +97,7 @@ class DeployedExecutor(Executor):
                 yield read_updates(self._round, client, reply)
             except ValueError as error:
                 yield Failure(client, str(error))
-        if absent and delivered < self._problem.config.server.quorum and not self._private:
+        if absent and delivered < self._hub.quorum and not self._private:
             self._short_since = self._short_since or time.monotonic()
             if self._patience_left() > 0:
                 raise Shortfall(absent[0])
@@ -114,6 +114,8 @@ class DeployedExecutor(Executor):
             try:
                 if isinstance(reply, Missed):
                     raise ValueError(reply.reason)
+                if not reply:  # it has too few test examples
+                    continue
                 metrics.check(reply)
             except ValueError as error:
                 log.warning(

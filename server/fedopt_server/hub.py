@@ -14,6 +14,8 @@ from fedopt.config.schema import Config
 from fedopt.data.sites import Summary
 from fedopt.errors import RunError
 from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.addresses import MOST_LISTED, listed
+from fedopt.wire.host import site_source
 from fedopt_server.jobs import Job, Missed
 from fedopt_server.members import Ending, Link, Member, Terms
 from fedopt_server.roster import Roster
@@ -32,12 +34,20 @@ class Hub:
         self.config, self.record, self.roster = config, record, roster
         self.terms: Terms | None = None
         self.ending: Ending | None = None
-        self.decided = asyncio.Event()  # one of the two above is set
+        # A resumed run checks its settings first, or a slip in them would send its clients away.
+        self.welcoming = not record.population
+        self.news = asyncio.Event()  # wakes the calls that wait for one of the three above, or for a notice
+        known = filter(None, (config.deployment.clients, len(roster.entries) if roster else None))
+        # Until there are terms, which have the run's own.
+        self.quorum = config.server.deployed_quorum(min(known, default=config.server.clients_per_round or 1))
+        self.joined: set[str] = set()  # at any time
         self.waiting: dict[str, Summary] = {}  # sites that have come before there are terms
         self.members: dict[int, Member] = {}
         self.traffic = Counter(bytes_up=0, bytes_down=0)
         self._available: list[Member] | None = None  # the last answer, until a member comes, goes or lags
         self._calls: Counter[str] = Counter()
+        self._links: set[Link] = set()
+        self._unfit: dict[str, pb.Down] = {}  # the notice of each client that could not join
         self._seen: set[tuple[str, str]] = set()
         self._told: set[str] = set()
         self._changed = asyncio.Event()
@@ -48,10 +58,15 @@ class Hub:
     def patience(self) -> float:
         return self.config.deployment.patience or max(self.config.server.deadline, LEAST_PATIENCE)
 
-    def call_began(self, name: str) -> None:
+    def call_began(self, name: str, link: Link) -> None:
         self._calls[name] += 1
+        self._links.add(link)
+        for other, notice in self._unfit.items():
+            if other != name and other not in self.waiting and other not in self.joined:
+                link.outbox.put_nowait(notice)
 
-    def call_ended(self, name: str, told_of_end: bool) -> None:
+    def call_ended(self, name: str, link: Link, told_of_end: bool) -> None:
+        self._links.remove(link)
         self._calls -= Counter([name])
         if told_of_end:
             self._told.add(name)
@@ -60,12 +75,33 @@ class Hub:
             self._release(name)
         self._changed.set()
 
+    def report_unfit(self, name: str) -> None:
+        """The others learn who is missing, but not why."""
+        if name not in self._unfit and len(self._unfit) < MOST_LISTED:
+            text = f"client {name} cannot take part as it is; the server's log has the reason"
+            self._unfit[name] = notice = pb.Down(notice=pb.Notice(text=text))
+            for link in self._links:
+                link.outbox.put_nowait(notice)
+            self._announce()
+
+    def all_but(self, present: Collection[str]) -> list[str]:
+        """The clients that the run expects, less these."""
+        if self.roster is not None:
+            return sorted(self.roster.entries.keys() - present)
+        absent = sorted((self.record.numbers.keys() | self._unfit.keys()) - set(present))
+        if site_source(self.config) is None:
+            taken = {*self.record.numbers.values(), *self.members}
+            return absent + [f"partition {n}" for n in range(self.record.population) if n not in taken]
+        unknown = (self.config.deployment.clients or 0) - len(absent) - len(present)
+        return [*absent, f"{unknown} site(s) that never connected"] if unknown > 0 else absent
+
     def arrive(self, name: str, summary: Summary) -> None:
         self.waiting[name] = summary
         self._note_arrival(name, "is waiting")
 
     def join(self, name: str, number: int, ready: pb.Ready, link: Link) -> Member:
         self._available = None
+        self.joined.add(name)
         member = self.members.setdefault(number, Member(name, number))
         if member.link is not None:
             member.link.dismiss(grpc.StatusCode.ALREADY_EXISTS, f"another process has joined as {name}")
@@ -97,11 +133,13 @@ class Hub:
         member.behind, self._available = False, None
         self._changed.set()
 
-    async def open(self, terms: Terms) -> None:
-        self.terms = terms
-        self.decided.set()
+    async def open(self, terms: Terms, quorum: int) -> None:
+        self.terms, self.quorum, self.welcoming = terms, quorum, True
+        self._announce()
 
     async def gather_sites(self, expected: int | None) -> dict[str, Summary]:
+        self.welcoming = True
+        self._announce()
         enough = expected or self.config.server.clients_per_round or 1
         await self._gather(self.waiting.__len__, expected, enough)
         return dict(self.waiting)
@@ -113,7 +151,7 @@ class Hub:
         """Those who can take a task, in order, as soon as they are a quorum."""
         assert self.terms is not None
         self.enforce_roster()
-        quorum = self.config.server.quorum
+        quorum = self.quorum
         if len(self._free()) < quorum:
             if not any(member.behind for member in self.members.values()):
                 log.info("waiting up to %.0f s for a quorum of %d client(s)", seconds, quorum)
@@ -149,7 +187,7 @@ class Hub:
     async def finish(self, ending: Ending, absent: Collection[str], seconds: float) -> None:
         """Tell every client that the run is over, and wait for those that are on their way back."""
         self.ending = ending
-        self.decided.set()
+        self._announce()
         awaited = {*absent, *self._calls, *(member.name for member in self.members.values())}
         for member in self.members.values():
             if member.link is not None:
@@ -158,6 +196,10 @@ class Hub:
         await self._until(
             lambda: not any(m.link and m.link.wants_model for m in self._free()), self.config.server.deadline
         )
+
+    def _announce(self) -> None:
+        self.news.set()
+        self.news.clear()
 
     def _free(self) -> list[Member]:
         return [member for _, member in sorted(self.members.items()) if not member.behind]
@@ -209,11 +251,7 @@ class Hub:
 
     async def _gather(self, present: Callable[[], int], expected: int | None, enough: int) -> None:
         """Until all have come, or a quorum has and no other for a while: a brief one, once `enough` have."""
-        settings, quorum, now = (
-            self.config.deployment,
-            self.config.server.quorum,
-            asyncio.get_running_loop().time,
-        )
+        settings, quorum, now = self.config.deployment, self.quorum, asyncio.get_running_loop().time
         patience = settings.patience or max(self.patience, FIRST_PATIENCE)
         started, announced = now(), None
         while (count := present()) < max(expected or float("inf"), quorum):
@@ -250,7 +288,8 @@ class Hub:
         return self._changed.is_set()
 
     def _no_quorum(self, count: int, seconds: float) -> RunError:
+        absent = self.all_but([member.name for member in self._free()] if self.terms else self.waiting)
         return RunError(
             f"after {seconds:g} s (deployment.patience), {count} client(s) are connected and answering, "
-            f"and the quorum is {self.config.server.quorum}"
+            f"and server.quorum is {self.quorum}{f'. Missing: {listed(absent)}' if absent else ''}"
         )

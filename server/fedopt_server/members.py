@@ -34,14 +34,14 @@ class Terms:
 
 @dataclass(frozen=True)
 class Ending:
-    failure: str = ""
+    error: BaseException | None = None
     model: Parcel | None = None
     counted: Mapping[int, int] = field(default_factory=dict)  # the last round of each client
 
 
-@dataclass
+@dataclass(eq=False)
 class Link:
-    """One call of a client that has joined."""
+    """One call of a client."""
 
     fingerprint: str | None
     wants_model: bool

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 import logging
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from fedopt.config.schema import Config
-from fedopt.errors import RunError, SettingsError
+from fedopt.errors import SettingsError
 from fedopt.messages import Task
-from fedopt.runs.folder import RunFolder
+from fedopt.runs.folder import METRICS, RunFolder, read_rows
 from fedopt.runs.session import Result, Session
 from fedopt.wire import contents
 from fedopt.wire.credentials import Credentials
-from fedopt.wire.host import Hosted, host_partitions, host_sites, site_source
+from fedopt.wire.host import Hosted, absentees, host_partitions, host_sites, site_source
 from fedopt.wire.stream import Parcel
 from fedopt_server.executor import DeployedExecutor, PatientEngine
 from fedopt_server.hub import LEAST_PATIENCE, Hub
@@ -29,20 +30,26 @@ log = logging.getLogger(__name__)
 def serve(config: Config, listen: str, credentials: Credentials | None, out: Path, resume: bool) -> Result:
     """Without credentials it speaks plaintext, and admits anyone."""
     roster = None if credentials is None else Roster(credentials.folder)
-    if roster is not None and config.server.quorum > len(roster.entries):
+    if roster is not None and (config.server.quorum or 1) > len(roster.entries):
         raise SettingsError(
             f"server.quorum: {config.server.quorum} is more than the {len(roster.entries)} on the roster"
         )
     with ExitStack() as stack:
         folder = stack.enter_context(closing(RunFolder(out, resume)))
         record = Record.read(folder.path) if resume else Record()
+        if record.description is not None:
+            config = config.model_copy(update={"data": config.data.following(record.description)})
+        record.write(folder.path)  # clients know the study by its id from their first call
         hub = Hub(config, record, roster)
         network = stack.enter_context(closing(Network(hub, listen, credentials)))
         security = "mutual TLS" if credentials else "plaintext, open to anyone who can reach it"
-        log.info("listening on %s (%s)", network.address, security)
+        log.info("listening on %s (%s), for study %.8s", network.address, security, record.run)
+        stack.enter_context(_telling_of_failure(hub, network))
 
         at_sites = site_source(config) is not None
-        hosted = _host_sites(hub, network) if at_sites else host_partitions(config)
+        hosted = (
+            _host_sites(hub, network, folder.path) if at_sites else host_partitions(config, _admitted(hub))
+        )
         problem, record.population = hosted.problem, hosted.population
         summary = f"gRPC on {network.address}"
         executor = stack.enter_context(closing(DeployedExecutor(problem, hub, network, folder.path, summary)))
@@ -52,34 +59,47 @@ def serve(config: Config, listen: str, credentials: Credentials | None, out: Pat
 
         counts_clients = bool(config.algorithm.server_init(problem) or config.privacy)
         expected = executor.connected or len(hub.waiting) or _expected(hub) or hosted.population
-        network.run(hub.open(_terms(hosted, Seating(record, may_grow=not counts_clients))))
-        return _play(session, executor, hub, network, min(expected, executor.population))
+        terms = _terms(hosted, Seating(record, may_grow=not counts_clients))
+        network.run(hub.open(terms, problem.config.server.deployed_quorum(hosted.population)))
+        result = _play(session, executor, hub, network, min(expected, executor.population))
+        if line := absentees(config, folder.path, set(hub.joined), hub.all_but):
+            log.warning("%s", line)
+        return result
+
+
+@contextmanager
+def _telling_of_failure(hub: Hub, network: Network) -> Iterator[None]:
+    """Not of a stop by a signal, after which clients wait for the run to resume."""
+    try:
+        yield
+    except Exception as error:
+        if hub.welcoming and hub.ending is None:
+            network.run(hub.finish(Ending(error), (), hub.config.deployment.grace))
+        raise
 
 
 def _play(session: Session, executor: DeployedExecutor, hub: Hub, network: Network, expected: int) -> Result:
     engine, grace = session.engine, hub.config.deployment.grace
     # If the run was over before this start, its clients may not have heard so.
     absent, linger = (list(hub.record.numbers), LEAST_PATIENCE) if engine.finished else ([], grace)
-    try:
-        if not engine.finished:
-            log.info("waiting for %d client(s)", expected)
-            network.run(
-                hub.gather_members(expected, 1 if engine.round else min(expected, engine.cohort_size))
-            )
-        result = session.run(progress=True)
-    except RunError:
-        network.run(hub.finish(Ending(failure="see the server's log"), (), grace))
-        raise
+    if not engine.finished:
+        log.info("waiting for %d client(s)", expected)
+        network.run(hub.gather_members(expected, 1 if engine.round else min(expected, engine.cohort_size)))
+    result = session.run(progress=True)
     model = Parcel(contents.task_tensors(Task(engine.round, engine.model.published)))
     network.run(hub.finish(Ending(model=model, counted=executor.counted), absent, linger))
     return result
 
 
 def _expected(hub: Hub) -> int | None:
-    return hub.config.deployment.clients or (len(hub.roster.entries) if hub.roster else None)
+    return hub.config.deployment.clients or _admitted(hub)
 
 
-def _host_sites(hub: Hub, network: Network) -> Hosted:
+def _admitted(hub: Hub) -> int | None:
+    return len(hub.roster.entries) if hub.roster else None
+
+
+def _host_sites(hub: Hub, network: Network, folder: Path) -> Hosted:
     """Agree on a description with the sites that come, unless an earlier start has done so."""
     config, record, source = hub.config, hub.record, site_source(hub.config)
     assert source is not None
@@ -92,7 +112,10 @@ def _host_sites(hub: Hub, network: Network) -> Hosted:
         record.population = max(len(names), config.deployment.clients or 0)
         if hub.roster is None:
             record.population = max(record.population, config.server.clients_per_round or 0)
-    return host_sites(config, record.description, record.population)
+    elif source.declared() is None and len(read_rows(folder / METRICS)) < config.rounds:
+        # Its rows were held out by position, so this raises if they have changed.
+        source.agree(dict(sorted(network.run(hub.gather_sites(len(record.numbers))).items())))
+    return host_sites(config, record.description, record.population, _admitted(hub))
 
 
 def _terms(hosted: Hosted, seating: Seating) -> Terms:

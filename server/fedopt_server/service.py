@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from cryptography import x509
@@ -15,9 +15,9 @@ from fedopt.errors import describe
 from fedopt.text import printable
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.addresses import NAME_RULE, is_name
-from fedopt.wire.contents import read_object, signature_difference
+from fedopt.wire.contents import read_object, signature_difference, version_difference
 from fedopt.wire.credentials import common_name
-from fedopt.wire.host import site_source, wants_summaries
+from fedopt.wire.host import failure_for, site_source, wants_summaries
 from fedopt.wire.participant import wrong_kind_of_client
 from fedopt.wire.settings import shared_settings
 from fedopt.wire.stream import PROTOCOL, Closed, ProtocolError, Stream, announced
@@ -48,8 +48,10 @@ class Service:
         except (Refusal, ProtocolError) as error:
             reason = printable(str(error))
             code = error.code if isinstance(error, Refusal) else grpc.StatusCode.INVALID_ARGUMENT
-            # Under privacy, a refused upload would show who was sampled.
-            if not (call.joined and self.hub.config.privacy):
+            if code == UNFIT and call.name:
+                log.warning("client %s cannot take part: %s", call.name, reason)
+                self.hub.report_unfit(call.name)
+            elif not (call.joined and self.hub.config.privacy):  # a refused upload shows who was sampled
                 log.warning("refused %s: %s", call.name or context.peer(), reason)
             await context.abort(code, reason)
 
@@ -68,18 +70,17 @@ class Call:
         except TimeoutError:
             raise ProtocolError("no Hello came") from None
         link = Link(self._identify(hello), hello.wants_model)
-        self._hub.call_began(self.name)
+        self._hub.call_began(self.name, link)
         try:
             if (member := await self._admit(hello, link)) is not None:
                 await self._work(member, link)
         finally:
-            self._hub.call_ended(self.name, self._told_of_end)
+            self._hub.call_ended(self.name, link, self._told_of_end)
 
     def _identify(self, hello: pb.Hello) -> str | None:
         """Set the client's name, and return its certificate's fingerprint."""
         if hello.protocol != PROTOCOL:
-            reason = f"the client speaks protocol {hello.protocol} and the server {PROTOCOL}"
-            raise Refusal(UNFIT, f"{reason}: install the same fedopt on both")
+            raise Refusal(UNFIT, version_difference(PROTOCOL, hello.protocol))
         if not is_name(hello.name):
             raise Refusal(UNFIT, f"--name: {NAME_RULE}")
         proof = None
@@ -101,14 +102,22 @@ class Call:
         partition = hello.partition if hello.HasField("partition") else None
         if mismatch := wrong_kind_of_client(source is not None, partition):
             raise Refusal(UNFIT, mismatch)
+        while not (hub.welcoming or hub.ending):
+            await hub.news.wait()
         if not self._over_for(link):
-            asked = hub.record.description is None and wants_summaries(hub.config)
+            asked = hub.terms is None and wants_summaries(hub.config)
             welcome = pb.Welcome(run=hub.record.run, settings=self._service.settings, wants_summary=asked)
             await stream.send(pb.Down(welcome=welcome))
-            summary = self._summary(await stream.receive("summary")) if asked else {}
-            if source is not None and hub.record.description is None:
+            answer = await self._unless_refused("summary")
+            summary = self._summary(answer) if asked else {}
+            if source is not None and hub.terms is None:
                 hub.arrive(self.name, summary)
-            await hub.decided.wait()
+            while not (hub.terms or hub.ending):
+                await (
+                    hub.news.wait()
+                    if link.outbox.empty()
+                    else stream.send(cast(pb.Down, link.outbox.get_nowait()))
+                )
         if ending := self._over_for(link):
             await self._send_ending(ending, None)
             return None
@@ -118,7 +127,7 @@ class Call:
         except NoSeat as error:
             raise Refusal(UNFIT, str(error)) from None
         await stream.send(pb.Down(plan=pb.Plan(description=terms.description, number=number)))
-        ready = (await stream.receive("ready")).ready
+        ready = (await self._unless_refused("ready")).ready
         try:
             difference = signature_difference(terms.signature, ready.signature)
         except ValueError as error:
@@ -129,6 +138,11 @@ class Call:
             await stream.send(pb.Down(frozen=pb.Frozen()), terms.frozen)
         self.joined = True
         return hub.join(self.name, number, ready, link)
+
+    async def _unless_refused(self, kind: str) -> pb.Up:
+        if (message := await self._stream.receive(kind, "refusal")).HasField("refusal"):
+            raise Refusal(UNFIT, message.refusal.reason)
+        return message
 
     def _over_for(self, link: Link) -> Ending | None:
         """A client that wants the final model has to join first."""
@@ -184,10 +198,12 @@ class Call:
 
     async def _send_ending(self, ending: Ending, recipient: int | None) -> None:
         """With the model, if there is a recipient."""
+        failure = "" if ending.error is None else failure_for(self.name, ending.error)
+        finish = pb.Finish(failure=failure, run=self._hub.record.run)
         if recipient is None:
-            await self._stream.send(pb.Down(finish=pb.Finish(failure=ending.failure)))
+            await self._stream.send(pb.Down(finish=finish))
         else:
-            finish = pb.Finish(failure=ending.failure, memory=ending.counted.get(recipient, 0))
+            finish.memory = ending.counted.get(recipient, 0)
             async with self._service.downloads.one():
                 await self._stream.send(pb.Down(finish=finish), ending.model)
         self._told_of_end = True

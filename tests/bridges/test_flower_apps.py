@@ -89,7 +89,10 @@ def test_a_lost_and_a_garbled_update_are_named_and_leave_no_memory(app):
             reply.content[TENSORS]["all"] = Array(np.zeros(3))
         return None if trains(message, 1, 100) else reply
 
-    app.prepare(settings={"algorithm": "scaffold", "rounds": 2, "server": {"deadline": 0.5}}, tamper=tamper)
+    app.prepare(
+        settings={"algorithm": "scaffold", "rounds": 2, "server": {"deadline": 0.5, "quorum": 1}},
+        tamper=tamper,
+    )
     assert [row["clients"] for row in app.run()] == [1, 3]
     refused = read_rows(app.out / "clients.jsonl")[0]["refused"]
     assert refused == {"0": "its tensors cannot be read", "2": "no update came"}
@@ -125,7 +128,7 @@ def test_a_node_runs_no_file_that_only_the_server_names(app, tmp_path):
 
 
 def test_nodes_that_cannot_take_part_end_the_run_with_the_reason(app):
-    with pytest.raises(fedopt.RunError, match=r"only 0 of the 1 nodes.*node 100: .*give partition-id=INDEX"):
+    with pytest.raises(fedopt.RunError, match=r"only 0 of the 2 nodes.*node 100: .*give partition-id=INDEX"):
         app.prepare([{}, {}, {}]).run()
 
 
@@ -148,3 +151,37 @@ def test_a_private_run_tells_nothing_of_its_cohorts(app):
     rows = app.prepare(settings={"privacy": privacy, "server": {"clients_per_round": 1}}).run()
     assert 0 < rows[-1]["epsilon"] <= 8 and not any(row.get("clients") or row.get("bytes_up") for row in rows)
     assert all(torch.isfinite(tensor).all() for tensor in load_file(app.out / "model.safetensors").values())
+
+
+def test_a_round_needs_most_nodes_and_the_last_line_names_the_rest(app, caplog):
+    with pytest.raises(fedopt.RunError, match="only 1 of the 2 nodes needed have joined; missing: 0, 1"):
+        app.prepare(SHARES[:1], {"deployment": {"gather": 0, "patience": 0.1}}).run()
+    app.prepare(SHARES[:2], {"deployment": {"gather": 0}}).run(resume=True)
+    assert caplog.messages[-1] == "Never counted, so not in the model: 1"
+
+
+def test_nodes_hear_which_site_does_not_fit(app, tmp_path, caplog):
+    nodes, settings = write_sites(tmp_path / "sites")
+    south = tmp_path / "sites/south.csv"
+    south.write_text("\n".join(line.partition(",")[2] for line in south.read_text().splitlines()))
+    with pytest.raises(fedopt.InputError, match="site 'south' has no column 'age'"):
+        app.prepare(nodes, settings).run()
+    assert "this site does not fit the others: it has no column 'age'" in caplog.text
+    assert "the data of site south does not fit the others" in caplog.text
+
+
+def test_a_node_refuses_its_own_idle_setting_and_a_change_of_the_servers(app):
+    with pytest.raises(fedopt.RunError, match=r"privacy\.epsilon: the server applies this"):
+        app.prepare([node | {"settings": "privacy.epsilon=0.1"} for node in SHARES]).run()
+    app.prepare().run(resume=True)
+    with pytest.raises(fedopt.RunError, match="it has accepted another study"):
+        app.run(out=str(app.out.with_name("other")), settings="algorithm=fedsgd")
+
+
+def test_a_node_of_another_version_is_told_which_side_to_upgrade(app):
+    def older(message, reply):
+        reply.content[HEADER]["format"] = 1
+        return reply
+
+    with pytest.raises(fedopt.RunError, match="upgrade fedopt on the client"):
+        app.prepare(tamper=older).run()

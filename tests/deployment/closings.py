@@ -4,13 +4,14 @@ from contextlib import ExitStack, closing
 
 from fedopt.config.resolve import resolve
 from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.stream import PROTOCOL
 from fedopt_server.hub import Hub
 from fedopt_server.network import Network
 from fedopt_server.seating import Record
 from tests.deployment.puppet import Puppet
 
 
-def greeting(name, protocol=1):
+def greeting(name, protocol=PROTOCOL):
     return pb.Up(hello=pb.Hello(protocol=protocol, name=name, partition=0))
 
 

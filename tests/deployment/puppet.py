@@ -7,6 +7,7 @@ import grpc
 import numpy as np
 
 from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.stream import PROTOCOL
 
 SIGNATURE = {"1.weight": "a parameter [10, 64] float32", "1.bias": "a parameter [10] float32"}
 SIZE = 650
@@ -42,7 +43,8 @@ class Puppet:
         return getattr(message, kind)
 
     def join(self, partition):
-        self.send(pb.Up(hello=pb.Hello(protocol=1, name=f"c{partition}", partition=partition)))
+        self.send(pb.Up(hello=pb.Hello(protocol=PROTOCOL, name=f"c{partition}", partition=partition)))
+        self.send(pb.Up(summary=pb.Summary()))
         self.receive("plan")
         self.send(pb.Up(ready=pb.Ready(signature=json.dumps(SIGNATURE))))
 

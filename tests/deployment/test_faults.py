@@ -17,7 +17,7 @@ def counted(lab):
 
 
 def test_bad_updates_are_left_out_and_named(lab):
-    server = lab.server(*steered(4, "rounds=2"))
+    server = lab.server(*steered(4, "rounds=2", "server.quorum=1"))
     clients = [
         lab.client(index, FAULT=fault) for index, fault in enumerate(["none", "nan", "shape", "crash"])
     ]
@@ -50,7 +50,7 @@ def test_a_client_may_start_first_and_restart_within_a_round(lab):
 def test_a_killed_client_costs_a_round_the_grace_period_and_a_latecomer_joins(lab):
     lab.hold(1, 2)
     pause = lab.hold(0, 3)
-    settings = steered(3, "rounds=4", "deployment.grace=0.5", "deployment.clients=2")
+    settings = steered(3, "rounds=4", "deployment.grace=0.5", "deployment.clients=2", "server.quorum=1")
     server, first, killed = lab.server(*settings), lab.client(0), lab.client(1)
     lab.holds(1, 2)
     killed.kill()
@@ -66,7 +66,7 @@ def test_a_killed_client_costs_a_round_the_grace_period_and_a_latecomer_joins(la
 
 def test_a_frozen_client_misses_one_deadline_and_its_late_update_never_counts(lab):
     hold, pause = lab.hold(1, 2), lab.hold(0, 4)
-    settings = steered(2, "rounds=4", "server.deadline=3")
+    settings = steered(2, "rounds=4", "server.deadline=3", "server.quorum=1")
     server, first, frozen = lab.server(*settings), lab.client(0), lab.client(1)
     lab.holds(1, 2)
     frozen.send(signal.SIGSTOP)
@@ -83,7 +83,7 @@ def test_a_frozen_client_misses_one_deadline_and_its_late_update_never_counts(la
 
 def test_a_slow_client_is_sampled_again_once_it_has_stopped(lab):
     lab.hold(1, 1)
-    server = lab.server(*steered(2, "rounds=3", "server.deadline=2"))
+    server = lab.server(*steered(2, "rounds=3", "server.deadline=2", "server.quorum=1"))
     all_exit(server, lab.client(0, DELAY=0.3), lab.client(1))
     assert counted(lab)[0] == ["c0"] and counted(lab)[-1] == ["c0", "c1"]
 

@@ -6,10 +6,12 @@ import grpc
 import torch
 
 from fedopt.wire import federation_pb2 as pb
+from fedopt.wire.stream import PROTOCOL
 from tests.deployment.lab import PLUGIN, all_exit, steered
 from tests.deployment.puppet import SIZE, Puppet, update
 
-HELLO = pb.Up(hello=pb.Hello(protocol=1, name="c1", partition=1))
+HELLO = pb.Up(hello=pb.Hello(protocol=PROTOCOL, name="c1", partition=1))
+SUMMARY = pb.Up(summary=pb.Summary())
 
 
 def changed(message, **fields):
@@ -28,12 +30,17 @@ def test_bad_greetings_are_refused(lab):
         ([b"\xff\xff\xff"], "malformed"),
         ([b""], "expected hello"),
         ([update(1)], "expected hello"),
-        ([pb.Up(hello=pb.Hello(protocol=99, name="c1"))], "protocol 99"),
-        ([pb.Up(hello=pb.Hello(protocol=1, name="a\nb"))], "--name"),
-        ([pb.Up(hello=pb.Hello(protocol=1, name="c1", partition=2**64 - 1))], "partitions 0 to 1"),
-        ([HELLO, HELLO], "expected ready"),
-        ([HELLO, pb.Up(ready=pb.Ready(signature="[" * 100_000))], "nested too deeply"),
-        ([HELLO, pb.Up(ready=pb.Ready(signature='{"1.weight": 3}'))], "'1.weight'"),
+        ([pb.Up(hello=pb.Hello(protocol=99, name="c1"))], "upgrade fedopt on the server"),
+        ([pb.Up(hello=pb.Hello(protocol=1, name="c1"))], "upgrade fedopt on the client"),
+        ([pb.Up(hello=pb.Hello(protocol=PROTOCOL, name="a\nb"))], "--name"),
+        (
+            [pb.Up(hello=pb.Hello(protocol=PROTOCOL, name="c1", partition=2**64 - 1)), SUMMARY],
+            "partitions 0 to 1",
+        ),
+        ([HELLO, HELLO], "expected summary"),
+        ([HELLO, SUMMARY, HELLO], "expected ready"),
+        ([HELLO, SUMMARY, pb.Up(ready=pb.Ready(signature="[" * 100_000))], "nested too deeply"),
+        ([HELLO, SUMMARY, pb.Up(ready=pb.Ready(signature='{"1.weight": 3}'))], "'1.weight'"),
         ([HELLO, bytes(17 << 20)], ""),
         *(([HELLO, rng.randbytes(rng.randrange(1, 60))], "") for _ in range(20)),
     ]
@@ -100,3 +107,13 @@ def test_stale_and_repeated_updates_are_ignored_and_any_chunking_is_taken(lab):
     server.exits()
     assert all(torch.equal(tensor, torch.full_like(tensor, -3)) for tensor in lab.model().values())
     assert [row["clients"] for row in lab.rows()] == [1, 1]
+
+
+def test_a_client_cannot_pass_its_failure_off_as_a_simulated_drop_out(lab):
+    server = lab.server(*steered(1, "rounds=1"))
+    server.says("waiting for 1")
+    with Puppet(lab.address) as puppet:
+        puppet.join(0)
+        puppet.send(pb.Up(result=pb.Result(ticket=puppet.receive("task").ticket, failure="it dropped out")))
+        puppet.receive("finish")
+    server.exits(1, r"no usable update \(client c0: it dropped out\)")

@@ -10,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from fedopt.errors import InputError
 from fedopt.wire import federation_pb2 as pb
 from fedopt.wire.credentials import Credentials
+from fedopt.wire.stream import PROTOCOL
 from fedopt_server.certificates import issue
 from fedopt_server.roster import Roster, read_roster
 from tests.deployment.lab import all_exit, free_port, steered
@@ -30,7 +31,10 @@ def test_certs_makes_private_folders_and_adds_to_them(lab):
 
     assert issue(out, [], ["a", "b"]) == [out / "b"]
     after = files_in(out)
-    assert {name for name in before if after[name] != before[name]} == {"server/roster.txt"}
+    assert {name for name in before if after[name] != before[name]} == {
+        "server/roster.txt",
+        "authority/roster.txt",
+    }
     assert list(read_roster(out / "server")) == ["a", "St Mary", "b"]
     assert Credentials.read(out / "b").name == "b"
     assert issue(out, ["10.0.0.1", "fed.example"], []) == []
@@ -81,7 +85,7 @@ def test_only_the_rosters_certificates_get_in(lab):
     host = Credentials.read(folder / "server")
     for proof in ([], [stranger.key, stranger.certificate], [host.key, host.certificate]):
         with Puppet(lab.address, grpc.ssl_channel_credentials(authority, *proof)) as puppet:
-            puppet.send(pb.Up(hello=pb.Hello(protocol=1, name="c1", partition=1)))
+            puppet.send(pb.Up(hello=pb.Hello(protocol=PROTOCOL, name="c1", partition=1)))
             assert puppet.ending()[0] == grpc.StatusCode.UNAVAILABLE
     refused = [
         ("c1", "credentials/c0", "the certificate is that of c0, and the client calls itself c1"),
@@ -107,7 +111,11 @@ def test_only_the_rosters_certificates_get_in(lab):
 def test_a_client_struck_off_the_roster_is_out_of_the_next_round(lab):
     lab.certify("c0", "c1")
     hold = lab.hold(0, 1)
-    server, first, struck = lab.server(*steered(2, "rounds=2")), lab.client(0), lab.client(1)
+    server, first, struck = (
+        lab.server(*steered(2, "rounds=2", "server.quorum=1")),
+        lab.client(0),
+        lab.client(1),
+    )
     lab.holds(0, 1)
     (lab.folder / "credentials/server/roster.txt").write_text("c0\n")
     hold.unlink()
@@ -147,3 +155,18 @@ def test_each_mistake_in_setting_up_has_its_own_message(lab):
     for status, message, party in cases:
         party.exits(status, message)
     assert not lab.rows()
+
+
+def test_a_removed_client_stays_out_and_a_renewed_server_keeps_the_roster(lab):
+    out = lab.folder / "credentials"
+    issue(out, ["host"], ["a", "b", "c"])
+    first = read_roster(out / "server")
+    lab.start("certs", "--remove", "b", "--out", out).exits(saying=r"admits a, c\. Copy")
+    issue(out, [], ["d"])
+    shutil.rmtree(out / "server")
+    issue(out, ["host"], [])
+    assert list(read_roster(out / "server")) == ["a", "c", "d"]
+    with pytest.raises(InputError, match=r"--remove: .* no client 'aa'\. Did you mean 'a'"):
+        issue(out, [], [], remove=["c", "aa"])
+    assert issue(out, [], ["b", "c"]) == [out / "b"]
+    assert [read_roster(out / "server")[name] == first[name] for name in "abc"] == [True, False, True]

@@ -32,9 +32,8 @@ def certs(
     )
     lines = [f"wrote {folder}" for folder in issue(out, host_names, added, days, removed)]
     if lines:
-        lines.append(
-            f"Give each party its own folder. Keep {out / AUTHORITY_FOLDER} from all of them: it signs new ones."
-        )
+        secret = out / AUTHORITY_FOLDER
+        lines.append(f"Give each party its own folder. Keep {secret} from all of them: it signs new ones.")
     admitted = listed(read_roster(out / SERVER_FOLDER)) or "nobody"
     lines.append(f"The roster admits {admitted}. Copy {out / SERVER_FOLDER / ROSTER} to the server.")
     print(*lines, sep="\n", file=sys.stderr)

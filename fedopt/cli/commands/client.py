@@ -31,15 +31,20 @@ def client(
     ] = None,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Replace one of the server's settings. Repeatable."),
+        typer.Option("--set", metavar="KEY=VALUE", help="One of this site's own settings. Repeatable."),
     ] = None,
-    device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:1 or mps.")] = "auto",
+    device: Annotated[
+        str, typer.Option(metavar="D", help="auto, or a torch device such as cuda:1.")
+    ] = "auto",
     state: Annotated[
         Path | None,
         typer.Option(
             metavar="DIR", help="Where memory between rounds is kept. Default: ~/.local/state/fedopt."
         ),
     ] = None,
+    new_study: Annotated[
+        bool, typer.Option("--new-study", help="Leave the unfinished study that --state remembers.")
+    ] = False,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the final model here, as safetensors.")
     ] = None,
@@ -58,22 +63,26 @@ def client(
         raise SettingsError("give --data PATH, or --partition INDEX for a share of a built-in data set")
     if data is not None and not (data := data.expanduser()).exists():
         raise InputError(f"--data: {data} does not exist")
-    if wrong := [word for word in settings or [] if "=" not in word]:
-        raise SettingsError(f"--set: expected KEY=VALUE, not {wrong[0]!r}")
-    overrides = {}
-    for word in settings or []:
-        key = word.partition("=")[0].strip()
-        overrides[key] = functools.reduce(operator.getitem, key.split("."), read_arguments([word]))
+
+    def read(key: str, text: str) -> object:
+        return functools.reduce(operator.getitem, key.split("."), read_arguments([f"{key}={text}"]))
+
     tune_libraries()
     import_torch()
 
     from fedopt.usercode import load_file
-    from fedopt.wire.settings import Own
+    from fedopt.wire.settings import Own, own_settings
+    from fedopt.wire.study import OtherStudy
     from fedopt_client.client import Client
 
     for file in plugin or []:
         load_file(file)
-    own = Own(data, partition, model, loss, device, overrides)
+    own = Own(data, partition, model, loss, device, own_settings(settings or [], read))
     own.check()
     gc.freeze()
-    asyncio.run(Client(server, name, proof, own, state, patience, save and save.expanduser()).run())
+    try:
+        asyncio.run(
+            Client(server, name, proof, own, state, patience, save and save.expanduser(), new_study).run()
+        )
+    except OtherStudy as error:
+        raise InputError(f"{error}. To take part in that, start the client with --new-study.") from None
