@@ -72,12 +72,3 @@ class Privacy(Settings):
         from fedopt.privacy.screening import screen
 
         return screen(self, config, federation)
-
-    def check_partition(self, config: Config) -> None:
-        if (
-            config.data.validation
-            and config.partition
-            and config.partition.name == "natural"
-            and not self.diagnostics
-        ):
-            raise SettingsError("data.validation: here it would be taken from the clients' own examples")

@@ -106,6 +106,14 @@ def table_column(other):
     }
 
 
+def table_of_people(other):
+    """Only the client that differs has several rows of one patient, and it shares one with another."""
+    settings, table = table_column(other), pd.read_csv("data/all.csv")
+    table["patient_id"] = np.where(other & (table["site"] == LAST), table.index // 4, table.index)
+    table.to_csv("data/all.csv", index=False)
+    return settings
+
+
 def table_dealt_again(other):
     return table_folder(other) | {"partition": {"name": "iid", "clients": 3}}
 
@@ -176,7 +184,17 @@ def fashion_mnist(other):
 
 CASES = [
     *(own_module, own_module_and_an_empty_client, own_module_and_loss, own_module_of_tokens),
-    *(declared_tokens, declared_names, table_folder, table_column, table_dealt_again, images, npz, hf),
+    *(
+        declared_tokens,
+        declared_names,
+        table_folder,
+        table_column,
+        table_of_people,
+        table_dealt_again,
+        images,
+        npz,
+        hf,
+    ),
     *(speakers, speakers_of_public_schema, synthetic, digits, mnist, fashion_mnist),
 ]
 SERVER_TESTS = [own_module, own_module_and_an_empty_client, own_module_and_loss, digits, mnist, fashion_mnist]
@@ -254,6 +272,23 @@ def test_all_that_a_run_stores_shows_and_returns_is_the_same(case, both, capfd, 
     one, other = both(observe)
     assert one == other
     assert ("test_loss" in one["history"][-1]) == (case in SERVER_TESTS)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case is not table_dealt_again])
+def test_one_client_changes_no_update_but_its_own(case, both, monkeypatch):
+    def observe(other):
+        sent = {}
+
+        def add(self, updates):
+            sent.update(zip(updates.clients, updates.tensors["delta"].clone(), strict=True))
+
+        monkeypatch.setattr(ClippedSum, "add", add)
+        fedopt.simulate(**settings_of(case, other) | {"rounds": 1}, client={"batch_size": 3}, out="run")
+        return sent
+
+    one, other = both(observe)
+    same = [client for client in one.keys() & other.keys() if (one[client] - other[client]).norm() < 1e-5]
+    assert len(same) == 2 and len(one.keys() | other.keys()) == 3
 
 
 def test_every_source_has_a_case():
