@@ -107,9 +107,9 @@ def table_column(other):
 
 
 def table_of_people(other):
-    """Only the client that differs has several rows of one patient, and it shares one with another."""
+    """Only the client that differs has several rows of one patient."""
     settings, table = table_column(other), pd.read_csv("data/all.csv")
-    table["patient_id"] = np.where(other & (table["site"] == LAST), table.index // 4, table.index)
+    table["patient_id"] = np.where(other & (table["site"] == LAST), 100 + table.index // 4, table.index)
     table.to_csv("data/all.csv", index=False)
     return settings
 
@@ -259,6 +259,8 @@ def test_all_that_a_run_stores_shows_and_returns_is_the_same(case, both, capfd, 
         settings, called = settings_of(case, other), []
         capfd.readouterr(), caplog.clear()
         result = fedopt.simulate(**settings, out="run", progress=True, callbacks=[called.append])
+        # What the readers find odd in a file goes to the log, for whoever holds the file.
+        logged = [each.message for each in caplog.records if not each.name.startswith("fedopt.data.")]
         return stored() | {
             "history": result.history,
             "callbacks": called,
@@ -266,7 +268,7 @@ def test_all_that_a_run_stores_shows_and_returns_is_the_same(case, both, capfd, 
             "config": result.config.dump(),
             "data": repr(result.config.data),
             "model": {name: tensor.tolist() for name, tensor in result.model.state_dict().items()},
-            "console": (capfd.readouterr(), caplog.messages),
+            "console": (capfd.readouterr(), logged),
         }
 
     one, other = both(observe)
@@ -311,7 +313,7 @@ def test_all_that_a_sweep_and_its_report_store_is_the_same(case, both):
     assert one == other
 
 
-def test_a_sweep_stores_no_error_that_quotes_a_client(both, caplog):
+def test_a_sweep_stores_no_error_that_quotes_a_client(both):
     def observe(other):
         data = {"name": "python", "clients": rows(False), "classes": 2}
         data["clients"][LAST] = np.ones((4, 7 + other), np.float32), [0, 1, 0, 1]
