@@ -13,6 +13,7 @@ from fedopt.config.schema import Config
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.devices import choose_device
+from fedopt.errors import SettingsError, describe
 from fedopt.layout import Layout, Weights, real
 from fedopt.losses.base import Loss
 from fedopt.losses.standard import default_loss
@@ -76,7 +77,10 @@ def prepare(config: Config, description: Description, examples: Examples | None 
     # A model in training mode may have layers that its owner switched to evaluation on purpose.
     if not model.training:
         model.train()
-    _move(model, device)
+    try:
+        _move(model, device)
+    except (RuntimeError, TypeError) as error:
+        raise SettingsError(f"device: {device} cannot hold the model ({describe(error)})") from error
     return Problem(config, description, model, Layout(model), loss, device)
 
 

@@ -38,6 +38,13 @@ def test_a_device_that_cannot_train_is_refused(name):
         fedopt.simulate(device=name)
 
 
+@pytest.mark.parametrize(("trait", "value"), [("has_float64", False), ("capacity", 1 << 16)])
+def test_a_model_that_the_device_cannot_hold_is_refused(trait, value, monkeypatch):
+    monkeypatch.setattr(card, trait, value and card.used + value)
+    with pytest.raises(fedopt.SettingsError, match="standin cannot hold the model"):
+        fedopt.simulate(device="standin", model={"name": "mlp", "dtype": "float64"})
+
+
 def test_a_card_without_kernels_is_refused_by_name_and_passed_over_by_auto(monkeypatch, caplog):
     monkeypatch.setattr(card, "has_kernels", False)
     with pytest.raises(fedopt.SettingsError, match="no kernel image"):
