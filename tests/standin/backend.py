@@ -179,6 +179,7 @@ def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None
 
 _everything, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _everything.fallback(_run, "PrivateUse1")
+_everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # nothing is cast
 _aten.impl("_copy_from", _copy, "PrivateUse1")
 for _key in ("Conjugate", "Negative"):  # `_copy` reads these flags itself
     _aten.impl("_copy_from", torch.library.fallthrough_kernel, _key)
