@@ -53,7 +53,7 @@ class Examples(ABC):
 
     # Whether `take` ignores its seed and gives one shape, so that one call can serve a whole stack.
     uniform = False
-    device = torch.device("cpu")  # where they are stored, and so where `take` needs its index
+    stored_on = torch.device("cpu")  # and so where `take` needs its index
 
     @cached_property
     def forkable(self) -> bool:
@@ -89,7 +89,7 @@ class TensorExamples(Examples):
     uniform = True
 
     def __init__(self, whole: Sample) -> None:
-        self.whole, self.device = whole, tensors_in(whole)[0].device
+        self.whole, self.stored_on = whole, tensors_in(whole)[0].device
 
     def __len__(self) -> int:
         return len(tensors_in(self.whole)[0])
@@ -114,14 +114,14 @@ class PixelExamples(Examples):
     uniform = True
 
     def __init__(self, pixels: Tensor, targets: Tensor, dtype: torch.dtype = torch.float32) -> None:
-        self._pixels, self._targets, self._dtype, self.device = pixels, targets, dtype, pixels.device
+        self._pixels, self._targets, self._dtype, self.stored_on = pixels, targets, dtype, pixels.device
         self._step = torch.tensor(1 / 255, dtype=dtype)  # multiplying is quicker than dividing
 
     def __len__(self) -> int:
         return len(self._targets)
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        index = index.to(self.device)
+        index = index.to(self.stored_on)
         images = self._pixels.index_select(0, index).to(self._dtype).mul_(self._step)
         return Sample(images, self._targets.index_select(0, index))
 
@@ -143,7 +143,7 @@ class Wrapped(Examples):
 
     def __init__(self, source: Examples) -> None:
         self._source, self.uniform, self.forkable = source, source.uniform, source.forkable
-        self.device = source.device
+        self.stored_on = source.stored_on
 
     def __len__(self) -> int:
         return len(self._source)
@@ -161,7 +161,7 @@ class _Relabelled(Wrapped):
 class _Selected(Wrapped):
     def __init__(self, source: Examples, rows: Tensor) -> None:
         super().__init__(source)
-        self._rows, self.device = rows, rows.device
+        self._rows, self.stored_on = rows, rows.device
 
     def __len__(self) -> int:
         return len(self._rows)

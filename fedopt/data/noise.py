@@ -48,7 +48,7 @@ class NoisyExamples(Examples):
     def __post_init__(self) -> None:
         object.__setattr__(self, "uniform", self.clean.uniform)
         object.__setattr__(self, "forkable", self.clean.forkable)
-        object.__setattr__(self, "device", self.clean.device)
+        object.__setattr__(self, "stored_on", self.clean.stored_on)
 
     def __len__(self) -> int:
         return len(self.clean)

@@ -64,7 +64,7 @@ class Batches:
         real = within < self.sizes[..., None]
         # Padding repeats the batch's first example, so it is finite wherever the batch is.
         positions = (first * (self.sizes > 0))[..., None] + within * real
-        self._index = torch.from_numpy(order[positions]).to(self._examples.device)
+        self._index = torch.from_numpy(order[positions]).to(self._examples.stored_on)
         self._seeds = scramble(~seeds, number) >> np.uint64(1)
         self._real = torch.from_numpy(real).to(device)
         self._sizes = torch.from_numpy(self.sizes).to(device, dtype)

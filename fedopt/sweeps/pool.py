@@ -149,7 +149,8 @@ def _serve(line: Connection, jobs: Sequence[Job] | None, threads: int, gpu: int 
     torch.set_num_threads(threads)
     try:
         if jobs is None:
-            jobs = _unpack(*line.recv(), gpu)
+            modules, parcel = line.recv()
+            jobs = _unpack(modules, parcel, gpu)
         while True:
             line.send(play(jobs[line.recv()]))
     except (KeyboardInterrupt, EOFError, ConnectionError):

@@ -81,7 +81,7 @@ def test_examples_are_stored_on_the_device_only_if_they_fit(room, monkeypatch):
     for examples in (PixelExamples(pixels, labels), TensorExamples(Sample(pixels / 255, labels))):
         monkeypatch.setattr(card, "capacity", card.used + room)
         placed = examples.to(DEVICE, torch.float64)
-        assert (placed.device == DEVICE) == (room > pixels.nbytes)
+        assert (placed.stored_on == DEVICE) == (room > pixels.nbytes)
         inputs, targets, _ = placed.take(index)
         assert inputs.device == targets.device == DEVICE and targets.tolist() == [7, 2]
         torch.testing.assert_close(inputs.cpu(), pixels[index].double() / 255)
