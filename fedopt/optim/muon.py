@@ -4,7 +4,7 @@ import math
 from typing import ClassVar, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from fedopt.layout import Layout
@@ -32,7 +32,7 @@ class Muon(Optimizer, name="muon"):
     momentum: Decay = 0.9
     nesterov: bool = True
     weight_decay: NonNegativeFloat = 0  # decoupled, as in AdamW
-    iterations: PositiveInt = 5
+    iterations: int = Field(default=5, gt=0, le=1000)
     scale: Literal["norm", "shape"] = "norm"
 
     server_lr: ClassVar[float] = 1.0
