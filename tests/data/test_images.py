@@ -1,4 +1,6 @@
 import json
+import struct
+import zlib
 import subprocess
 import sys
 
@@ -169,3 +171,18 @@ def test_fifty_thousand_pictures_train_in_bounded_memory(tmp_path):
         measured.append([float(word) for word in output.split()])
     print("CPU seconds and MiB:", measured)
     assert measured[1][0] < 13 * measured[0][0] and measured[1][1] < measured[0][1] + 100
+
+
+def test_white_is_refused_where_only_8_bits_of_a_colour_can_be_read(tmp_path):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    pixel = struct.pack(">3H", 4095, 4095, 4095)
+    chunks = (b"IHDR" + struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(b"\0" + pixel), b"IEND")
+    files = {"png": b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)), "ppm": b"P6 1 1 65535\n" + pixel}
+    for suffix, content in files.items():
+        write_pictures(tmp_path / suffix, ["cat"])
+        assert len(corpus(tmp_path / suffix, white=4095).train) == 6
+        (tmp_path / suffix / f"cat/deep.{suffix}").write_bytes(content)
+        with pytest.raises(fedopt.InputError, match=rf"deep\.{suffix}.*data\.white"):
+            corpus(tmp_path / suffix, white=4095)

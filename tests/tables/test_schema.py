@@ -254,3 +254,26 @@ def test_a_malformed_summary_is_refused_by_name(tmp_path, change):
     with pytest.raises(InputError, match="site 'b' sent a malformed summary") as refusal:
         table().check_summary("b", summary_of(tmp_path, clinic()) | change)
     assert len(str(refusal.value)) < 300
+
+
+def genotypes():
+    return clinic(60).assign(gene=["AA", "Aa", "aa"] * 20, region=["NA", "EU"] * 30)
+
+
+def test_declared_values_keep_their_case_and_meaning(tmp_path):
+    path, genes = save(tmp_path / "t.csv", genotypes()), ["aa", "Aa", "AA"]
+    features = {"gene": genes, "region": ["NA", "eu"]}
+    inputs = tensors(table(path, features=features).load(0).train).inputs
+    assert inputs[:3].tolist() == [[0, 0, 1, 1, 0], [0, 1, 0, 0, 1], [1, 0, 0, 1, 0]]
+    corpus = table(path, label="gene", classes=genes, share_class_counts=True).load(0)
+    assert (list(corpus.labels), corpus.description.encoding["label"]["counts"]) == ([2, 1, 0] * 20, [20] * 3)
+    with pytest.raises(InputError, match="'aA' is not a declared category"):
+        table(save(path, genotypes().replace("Aa", "aA")), features=features).load(0)
+
+
+def test_values_that_are_merged_are_named(tmp_path, caplog):
+    table(save(tmp_path / "t.csv", genotypes())).load(0)
+    assert "'Aa' as 'AA', 'aa' as 'AA'" in caplog.text and "'region', taking 'NA' as a gap" in caplog.text
+    folder = sites(tmp_path / "sites", a=clinic(wards=["BB", "C"]), b=clinic(wards=["bb", "C"]))
+    table(folder).load(0)
+    assert "'bb' as 'BB'" in caplog.text

@@ -24,7 +24,7 @@ from fedopt.data.sources.table.schema import (
     pooled_scale,
 )
 from fedopt.data.sources.table.settings import TableSettings
-from fedopt.data.sources.table.words import in_order, listed, name_key, tidy, value_key, value_keys
+from fedopt.data.sources.table.words import in_order, is_number, listed, name_key, tidy, value_key, value_keys
 from fedopt.errors import InputError, SettingsError, suggest
 
 _YES_OR_NO = ({"yes", "no"}, {"true", "false"}, {"y", "n"})
@@ -196,6 +196,9 @@ def _union(name: str, columns: Mapping[str, ColumnSummary]) -> tuple[str, ...]:
     sites_using = Counter(value for column in columns.values() for value in column.categories)
     for value, _ in sites_using.most_common():
         spellings.setdefault(value_key(value), value)
+    pairs = [(value, spellings[value_key(value)]) for value in sites_using if not is_number(value)]
+    if merged := [f"{value!r:.60} as {usual!r:.60}" for value, usual in pairs if value != usual]:
+        log.warning("In the column %r, taking some sites' %s", name, ", ".join(merged[:12]))
     if len(spellings) > MOST_CATEGORIES:
         widest = max(columns, key=lambda site: len(columns[site].categories))
         raise InputError(f"the column {name!r} has over {MOST_CATEGORIES:,} values, most at site {widest!r}")
