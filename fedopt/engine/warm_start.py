@@ -72,15 +72,10 @@ def _check_held_out(config: Config, earlier: Source, local_test: float) -> None:
         (key, old, new) for key, (old, new) in shares.items() if new > old or (0 < new < old and not keyed)
     ]
     if any(new for _, new in shares.values()):
-        given = {
-            key: getattr(source, key) for key in ("group", "split_seed") if key in source.model_fields_set
-        }
-        given.setdefault("split_seed", None)
-        changed += [
-            (f"data.{key}", old, new)
-            for key, new in given.items()
-            if (old := getattr(earlier, key, None)) != new
-        ]
+        regrouped = keyed and "group" in source.model_fields_set
+        for key in ("split_seed", *(["group"] if regrouped else [])):
+            if (old := getattr(earlier, key, None)) != (new := getattr(source, key, None)):
+                changed.append((f"data.{key}", old, new))
     if changed:
         key, old, new = changed[0]
         raise InputError(

@@ -1,8 +1,8 @@
 import json
 import struct
-import zlib
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -178,7 +178,11 @@ def test_white_is_refused_where_only_8_bits_of_a_colour_can_be_read(tmp_path):
         return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
 
     pixel = struct.pack(">3H", 4095, 4095, 4095)
-    chunks = (b"IHDR" + struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(b"\0" + pixel), b"IEND")
+    chunks = (
+        b"IHDR" + struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"\0" + pixel),
+        b"IEND",
+    )
     files = {"png": b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)), "ppm": b"P6 1 1 65535\n" + pixel}
     for suffix, content in files.items():
         write_pictures(tmp_path / suffix, ["cat"])

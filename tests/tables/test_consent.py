@@ -35,7 +35,12 @@ def surnames(column, people=18):
         {"label": "Nachname"},
         {"label": "Nachname", "classes": NAMES[:2], "share_class_counts": True},
         {"categorical": "Nachname", "missing": NAMES[:8]},
-        {"categorical": "Nachname", "missing": {"age": list(range(20, 87))}, "incomplete": "drop", "group": False},
+        {
+            "categorical": "Nachname",
+            "missing": {"age": list(range(20, 87))},
+            "incomplete": "drop",
+            "group": False,
+        },
         {"categorical": "Nachname", "test_fraction": 0.97, "holdout": "by-position"},
     ],
 )

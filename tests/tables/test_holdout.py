@@ -47,7 +47,9 @@ def test_labels_that_are_random_by_patient_score_as_chance(tmp_path):
     frame, rng = visits(200), np.random.default_rng(1)
     frame[[f"lab {n}" for n in range(30)]] = rng.normal(size=(200, 30))[frame.who]
     data = table(save(tmp_path / "t.csv", frame))
-    result = fedopt.simulate(data=data, model="mlp", rounds=25, client={"epochs": 3}, partition={"clients": 1})
+    result = fedopt.simulate(
+        data=data, model="mlp", rounds=25, client={"epochs": 3}, partition={"clients": 1}
+    )
     assert result.history[-1]["train_loss"] < 0.1 and result.history[-1]["test_accuracy"] < 0.7
 
 
@@ -120,7 +122,7 @@ def test_no_row_that_trained_is_tested_on_after_a_warm_start(tmp_path, seed):
     rng, named = np.random.default_rng(seed), seed % 2
     frame = visits(160, 1).assign(seen=[f"2020-01-{n % 28 + 1:02}" for n in range(160)])
     frame = frame if named else frame.drop(columns="patient_id")
-    data = table(save(tmp_path / "t.csv", frame[:120]), validation=0.2, test_fraction=0.3)
+    data = table(save(tmp_path / "t.csv", frame[:120]), validation=0.2, test_fraction=0.3, scale=False)
     first = {"data": data, "partition": {"name": "iid", "clients": 2, "local_test": 0.2}, "seed": seed}
     fedopt.simulate(**first, **FROZEN, out=tmp_path / "run")
     trained = sides(load(**first))[0]
@@ -198,6 +200,9 @@ def test_a_stored_run_resumes_with_its_own_split(stored, name):
 
 def test_a_warm_start_from_a_stored_run_keeps_its_split_or_is_refused(stored):
     settings = {"data": table(stored / "sites"), "server": {"warm_start": stored / "table"}, **FROZEN}
+    with pytest.raises(fedopt.InputError, match="both training and test rows"):
+        fedopt.simulate(**settings)
+    settings["data"]["group"] = False
     before = json.loads((stored / "table/metrics.jsonl").read_text().splitlines()[-1])["test_loss"]
     assert fedopt.simulate(**settings).history[-1]["test_loss"] == pytest.approx(before, rel=1e-5)
     save(stored / "sites/a.csv", pd.read_csv(stored / "sites/a.csv", keep_default_na=False)[::-1])

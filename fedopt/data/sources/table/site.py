@@ -145,7 +145,7 @@ class TableSite(Site):
             raise self.sheet.column(self._person or "").refusal(
                 int(both.argmax()),
                 "has both training and test rows, which would inflate the test figures",
-                "Mend data.split_column or drop data.split_seed. If it is meant, set data.group=false",
+                "Split by person, not by row; or if this is meant, set data.group=false",
             )
         return held
 
@@ -161,7 +161,7 @@ class TableSite(Site):
     @cached_property
     def _person(self) -> str | None:
         settings = self._settings
-        if settings.group is not None or settings.holdout == "by-position":
+        if settings.group is not None or (settings.holdout == "by-position" and settings.seed is None):
             return settings.group or None
         return person_column(self.sheet, settings.declarations)
 
