@@ -68,7 +68,7 @@ def _check_held_out(config: Config, earlier: Source, local_test: float) -> None:
         "partition.local_test": (local_test, config.partition.local_test if config.partition else 0),
     }
     # A smaller share is part of a larger only where it is drawn by key.
-    changed = [
+    changed: list[tuple[str, object, object]] = [
         (key, old, new) for key, (old, new) in shares.items() if new > old or (0 < new < old and not keyed)
     ]
     if any(new for _, new in shares.values()):

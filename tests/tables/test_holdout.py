@@ -192,7 +192,8 @@ def stored(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["table", "warm", "arrays"])
-def test_a_stored_run_resumes_with_its_own_split(stored, name):
+def test_a_stored_run_resumes_with_its_own_split(stored, name, monkeypatch):
+    monkeypatch.chdir(stored)
     result = fedopt.simulate(stored / name / "config.yaml", rounds=2, out=stored / name, resume=True)
     expected = json.loads((stored / "test_loss_of_round_2.json").read_text())[name]
     assert result.history[-1]["test_loss"] == pytest.approx(expected, rel=1e-5)

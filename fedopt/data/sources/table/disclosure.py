@@ -27,7 +27,7 @@ class Crowd(NamedTuple):
     people: list[np.ndarray]  # each row's person, by each column that may tell
     min_count: int
 
-    def count(self, codes: np.ndarray, values: int) -> np.ndarray:
+    def sizes(self, codes: np.ndarray, values: int) -> np.ndarray:
         """How many people have each code, or failing that how many rows. -1 is no code."""
         codes = codes.take(self.rows) + 1
         counts = np.bincount(codes, minlength=values + 1)
@@ -70,7 +70,7 @@ def moments(values: np.ndarray, crowd: Crowd) -> Moments | None:
     rows, values = crowd.rows, values.take(crowd.rows)
     if (gaps := np.isnan(values)).any():
         rows, values = rows[~gaps], values[~gaps]
-    people = (np.count_nonzero(np.bincount(each.take(rows))) for each in crowd.people)
+    people = (int(np.count_nonzero(np.bincount(each.take(rows)))) for each in crowd.people)
     if min([len(values), *people]) < crowd.min_count:
         return None
     mean = float(values.mean())
@@ -86,7 +86,7 @@ def categories(column: Column, crowd: Crowd, vouched: bool) -> tuple[str, ...]:
     if column.boundless:
         return ()
     counts = _counts(column, crowd)
-    total = np.count_nonzero(column.coded.codes.take(crowd.rows) >= 0)
+    total = int((column.coded.codes.take(crowd.rows) >= 0).sum())
     # Identifiers repeat too, where a person has several rows; but there are many of them.
     if len(counts) > (MOST_CATEGORIES if vouched else min(100, max(FEW_VALUES, total // 20))):
         return ()
@@ -111,7 +111,7 @@ def rare(column: Column, crowd: Crowd) -> list[str]:
 
 def _counts(column: Column, crowd: Crowd) -> dict[str, int]:
     coded = column.coded
-    counts = crowd.count(coded.codes, len(coded.keys)).tolist()
+    counts = crowd.sizes(coded.codes, len(coded.keys)).tolist()
     return {value: count for value, count in zip(coded.spellings, counts, strict=True) if count}
 
 

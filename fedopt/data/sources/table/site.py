@@ -310,9 +310,9 @@ class TableSite(Site):
         counts: tuple[int, ...] = ()
         if allowed and settings.share_class_counts and names:
             places, _ = column.lookup(settings.class_places(names))
-            sizes = self._crowd._replace(people=[]).count(places, len(names))
+            sizes = self._crowd._replace(people=[]).sizes(places, len(names))
             if self._consent.deployed or settings.holdout == "by-identity":
-                sizes[(sizes > 0) & (self._crowd.count(places, len(names)) < settings.min_count)] = (
+                sizes[(sizes > 0) & (self._crowd.sizes(places, len(names)) < settings.min_count)] = (
                     settings.min_count
                 )
             counts = tuple(sizes.tolist())
