@@ -132,7 +132,7 @@ class Scaled(Examples):
     """Bytes as floats in [0, 1], converted on the device."""
 
     source: Examples
-    device: torch.device | None = None
+    destination: torch.device | None = None
     dtype: torch.dtype = torch.float32
 
     uniform = True
@@ -141,13 +141,13 @@ class Scaled(Examples):
         return len(self.source)
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        sample = self.source.take(index.cpu()).to(self.device, self.dtype)
+        sample = self.source.take(index.cpu()).to(self.destination, self.dtype)
         return sample._replace(
             inputs=sample.inputs.to(self.dtype).mul_(torch.tensor(1 / 255, dtype=self.dtype))
         )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        return replace(self, device=device, dtype=dtype)
+        return replace(self, destination=device, dtype=dtype)
 
 
 def cached(pictures: Examples, shape: tuple[int, ...]) -> Examples:
