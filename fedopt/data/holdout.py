@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedopt import seeds
+from fedopt.data.keys import has_people
 from fedopt.data.population import Population, grouped, offsets_of
 from fedopt.data.source import Source
 
@@ -16,17 +17,17 @@ MOVED_ROWS = (
 
 
 def held_out(
-    keys: np.ndarray, fraction: float, source: Source, seed: int, purpose: str, alone: bool = True
+    keys: np.ndarray, fraction: float, source: Source, seed: int, purpose: str, pooled: bool = True
 ) -> np.ndarray:
     """Which examples to hold out. Each key decides alone, so examples that come and go move no other.
 
-    Among few keys, one stays to train on, and a new run holds out at least half of the share. Neither
-    happens unless these keys stand `alone`: another site may have the same people.
+    Among few keys, one stays to train on, and a new run holds out at least half of the share. That is
+    not done with people, whom another site may have too, unless the examples are `pooled`.
     """
     salt = np.array([seeds.derive(source.seed_or(seed), purpose)], np.uint64)
     draws = (seeds.scramble(salt, keys) >> np.uint64(11)) / 2**53
     distinct = np.unique(draws)
-    if len(keys) and alone:
+    if len(keys) and (pooled or not has_people(keys)):
         if source.seed is None:  # a warm start sets it: there the extra examples may have trained
             fraction = max(fraction, distinct[(math.floor(len(distinct) * fraction) + 1) // 2])
         fraction = min(fraction, distinct[-1])
@@ -34,19 +35,11 @@ def held_out(
 
 
 def split_clients(
-    whole: Population,
-    fraction: float,
-    source: Source,
-    seed: int,
-    keys: np.ndarray,
-    purpose: str,
-    alone: bool = False,
+    whole: Population, fraction: float, source: Source, seed: int, keys: np.ndarray, purpose: str
 ) -> tuple[Population, Population]:
-    """Each client's training and test examples. Keys that do not repeat are taken to stand `alone`."""
-    held = [
-        held_out(own, fraction, source, seed, purpose, alone or len(np.unique(own)) == len(own))
-        for own in np.split(keys[whole.order], whole.offsets[1:-1])
-    ]
+    """Each client's training and test examples, by their keys."""
+    shares = np.split(keys[whole.order], whole.offsets[1:-1])
+    held = [held_out(own, fraction, source, seed, purpose, pooled=False) for own in shares]
     return sides(whole, np.concatenate(held))
 
 

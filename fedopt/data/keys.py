@@ -19,6 +19,11 @@ def hashed(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(map(zlib.crc32, buffers), np.uint64)
 
 
+def has_people(keys: np.ndarray) -> bool:
+    """A person's key is `hashed` and has 32 bits; `content_keys` have 64."""
+    return bool((keys < 1 << 32).any())
+
+
 def input_bytes(examples: Examples) -> Iterator[np.ndarray]:
     for rows in torch.arange(len(examples)).split(256 if examples.uniform else 1):
         if len(rows):

@@ -46,9 +46,6 @@ class SiteExamples(NamedTuple):
 class Site(Protocol):
     """One party's own data."""
 
-    def examples(self, description: Description) -> tuple[Examples, Examples | None]:
-        return self.split(description)[:2]
-
     def summary(self) -> Summary:
         """All that leaves the site. It is not asked for when the config declares the description."""
 

@@ -81,7 +81,7 @@ def test_text_is_tokenized_as_transformers_does_and_sites_need_no_tokenizer(revi
     site = source.open_site(reviews["path"], "site", 0)
     assert "film" not in json.dumps(site.summary())
     for examples in (
-        site.examples(dealt.description)[0],
+        site.split(dealt.description)[0],
         source.read_inputs(TEXTS, dealt.description).examples,
     ):
         inputs = everything(examples).inputs

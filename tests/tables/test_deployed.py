@@ -35,12 +35,12 @@ def test_a_file_that_changed_does_not_inflate_the_figures(lab):
     assert lab.rows()[-1]["train_loss"] < 0.2
 
     save(lab.folder / "sites/a.csv", frame[::-1])
-    all_exit(*start(lab, "a", "rounds=1", "seed=1", "server.warm_start=run", out="warm"))
+    all_exit(*start(lab, "a", "rounds=1", "seed=1", "server.warm_start=run", out="later"))
     frame.loc[:200, "x0"] += 0.001
     save(lab.folder / "sites/a.csv", frame)
     all_exit(*start(lab, "a", "rounds=11", "--resume"))
-    assert max(row["test_accuracy"] for row in (lab.rows()[-1], *lab.rows("warm"))) < 0.75
-    before, after = (json.loads((lab.folder / out / "run.json").read_text()) for out in ("run", "warm"))
+    assert max(row["test_accuracy"] for row in (lab.rows()[-1], *lab.rows("later"))) < 0.75
+    before, after = (json.loads((lab.folder / out / "run.json").read_text()) for out in ("run", "later"))
     assert before["description"] == after["description"]
 
 

@@ -77,6 +77,14 @@ def test_a_person_at_several_sites_stays_on_one_side(tmp_path, data, partition):
         assert_apart(load(data=source | data, partition={"name": "natural", **partition}), 2, 120)
 
 
+def test_small_sites_agree_on_the_people_that_they_share(tmp_path):
+    frame = visits(10, 1)
+    rows = pd.concat([frame.assign(site="a"), frame[:5].assign(site="b"), frame[:2].assign(site="c")])
+    for seed in range(20):
+        train, *test = sides(load(data=table(save(tmp_path / "t.csv", rows), site_column="site"), seed=seed))
+        assert not train & set().union(*test)
+
+
 @pytest.mark.parametrize("settings", [{"split_column": "part"}, {"split_seed": 0, "ignore": "part"}])
 def test_the_users_own_split_may_not_divide_a_person(tmp_path, settings):
     data = table(save(tmp_path / "t.csv", visits().assign(part=["train", "test"] * 240)), **settings)

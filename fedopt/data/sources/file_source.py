@@ -158,7 +158,7 @@ class FileSource(Labelled, SiteSource):
         if keys is None:
             kept, held = split_local_test(whole, fraction, labels, seed)
         else:
-            kept, held = split_clients(whole, fraction, self, seed, keys, "test", holding.people is None)
+            kept, held = split_clients(whole, fraction, self, seed, keys, "test")
         tests = [examples.select(held.order) if len(held.order) else None, self._encoded(test, description)]
         train, local, server = self.deliver(examples.select(kept.order), tests, description)
         if local is not None:
@@ -177,7 +177,7 @@ class FileSource(Labelled, SiteSource):
             own_seed = seeds.derive(seed, f"site {name}")
             held = split_local_test(Population.of(examples, [rows]), fraction, labels, own_seed)[1].order
         else:
-            held = rows[held_out(keys, fraction, self, seed, "test", not name or holding.people is None)]
+            held = rows[held_out(keys, fraction, self, seed, "test", pooled=not name)]
         if not len(held):
             return SiteExamples(examples, None, labels, keys)
         kept = np.delete(rows, held)
@@ -198,7 +198,7 @@ class FileSource(Labelled, SiteSource):
 
 
 @dataclass(frozen=True)
-class _FileSite(Site):
+class _FileSite:
     source: FileSource
     holding: Holding
     name: str

@@ -15,7 +15,7 @@ from fedopt.data.description import Description
 from fedopt.data.examples import TensorExamples
 from fedopt.data.holdout import held_out
 from fedopt.data.population import grouped
-from fedopt.data.sites import Site, SiteExamples
+from fedopt.data.sites import SiteExamples
 from fedopt.data.sources.table import disclosure
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.consent import Consent
@@ -43,7 +43,7 @@ _TOTALS = {"total", "totals", "grand total", "sum", "total:", "sum:"}
 log = logging.getLogger(__name__)
 
 
-class TableSite(Site):
+class TableSite:
     def __init__(
         self,
         settings: TableSettings,
@@ -155,8 +155,8 @@ class TableSite(Site):
         if settings.holdout == "by-position" or settings.split_seed is not None:
             strata = None if settings.split_seed is None or self._strata is None else self._strata[rows]
             return drawn_by_position(settings, len(rows), self._seed, strata)
-        alone = self.owners[1] == [""] or self._people is None or len(set(self._people[rows])) == len(rows)
-        return held_out(self._keys[rows], settings.held_fraction, settings, self._seed, "test", alone)
+        pooled = self.owners[1] == [""]
+        return held_out(self._keys[rows], settings.held_fraction, settings, self._seed, "test", pooled)
 
     @cached_property
     def _person(self) -> str | None:
