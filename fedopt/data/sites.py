@@ -99,6 +99,11 @@ def site_populations(
             train, test = split_local_test(train, fraction, own.labels, source.seed_or(config.seed))
         else:
             train, test = split_clients(train, fraction, source, config.seed, own.keys, "local test")
+    if test is not None and not len(train.order):
+        raise Misfit(
+            "all of this site's people are held out for testing. To train on them, --set data.test_fraction=0",
+            "it has too few people to both train and test",
+        )
     return train, test if tested is None else _always_tested(
         test or replace(train, order=np.arange(0)), tested
     )

@@ -190,3 +190,12 @@ def test_white_is_refused_where_only_8_bits_of_a_colour_can_be_read(tmp_path):
         (tmp_path / suffix / f"cat/deep.{suffix}").write_bytes(content)
         with pytest.raises(fedopt.InputError, match=rf"deep\.{suffix}.*data\.white"):
             corpus(tmp_path / suffix, white=4095)
+
+
+def test_a_warm_start_keeps_the_size_and_the_classes(tmp_path):
+    first, later = write_pictures(tmp_path / "a", ["cat", "dog", "fox"]), tmp_path / "b"
+    write_pictures(later, ["dog", "fox"], size=(9, 16))
+    settings = {"model": "linear", "rounds": 1, "partition": {"clients": 2}}
+    before = fedopt.simulate(data={"name": "images", "path": first}, out=tmp_path / "run", **settings)
+    settings |= {"data": {"name": "images", "path": later}, "server": {"warm_start": tmp_path / "run"}}
+    assert fedopt.simulate(**settings).description.dump() == before.description.dump()
