@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -98,7 +99,8 @@ class Simulation:
         with ExitStack() as stack:
             self._session = _open(stack, resolved, folder, resume)
             stack.enter_context(self._session.running(callbacks, progress))
-            self._stack: ExitStack | None = stack.pop_all()
+            self._stack = stack.pop_all()
+        self._closer = weakref.finalize(self, self._stack.close)  # for one that is never closed
         self._model: nn.Module | None = None
         self._updates: dict[str, Tensors] | None = {} if keep_updates else None
         self._arriving: dict[str, Tensors] = {}
@@ -109,9 +111,8 @@ class Simulation:
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        stack, self._stack = self._stack, None
-        if stack is not None:
-            stack.__exit__(*failure)
+        self._closer.detach()
+        self._stack.__exit__(*failure)
 
     def __iter__(self) -> Self:
         return self
@@ -137,7 +138,8 @@ class Simulation:
 
     def result(self) -> Result:
         """The run so far. Its folder, if it has one, is brought up to date."""
-        self._session.save()
+        if self._closer.alive:
+            self._session.save()
         return self._session.result()
 
     def finish(self) -> Result:
@@ -156,7 +158,7 @@ class Simulation:
         self.__exit__(None, None, None)
 
     def _step(self, whole: bool) -> dict[str, Any]:
-        if self._stack is None:
+        if not self._closer.alive:
             raise RunError(
                 "this simulation has been closed, or stopped within a round; result() has its model"
             )

@@ -24,6 +24,7 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
     for plugin in plugins:
         load_file(str(plugin))
     algorithm = validate(Algorithm, given.get("algorithm", {}), "algorithm")
+    check_limits(algorithm, "algorithm.")  # its preset computes with them
     settings = _over(algorithm.preset(given), given)
     stored = None
     if resumed is not None and all(

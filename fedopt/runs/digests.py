@@ -7,6 +7,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -32,6 +33,7 @@ CHUNK_BYTES = 1 << 20
 SAMPLE_BYTES, SAMPLE_ROWS = 4 << 20, 256  # of examples that may have to be read one by one
 FROZEN_VALUES = 1 << 16  # of each frozen tensor
 
+_ADDRESS = re.compile(r" at 0x\w+")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -104,7 +106,7 @@ class _Code:
         elif isinstance(value, nn.Module):
             for module in value.modules():
                 own = _is_users(type(module))
-                yield "" if own else f"{type(module).__name__}({module.extra_repr()})"
+                yield "" if own else f"{type(module).__name__}({_ADDRESS.sub('', module.extra_repr())})"
                 for used in (type(module), *filter(inspect.isroutine, vars(module).values())):
                     yield from self._used(used) if own else self.lines(used)
         elif isinstance(value, MethodType):

@@ -108,8 +108,8 @@ class RunFolder:
     def busy(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def checkpoint(self, state: Tensors) -> None:
-        """Write in the background, after the checkpoint before it."""
+    def checkpoint(self, state: Tensors, background: bool = True) -> None:
+        """Write after the checkpoint before it."""
         self.wait()
         lengths = {name: log.tell() for name, log in self._logs.items()}
         metadata = {
@@ -117,7 +117,10 @@ class RunFolder:
             "logs": json.dumps(lengths),
             "checksums": json.dumps(self._checksums),
         }
-        self._writing = self._writer.submit(self._write_checkpoint, state, metadata)
+        if background:
+            self._writing = self._writer.submit(self._write_checkpoint, state, metadata)
+        else:
+            self._write_checkpoint(state, metadata)
 
     def wait(self) -> None:
         """Until the last checkpoint is on disk."""

@@ -49,7 +49,9 @@ def check_same_run(
     changed = _differences({key: value for key, value in manifest.items() if key in identity}, identity)
     for key, before, now in chain(moved, changed):
         # Counts of classes, and a table's means and spreads, follow from the values.
-        follows = key == "class_counts" or type(before) is type(now) is float
+        # Under a split by position, other counts would also put rows that trained among the test rows.
+        counts = key == "class_counts" and config.data.holdout != "by-position"
+        follows = counts or type(before) is type(now) is float
         if not (follows and "data" in config.accept_changes):
             raise InputError(
                 f"the run in {folder} had other data or another model: "

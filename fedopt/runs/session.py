@@ -106,12 +106,12 @@ class Session:
         if self.folder is None or self._saved_round == len(self.history):
             return
         with _interrupts_held(lambda: True), torch_defaults():
-            self._saved_round = len(self.history)
             if self.engine.consistent and self.engine.round == len(self.history):
-                self.folder.checkpoint(self.engine.state())
-            self.folder.save_model(self.model())
+                self.folder.checkpoint(self.engine.state(), background=False)
             self.folder.wait()
+            self.folder.save_model(self.model())
             self.engine.conduct.saved()
+            self._saved_round = len(self.history)
 
     def _play_round(self, whole: bool) -> None:
         engine, folder = self.engine, self.folder

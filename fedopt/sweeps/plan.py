@@ -110,7 +110,8 @@ class Plan:
         if earlier := self._earlier.get(identity) or self._earlier.get(trial.describe()):
             with suppress(InputError):  # then it is another run
                 stored, former = read_file(earlier / CONFIG), resolve(settings, earlier)
-                if earlier.name.endswith(shelf.identities.of_stored_run(former, extra, stored)):
+                name = shelf.identities.of_stored_run(former, extra, stored)
+                if identity in self._earlier or earlier.name.endswith(name):
                     trial.folder, config = earlier, former
         self.jobs[trial.folder] = Job(settings, trial.folder, study.metric, stop_at)
         self.configs[trial.folder] = config

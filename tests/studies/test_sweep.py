@@ -5,7 +5,6 @@ import subprocess
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -123,7 +122,7 @@ def test_a_worker_that_dies_fails_only_its_own_run_which_is_tried_again(run_stud
 
 
 def test_workers_that_start_afresh_give_the_same_result(run_study, monkeypatch):
-    monkeypatch.setattr("fedopt.sweeps.pool.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("fedopt.sweeps.pool.can_fork", lambda: False)
     (trial,) = run_study(workers=1).trials
     assert_same_state(fedopt.simulate(**QUICK).model, load_file(trial.folder / "model.safetensors"), 1e-6)
 
