@@ -101,12 +101,12 @@ def site_populations(
             train, test = split_clients(train, fraction, source, config.seed, own.keys, "local test")
     if test is not None and not len(train.order):
         raise Misfit(
-            "all of this site's people are held out for testing. To train on them, --set data.test_fraction=0",
+            "all of this site's people are held out. To train on them, --set data.test_fraction=0",
             "it has too few people to both train and test",
         )
-    return train, test if tested is None else _always_tested(
-        test or replace(train, order=np.arange(0)), tested
-    )
+    if tested is not None:  # noted even if empty, since its examples have then all trained
+        test = _always_tested(test or replace(train, order=np.arange(0)), tested)
+    return train, test
 
 
 def _always_tested(test: Population, file: Path) -> Population:

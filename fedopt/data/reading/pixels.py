@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.cores import usable_cores
 from fedopt.data.examples import Examples, PixelExamples, Sample
 from fedopt.data.joined import concatenate
 from fedopt.errors import InputError, describe
@@ -160,7 +161,7 @@ def cached(pictures: Examples, shape: tuple[int, ...]) -> Examples:
         return sample._replace(inputs=None)
 
     chunks = torch.arange(len(pictures)).split(max(1, min(256, CHUNK_BYTES // math.prod(shape))))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         return PixelExamples(pixels, concatenate(list(pool.map(decode, chunks))).targets)
 
 
