@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -96,8 +96,9 @@ class Simulation:
         resolved = resolve(_settings(config, clients, test, settings), folder if resume else None)
         if keep_updates and resolved.privacy and not resolved.privacy.diagnostics:
             raise SettingsError("keep_updates: privacy hides single updates, unless privacy.diagnostics=true")
-        with ExitStack() as stack:
+        with _threads(torch.get_num_threads()), ExitStack() as stack:
             self._session = _open(stack, resolved, folder, resume)
+            self._threads = torch.get_num_threads()  # as its workers share out the cores
             stack.enter_context(self._session.running(callbacks, progress))
             self._stack = stack.pop_all()
         self._closer = weakref.finalize(self, self._stack.close)  # for one that is never closed
@@ -121,7 +122,8 @@ class Simulation:
         if self._session.engine.finished:
             self.close()
             raise StopIteration
-        return self._step(whole=True)
+        with _threads(self._threads):
+            return self._step(whole=True)
 
     @property
     def model(self) -> nn.Module:
@@ -145,7 +147,7 @@ class Simulation:
     def finish(self) -> Result:
         """Play the remaining rounds, and close."""
         try:
-            with self:
+            with _threads(self._threads), self:
                 while not self._session.engine.finished:
                     self._step(whole=False)
         except BaseException as error:
@@ -197,6 +199,17 @@ def run(
     """Simulate a resolved config. Runs with the same data, partition and seed can share a `federation`."""
     with ExitStack() as stack:
         return _open(stack, config, out, resume, federation).run(callbacks, progress)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """Between rounds the caller has their own thread count, as does another simulation."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _settings(file: str | os.PathLike[str] | None, clients: Any, test: Any, settings: dict[str, Any]) -> Any:

@@ -30,7 +30,7 @@ def validate(kind: type[S], given: Any, *path: str) -> S:
 def check_limits(group: Settings, path: str = "") -> None:
     """Users' own parts and arguments are theirs to bound."""
     for key, field in type(group).model_fields.items():
-        value = None if field.exclude else getattr(group, key)
+        value: Any = None if field.exclude else getattr(group, key)
         bounded = any(hasattr(rule, "le") or hasattr(rule, "lt") for rule in field.metadata)
         exempt = bounded or key.endswith("seed") or not type(group).__module__.startswith("fedopt.")
         for item in value if isinstance(value, tuple) else [value]:

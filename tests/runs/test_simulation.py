@@ -51,6 +51,16 @@ def test_a_simulation_that_was_left_resumes(tmp_path):
     assert_same_state(resumed.model, fedopt.simulate(**SMALL).model, 0)
 
 
+def test_two_simulations_take_turns_and_leave_the_caller_its_threads():
+    threads, methods = torch.get_num_threads(), ("fedavg", "scaffold")
+    first, second = (fedopt.Simulation(**SMALL, algorithm=name) for name in methods)
+    for _ in zip(first, second, strict=True):
+        assert torch.get_num_threads() == threads
+    assert torch.get_num_threads() == threads
+    for simulation, name in zip((first, second), methods, strict=True):
+        assert_same_state(simulation.model, fedopt.simulate(**SMALL, algorithm=name).model, 0)
+
+
 def test_updates_are_each_clients_change():
     model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)).double()
     client = {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 7, "shuffle": False}
