@@ -16,14 +16,14 @@ from typing import Any
 
 import torch
 
+from fedopt import cores
 from fedopt.errors import RunError
 from fedopt.trays import Room, Tray
 
 
 def can_fork() -> bool:
-    """A forked child can use neither OpenMP's pool nor the threads that autograd starts for a GPU."""
-    alone = torch.get_num_threads() == 1 and not torch.cuda.is_available()
-    return sys.platform == "linux" and alone and not multiprocessing.current_process().daemon
+    """A forked child cannot use OpenMP's pool."""
+    return cores.can_fork() and torch.get_num_threads() == 1 and not multiprocessing.current_process().daemon
 
 
 class _Child:
@@ -48,7 +48,9 @@ class _Child:
 
     def close(self) -> None:
         self.process.join()
-        for resource in (self.process, self.pipe, self._jobs, self._results):
+        with suppress(ValueError):  # where SIGCHLD is ignored, nobody learns that it has ended
+            self.process.close()
+        for resource in (self.pipe, self._jobs, self._results):
             resource.close()
 
     def _serve(self, work: Callable[[Any, Any], Any], common: Tray, pipe: Connection) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedopt.devices import as_float64
 from fedopt.layout import Weights
 
 Tensors = dict[str, Tensor]
@@ -70,8 +72,12 @@ class Failure:
     error: BaseException | None = field(default=None, compare=False)  # what was raised, if it is at hand
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """An exception may not survive pickling, so it stays in its own process."""
-        return Failure, (self.client, self.reason, self.kind)
+        """An exception that cannot be rebuilt from a pickle stays in its own process."""
+        try:
+            error = pickle.loads(pickle.dumps(self.error))
+        except Exception:
+            error = None
+        return Failure, (self.client, self.reason, self.kind, error)
 
 
 Reply = Updates | Failure
@@ -86,7 +92,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
     """Sum over the client axis. Integers are summed in float64."""
-    rows = rows if rows.is_floating_point() else rows.double()
+    rows = rows if rows.is_floating_point() else as_float64(rows)
     if rows.ndim == 2:  # spares tensordot's checks, which take longer than a small sum
         return weights.to(rows) @ rows
     return torch.tensordot(weights.to(rows), rows, dims=1)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
+
+from fedopt.cores import usable_cores
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
@@ -22,14 +24,14 @@ def keep_freed_memory() -> None:
 class Workers:
     """One wide torch pool would idle on small operations, and stalls when another program takes a core."""
 
-    def __init__(self, device: torch.device, jobs: int, wide: bool = True) -> None:
-        """`jobs` is how many are expected at a time; if `wide`, they share out any cores left over.
+    def __init__(self, device: torch.device, jobs: int, wide: bool = True, cores: int | None = None) -> None:
+        """`jobs` is how many are expected at a time; if `wide`, they share out any `cores` left over.
 
         Until `close`, torch's own thread count is lowered.
         """
-        self._cores = torch.get_num_threads()
-        self.count = max(1, min(self._cores, jobs)) if device.type == "cpu" else 1
-        torch.set_num_threads(self._cores // self.count if wide or self.count == 1 else 1)
+        self._threads, cores = torch.get_num_threads(), cores or usable_cores()
+        self.count = max(1, min(cores, jobs)) if device.type == "cpu" else 1
+        torch.set_num_threads(cores // self.count if wide or self.count == 1 else 1)
         self._pool = ThreadPoolExecutor(self.count, "fedopt-worker") if self.count > 1 else None
 
     def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> Iterator[Done]:
@@ -38,14 +40,18 @@ class Workers:
             yield from map(work, jobs)
             return
         running: deque[Future[Done]] = deque()
-        for job in jobs:
-            running.append(self._pool.submit(work, job))
-            if len(running) > 3 * self.count:
+        try:
+            for job in jobs:
+                running.append(self._pool.submit(work, job))
+                if len(running) > 3 * self.count:
+                    yield running.popleft().result()
+            while running:
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        except Exception:  # the reader may then rely on nothing running
+            wait([future for future in running if not future.cancel()])
+            raise
 
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(self._cores)
+        torch.set_num_threads(self._threads)

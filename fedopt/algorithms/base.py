@@ -23,6 +23,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
     vectors: ClassVar[int] = 0
     # Whether its own `client_update` heeds `work.task.summed`, as `work.delta()` and `as_asked` do.
     sums: ClassVar[bool] = False
+    shortcuts: ClassVar = {"client_update": ("sums",)}
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that the method implies. The user's own, which are `given`, are laid over them."""

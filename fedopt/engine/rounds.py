@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from fedopt.data.examples import Examples
+from fedopt.effects.state import Original
 from fedopt.engine.conduct import Conduct, Record
 from fedopt.engine.server_model import ServerModel
 from fedopt.errors import DivergedError, SettingsError
-from fedopt.executors.base import Executor
+from fedopt.executors.base import Executor, RepeatRoundError
 from fedopt.local.evaluator import STRETCH, Evaluator
 from fedopt.losses import metrics
 from fedopt.messages import Task, Tensors, prefixed, under
@@ -59,6 +60,7 @@ class Engine:
         self.stopped_early = False
         self.consistent = True  # False from the server's step until the round is final: no time to checkpoint
         self._held = {"test": test, "validation": validation}
+        self._originals = Original.all_in(problem)
         self._evaluator, self._cores = Evaluator(problem), joblib.cpu_count()
         # What the wire would carry. An executor that has a wire reports its own count instead.
         self._upload_bytes = problem.payload()["up"] if problem.config.compression else 0
@@ -70,7 +72,13 @@ class Engine:
     @torch.no_grad()
     def play_round(self) -> Record:
         started, number, config = time.perf_counter(), self.round + 1, self.problem.config
-        collected = self.conduct.collect(Task(number, self.model.weights, self.model.broadcast))
+        for original in self._originals:
+            original.follow()
+        task = Task(number, self.model.weights, self.model.broadcast)
+        try:
+            collected = self.conduct.collect(task)
+        except RepeatRoundError:
+            collected = self.conduct.collect(task)
         aggregate, loss = collected.aggregate, collected.loss
         self.consistent = False
         if aggregate is not None:
@@ -94,6 +102,7 @@ class Engine:
         self.stopped_early = self.model.observe(figures)
         if self.stopped_early:  # the published model may have gone back to the best one
             figures |= self._evaluate(number, clients)
+        self.executor.finish_round()
         self.round, self.consistent = number, True
         row = {
             "round": number,

@@ -69,7 +69,7 @@ class ServerModel:
         optimizer.step(x, change["delta"].to(x).contiguous()[None], self._optimizer_state, step)
         if not is_finite(x):
             raise DivergedError("the server's step made the model infinite or NaN")
-        counters = old.counters - change["counters"].round().to(torch.int64)
+        counters = old.counters - change["counters"].round().to(old.counters)
         latest = self.weights = Weights(x[0], old.buffers - change["buffers"], counters)
         if (solution := optimizer.solution(x, self._optimizer_state)) is not x:
             latest = latest._replace(parameters=solution[0])
@@ -109,12 +109,14 @@ class ServerModel:
         return state
 
     def restore(self, state: Tensors) -> None:
-        state = {name: tensor.to(self._problem.device) for name, tensor in state.items()}
+        self._progress = {key: under(key, state) for key in self._watchers}  # in float64, on the CPU
+        state = {
+            k: t.to(self._problem.device) for k, t in state.items() if k.split("/")[0] not in self._progress
+        }
         self.weights, self._steps = Weights(**under("weights", state)), int(state["steps"])
         self._result, self._published = (*_models("result", state), self.weights)[0], None
         self._averaged, self._best = _models("averaged", state), _models("best", state)
         self._optimizer_state, self._algorithm_state = under("optimizer", state), under("algorithm", state)
-        self._progress = {key: under(key, state) for key in self._watchers}
 
     def _plateaus(self, key: str) -> int:
         return int(self._progress[key]["plateaus"]) if key in self._progress else 0

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from fedopt.problem import Problem
 
 
+class RepeatRoundError(Exception):
+    """From `poll`: the replies so far are void, and the task is to be submitted again."""
+
+
 class Executor(ABC):
     """Clients are numbered from 0 to `population - 1`, and keep their number for the whole run."""
 
@@ -51,6 +55,9 @@ class Executor(ABC):
     def evaluate(self, task: Task) -> dict[int, Tensors]:
         """Each client's metric sums on its own test data, for those that have any."""
         return {}
+
+    def finish_round(self) -> None:  # noqa: B027
+        """The round has been evaluated too."""
 
     def traffic(self) -> dict[str, int]:
         """Figures for the round's row, such as `bytes_up`, counted since the last call."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 
 from fedopt import seeds
 from fedopt.data.examples import Batch, Sample
+from fedopt.effects.state import Effects, ModuleState
 from fedopt.layout import Weights, named_tensors, owner_of, real
 from fedopt.local.copies import Copies, Pass, if_alike
 from fedopt.losses.base import scores
-from fedopt.models.base import clone
+from fedopt.models.copying import clone
 from fedopt.stacking.kernels import leave
 from fedopt.stacking.products import switched
 
@@ -38,20 +40,35 @@ class AutogradCopies(Copies):
     """A stack's rows take turns, each with a module of its own. They share all else that a step costs."""
 
     def __init__(
-        self, problem: Problem, randomness: Randomness, switch: bool = False, capacity: int = 1
+        self,
+        problem: Problem,
+        effects: Effects,
+        randomness: Randomness,
+        switch: bool = False,
+        capacity: int = 1,
     ) -> None:
         """`switch`: whether a thread that computes alone should send the module's products to oneDNN."""
         super().__init__(problem, capacity)
-        self._switch = switch
+        self._switch, self._effects = switch, effects
         self._problem, self._randomness = problem, randomness
         self._replicas: list[_Replica] = []
+        self._states: list[ModuleState] = []
 
     def load(self, start: Weights, count: int) -> None:
         super().load(start, count)
         for row in range(len(self._replicas), count):
             self._replicas.append(_Replica(self._problem, self._weights.rows(row), self._gradients[row]))
-        for replica in self._replicas[:count]:
-            replica.reset()
+            if self._effects.has_code:
+                self._states.append(
+                    ModuleState(self._replicas[-1].model, self._problem, self._effects.scratch)
+                )
+
+    def load_module_state(self, dumps: Sequence[Tensor | None]) -> None:
+        for state, dumped in zip_longest(self._states[: self._count], dumps if self._states else ()):
+            state.load(dumped)
+
+    def dump_module_state(self) -> list[Tensor | None]:
+        return [state.dump() for state in self._states[: self._count]]
 
     def backward(self, batch: Batch) -> Pass:
         return self._pass(batch, _Replica.store)
@@ -106,7 +123,7 @@ class _Replica:
     """A copy of the module that works on one row of the flat vectors."""
 
     def __init__(self, problem: Problem, weights: Weights, gradient: Tensor) -> None:
-        self._initial, self.model = problem.model, clone(problem.model, share_frozen=True)
+        self.model = clone(problem.model, share_frozen=True)
         slots, tensors = problem.layout.parameters, named_tensors(self.model)
         self._parameters = [tensors[slot.name] for slot in slots]
         self._gradient_views = [slot.view(gradient) for slot in slots]
@@ -116,15 +133,9 @@ class _Replica:
         self._places = [
             (owner_of(self.model, name), name.split(".")[-1], view) for name, view in views.items()
         ]
-        self._unsaved = [name for name, _ in problem.model.named_buffers() if name not in views]
+        # cuDNN needs a recurrent layer's weights in a block of their own.
+        self._packed = () if problem.device.type == "cpu" else nn.RNNBase
         _keep_channels_last(self.model)
-
-    def reset(self) -> None:
-        if self._unsaved:
-            own, initial = named_tensors(self.model), named_tensors(self._initial)
-            for name in self._unsaved:
-                if own[name].shape == initial[name].shape:
-                    own[name].detach().copy_(initial[name])
 
     def lend_weights(self) -> None:
         """Tensors share memory with the flat vectors where their type allows, and get a copy otherwise."""
@@ -132,7 +143,7 @@ class _Replica:
             tensor = getattr(owner, attribute)
             if tensor.data_ptr() == view.data_ptr():
                 continue
-            if tensor.dtype == view.dtype:
+            if tensor.dtype == view.dtype and not isinstance(owner, self._packed):
                 tensor.data = view
             else:
                 real(tensor.detach()).copy_(view)

@@ -23,6 +23,10 @@ Rate = Callable[[Tensor, Tensor], Tensor]
 Unused = tuple[Slot, ...] | None
 
 
+class MustSplitError(Exception):
+    """These clients cannot share a stack."""
+
+
 class Pass(NamedTuple):
     loss: Tensor  # [clients]
     scores: Any  # [clients, batch, ...]
@@ -67,6 +71,13 @@ class Copies(ABC):
         self._start, self._count = start, count
         for rows, vector in zip(self.weights, start, strict=True):
             rows.copy_(vector)
+
+    @abstractmethod
+    def load_module_state(self, dumps: Sequence[Tensor | None]) -> None:
+        """After `load`: what each client's module held outside its weights. Empty if none has any."""
+
+    @abstractmethod
+    def dump_module_state(self) -> list[Tensor | None]: ...
 
     @property
     def weights(self) -> Weights:

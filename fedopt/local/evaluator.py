@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedopt import seeds
-from fedopt.data.examples import Examples, Sample, tensors_in
+from fedopt.data.examples import Examples, tensors_in
+from fedopt.effects.snapshot import Snapshot
+from fedopt.effects.state import ModuleState, observe, shared_state, trial
+from fedopt.effects.storage import from_rows
 from fedopt.layout import Weights
 from fedopt.losses import metrics
 from fedopt.messages import Tensors
-from fedopt.models.base import clone
+from fedopt.models.copying import clone
 from fedopt.problem import Problem
+from fedopt.stacking.check import full_precision
 from fedopt.stacking.scorer import Scorer
 
 BATCH_BYTES = 1 << 20
@@ -30,48 +33,63 @@ class Evaluator:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._thread = threading.local()
-        self._lock = threading.Lock()
-        self._draws: bool | None = None  # whether the model is random even in evaluation, once known
-        self._scorer: Scorer | None = None
+        self._lock = threading.RLock()
+        self._shared: Snapshot | None = None  # as it stood when the model was last tried
 
     @torch.no_grad()
-    def tally(self, weights: Weights, examples: Examples, index: np.ndarray) -> Tensors:
-        """The sums behind each metric, over the examples at `index`. There must be at least one."""
-        problem, rows = self._problem, torch.from_numpy(index)
+    def tally(
+        self, weights: Weights, examples: Examples, index: np.ndarray, memory: Tensors | None = None
+    ) -> Tensors:
+        """The sums behind each metric, over the examples at `index`. There must be at least one.
+
+        `memory` is that of the client whose examples they are.
+        """
         with self._lock:
-            if self._draws is None:
+            if self._shared is None or self._shared.changed():
                 self._try(examples)
-        if self._scorer is not None and len(rows) >= WORTH_STACKING:
+        problem, rows, (state, *_) = self._problem, torch.from_numpy(index), from_rows(memory or {}) or [None]
+        if self._scorer is not None and len(rows) >= WORTH_STACKING and state is None:
             batches = (examples.take(batch) for batch in rows.split(self._scorer.batch_size))
             if (scored := self._scorer.score(weights, batches)) is not None:
                 return metrics.tally(*scored, len(rows), problem.loss)
-        problem.layout.write(weights, self._model())
+        with self._lock if self._effects.shared else nullcontext():
+            return metrics.merge(self._by_module(weights, examples, rows, state))
+
+    def _by_module(
+        self, weights: Weights, examples: Examples, rows: Tensor, state: Tensor | None
+    ) -> Iterator[Tensors]:
+        problem, own = self._problem, self._thread
+        if not hasattr(own, "model"):
+            own.model = clone(problem.model, share_frozen=True).eval()
+            own.state = ModuleState(own.model, problem) if self._effects.has_code else None
         size = BATCH_BYTES // sum(tensor.nbytes for tensor in tensors_in(examples.take(rows[:1])))
-        tallies = []
-        for batch in chain.from_iterable(stretch.split(max(8, size)) for stretch in rows.split(STRETCH)):
-            sample = examples.take(batch)
-            seed = seeds.derive(problem.config.seed, "evaluation", int(batch[0]))
-            with seeds.seeded(seed, problem.device) if self._draws else nullcontext():
-                tallies.append(metrics.tally(self._outputs(sample), sample, len(batch), problem.loss))
-        return metrics.merge(tallies)
-
-    def _model(self) -> torch.nn.Module:
-        if not hasattr(self._thread, "model"):
-            self._thread.model = clone(self._problem.model, share_frozen=True).eval()
-        model: torch.nn.Module = self._thread.model
-        return model
-
-    def _outputs(self, sample: Sample) -> Any:
-        return self._problem.loss.forward(self._model(), sample.inputs, sample.targets)
+        problem.layout.write(weights, own.model)
+        for stretch in rows.split(STRETCH):
+            if own.state is not None:  # so that it does not matter which thread had which examples
+                own.state.load(state)
+            for batch in stretch.split(max(8, size)):
+                sample = examples.take(batch)
+                seed = seeds.derive(problem.config.seed, "evaluation", int(batch[0]))
+                with seeds.seeded(seed, problem.device) if self._effects.draws else nullcontext():
+                    outputs = problem.loss.forward(own.model, sample.inputs, sample.targets)
+                    sums = metrics.tally(outputs, sample, len(batch), problem.loss)
+                yield sums
 
     def _try(self, examples: Examples) -> None:
-        problem = self._problem
+        problem, outputs = self._problem, []
         sample = examples.take(torch.arange(4) % len(examples) if examples.uniform else torch.tensor([0, 0]))
-        with seeds.seeded(0, problem.device):
-            before = seeds.global_state(problem.device)
-            outputs = self._outputs(sample.map(Tensor.clone))
-            self._draws = seeds.global_state(problem.device) != before
-        worthwhile = problem.config.stack and examples.uniform and len(examples) >= WORTH_STACKING
-        if worthwhile and not self._draws and isinstance(outputs, Tensor):
-            self._scorer = Scorer.derive(problem, sample.inputs, outputs)
+
+        def step(model: torch.nn.Module) -> None:
+            own = sample.map(Tensor.clone)
+            outputs.append(problem.loss.forward(model.eval(), own.inputs, own.targets))
+            problem.loss.mean(outputs[-1], own.targets, own.weights)
+
+        with trial(problem) as shared, full_precision():
+            effects = self._effects = observe(problem, shared, step)
+            worthwhile = problem.config.stack and examples.uniform and len(examples) >= WORTH_STACKING
+            steady = not (effects.draws or effects.own or effects.shared or effects.doubt)
+            usable = worthwhile and steady and isinstance(outputs[0], Tensor)
+            if usable:  # on the initial weights
+                step(clone(problem.model, share_frozen=True))
+            self._scorer = Scorer.derive(problem, sample.inputs, outputs[-1]) if usable else None
+        self._shared, self._thread = shared_state(problem, keep=0), threading.local()

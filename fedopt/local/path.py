@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedopt import seeds
 from fedopt.data.examples import Sample, tensors_in
 from fedopt.data.population import Population
+from fedopt.effects.state import Effects, observe, trial
 from fedopt.errors import InputError, SettingsError, describe
 from fedopt.local.autograd import AutogradCopies, Randomness
 from fedopt.local.batches import Batching
 from fedopt.local.copies import Copies
 from fedopt.local.stacks import Costs
-from fedopt.models.base import clone
+from fedopt.models.copying import clone, original_of
 from fedopt.problem import Problem
 from fedopt.stacking import products, sizing
 from fedopt.stacking.check import TRIAL_EXAMPLES, derive
@@ -33,7 +36,17 @@ class Path:
     capacity: int  # the most clients in one stack
     batching: Batching
     make_copies: Callable[[int], Copies]  # for a capacity
+    effects: Effects
     costs: Costs = field(default_factory=Costs)
+    serial: bool = False  # clients must train one after another in this process, as in a plain loop
+
+    def plain(self, problem: Problem) -> Copies:
+        """For one client, with no assumption about the model."""
+        return AutogradCopies(problem, self.effects, "both")
+
+    def as_serial(self, problem: Problem, reason: str) -> Path:
+        summary = f"plain autograd, one client after another, because {reason}"
+        return Path(summary, 1, self.batching, lambda _: self.plain(problem), self.effects, serial=True)
 
 
 def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
@@ -47,24 +60,31 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
     # Clients may differ in shape unless the examples are uniform.
     index = population.order[:TRIAL_EXAMPLES] if population.examples.uniform else share[:TRIAL_EXAMPLES]
     sample = population.examples.take(torch.from_numpy(np.resize(index, TRIAL_EXAMPLES)), 0)
-    try:
-        randomness = _try_step(problem, sample.map(lambda tensor: tensor[:3]))
-    except Exception as error:
-        shapes = ", ".join(f"{[3, *t.shape[1:]]} {t.dtype}" for t in tensors_in(sample))
-        raise InputError(f"the model and loss fail on a batch ({shapes}): {describe(error)}") from error
-    example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // TRIAL_EXAMPLES
-    batching = Batching(smallest=_smallest_batch(problem, sample), prefetch=PREFETCH_BYTES // example_bytes)
-    typical = int(np.median(sizes[sizes > 0]))
-    try:
-        if not problem.config.stack:
-            raise NotStackableError("`stack` is off")
-        programs, padding = derive(problem, sample)
-    except NotStackableError as reason:
-        switch = sizing.has_large_products(problem, typical) and _bears_the_switch(problem, sample)
-        copies = partial(AutogradCopies, problem, randomness, switch)
-        return Path(
-            f"plain autograd, because {reason}", min(sizing.plain_capacity(problem), cohort), batching, copies
+    problem.loss.check_model(problem.model)
+    with trial(problem) as shared:
+        step = _TrialStep(problem, sample)
+        try:
+            effects = observe(problem, shared, step)
+        except (Exception, SystemExit) as error:
+            shapes = ", ".join(f"{[3, *t.shape[1:]]} {t.dtype}" for t in tensors_in(sample))
+            raise InputError(f"the model and loss fail on a batch ({shapes}): {describe(error)}") from error
+        example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // TRIAL_EXAMPLES
+        batching = Batching(
+            smallest=_smallest_batch(problem, sample), prefetch=PREFETCH_BYTES // example_bytes
         )
+        typical = int(np.median(sizes[sizes > 0]))
+        try:
+            reason = effects.shared or effects.doubt or effects.own or step.own_loss
+            if reason or not problem.config.stack:
+                raise NotStackableError(reason or "`stack` is off")
+            programs, padding = derive(problem, sample)
+        except NotStackableError as reason:
+            switch = sizing.has_large_products(problem, typical) and _bears_the_switch(problem, step)
+            randomness: Randomness = "none" if not effects.draws else "both" if step.reruns else "forward"
+            copies = partial(AutogradCopies, problem, effects, randomness, switch)
+            capacity = 1 if effects.own else min(sizing.plain_capacity(problem), cohort)
+            path = Path(f"plain autograd, because {reason}", capacity, batching, copies, effects)
+            return path.as_serial(problem, str(reason)) if effects.shared or effects.doubt else path
     padding = padding and len(index) == TRIAL_EXAMPLES
     fitting = sizing.capacity(problem, programs.first, typical)
     # Where clients differ, one worker takes a few large ones and another many small ones.
@@ -74,31 +94,56 @@ def choose_path(problem: Problem, population: Population, cohort: int) -> Path:
         capacity,
         replace(batching, padding=padding),
         partial(StackedCopies, problem, programs),
+        effects,
         sizing.costs(problem, programs.first, typical, fitting, padding),
     )
 
 
-def _try_step(problem: Problem, sample: Sample) -> Randomness:
-    model = clone(problem.model, share_frozen=True)
-    inputs, targets, weights = sample.map(torch.clone)
-    with seeds.seeded(0, problem.device), torch.enable_grad():
-        before = seeds.global_state(problem.device)
-        loss = problem.loss.mean(problem.loss.forward(model, inputs, targets), targets, weights)
-        draws = seeds.global_state(problem.device) != before
-        # Activation checkpointing runs layers again during the backward pass, and reseeds for them.
-        reruns: list[object] = []
-        for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(lambda layer, _: reruns.append(layer))
-        loss.backward()
-    return "none" if not draws else "both" if reruns else "forward"
+class _TrialStep:
+    """A forward and a backward pass on three examples."""
+
+    def __init__(self, problem: Problem, sample: Sample) -> None:
+        self._problem, self._sample = problem, sample.map(lambda tensor: tensor[:3])
+        self.reruns = (
+            False  # activation checkpointing runs layers again on the way back, and reseeds for them
+        )
+        self.own_loss: str | None = None
+
+    @torch.enable_grad()
+    def __call__(self, model: nn.Module) -> None:
+        loss, (inputs, targets, weights) = self._problem.loss, self._sample.map(torch.clone)
+        outputs = loss.forward(model, inputs, targets)
+        mean = loss.mean(outputs, targets, weights)
+        if loss.user_code() is None and (loss.gives_way(outputs) or loss.passes_labels(model, targets)):
+            self.own_loss = "the model computes its own loss"
+        if not mean.requires_grad and mean == 0:  # these examples have no labels
+            return
+        passed = [p for p in original_of(self._problem.model).parameters() if p.requires_grad]
+        with ExitStack() as hooks:
+            for parameter in passed if loss.user_code() is not None else ():
+                hooks.enter_context(parameter.register_hook(_refuse_gradient))
+            for module in model.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._note_rerun))
+            mean.backward()
+
+    def _note_rerun(self, *_: object) -> None:
+        self.reruns = True
 
 
-def _bears_the_switch(problem: Problem, sample: Sample) -> bool:
+def _refuse_gradient(_: object) -> None:
+    raise InputError(
+        "the loss reads the parameters of the module passed as `model`, but clients train copies of it. "
+        "Return that term from `forward` beside the scores; the loss gets both."
+    )
+
+
+def _bears_the_switch(problem: Problem, step: _TrialStep) -> bool:
     if not (problem.device.type == "cpu" and products.can_batch()):
         return False
     try:
-        products.switched(_try_step, problem, sample.map(lambda tensor: tensor[:3]))
+        with seeds.seeded(0, problem.device):
+            products.switched(step, clone(problem.model, share_frozen=True))
     except Exception:  # torch refuses to report its precision meanwhile, if the module asks
         return False
     return True

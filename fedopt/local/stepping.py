@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedopt.data.examples import Batch
 from fedopt.layout import Slot
-from fedopt.local.copies import Copies, Pass, Pieces, if_alike
+from fedopt.local.copies import Copies, MustSplitError, Pass, Pieces, if_alike
 from fedopt.messages import Tensors
 from fedopt.optim.base import Step
 from fedopt.problem import Problem
@@ -175,7 +175,7 @@ def without_trace(copies: Copies, count: int) -> Iterator[None]:
 
 def _unused(passes: list[Pass]) -> tuple[Slot, ...]:
     if (unused := if_alike([result.unused for result in passes])) is None:
-        raise RuntimeError("the clients reach different parameters")  # so the trainer takes them apart
+        raise MustSplitError("the clients reach different parameters")
     return unused
 
 

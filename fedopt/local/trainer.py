@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import logging
 import threading
+import warnings
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from fedopt import seeds
 from fedopt.data.population import Population
-from fedopt.errors import describe
+from fedopt.effects import storage
+from fedopt.effects.state import UnexpectedEffectError, shared_changes, shared_state
+from fedopt.effects.storage import MODULE_STATE
+from fedopt.errors import SettingsError, describe
 from fedopt.faults import FaultyClients
 from fedopt.local.batches import batches_per_epoch
-from fedopt.local.path import choose_path
+from fedopt.local.copies import MustSplitError
+from fedopt.local.path import Path, choose_path
 from fedopt.local.stacks import split
 from fedopt.local.work import LocalWork
 from fedopt.messages import Failure, FailureKind, Reply, Task, Tensors, Updates, is_finite, weighted_sum
+from fedopt.models.copying import stop_sharing_frozen
 from fedopt.privacy.buffers import refuse_changing_buffers
 from fedopt.problem import Problem
 from fedopt.stacking import kernels
+from fedopt.stacking.copies import StackedCopies
 from fedopt.threads import keep_freed_memory
+
+log = logging.getLogger(__name__)
 
 # The most that a stack's unsummed updates take on a CPU. Larger tensors are paged in anew each time.
 SINGLE_UPDATE_BYTES = 24 << 20
@@ -33,7 +44,7 @@ class Outcome:
 
 
 class Trainer:
-    """Keeps nothing from one task to the next. Any number of threads may call `train`."""
+    """Keeps nothing of a client from one task to the next."""
 
     def __init__(self, problem: Problem, population: Population, cohort: int = 1) -> None:
         """`population` must be on the problem's device. `cohort` is one thread's share of a round."""
@@ -41,17 +52,38 @@ class Trainer:
         faults = problem.config.faults
         self._faulty = FaultyClients(faults, problem, population) if faults else None
         self.problem, self.population = problem, self._faulty.population if self._faulty else population
-        self.path = choose_path(problem, self.population, cohort)
-        self._capacity = self.path.capacity
-        self._ragged = bool(np.ptp(np.diff(self.population.offsets)) > 1)
-        if problem.device.type == "cpu" and not problem.config.summable:
-            row_bytes = problem.layout.size * problem.layout.dtype.itemsize
-            self._capacity = min(self._capacity, max(1, SINGLE_UPDATE_BYTES // row_bytes))
+        self._cohort, self._ragged = cohort, bool(np.ptp(np.diff(self.population.offsets)) > 1)
+        self._use(choose_path(problem, self.population, cohort))
         if problem.config.privacy:
             refuse_changing_buffers(problem, population)
         self.cancelled = threading.Event()  # set it to make `train` raise CancelledError
         self.alone = False  # set it if no other thread of the process computes during `train`
-        self._thread = threading.local()
+
+    def refresh(self) -> str | None:
+        """Between rounds: choose the path anew if what users' code reads has changed, and name that."""
+        if not (changed := self.shared.changed()):
+            return None
+        name = self.shared.title(changed[0])
+        self._use(self.path if self.path.serial else choose_path(self.problem, self.population, self._cohort))
+        return name
+
+    def serialize(self, effect: UnexpectedEffectError) -> None:
+        """Once no `attempt` is running: undo the effect, and take no more chances."""
+        self.shared.restore()
+        stop_sharing_frozen(self.problem.model)
+        effects = replace(self.path.effects, shared=effect.shared)
+        self._use(replace(self.path, effects=effects).as_serial(self.problem, effect.reason))
+        log.info("from now on: %s", self.path.summary)
+
+    def _use(self, path: Path) -> None:
+        problem = self.problem
+        if problem.config.privacy and (reason := path.effects.shared or path.effects.lasting):
+            raise SettingsError(f"model: {reason} in training, and privacy lets clients remember nothing")
+        self.path, self._capacity = path, path.capacity
+        self.shared, self._thread = shared_state(problem), threading.local()
+        if problem.device.type == "cpu" and not problem.config.summable:
+            row_bytes = problem.layout.size * problem.layout.dtype.itemsize
+            self._capacity = min(self._capacity, max(1, SINGLE_UPDATE_BYTES // row_bytes))
 
     def steps(self, round: int, clients: np.ndarray) -> np.ndarray:
         settings, sizes = self.problem.config.client, self.population.sizes(clients)
@@ -81,38 +113,78 @@ class Trainer:
 
     def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
         """Train one of `stacks`. A client that fails is a reply too, and spoils no other."""
+        try:
+            return self.attempt(task, clients, memory)
+        except UnexpectedEffectError as effect:
+            self.serialize(effect)
+            return self.attempt(task, clients, memory)
+
+    def attempt(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
+        """`train` for any number of threads or forks at once. It may raise UnexpectedEffectError."""
+        config, device = self.problem.config, self.problem.device
+        if self.path.serial:
+            with seeds.seeded(seeds.derive(config.seed, "user code", task.round, clients[0]), device):
+                return self._isolating(replace(task, summed=False), clients, memory)
+        if not self.path.effects.has_code:
+            return self._isolating(task, clients, memory)
+        generators = _generators(device)
+        outcomes = self._isolating(task, clients, memory)
+        if self.shared.changed():
+            raise UnexpectedEffectError(
+                "it changes frozen weights", shared_changes(self.problem, self.shared)
+            )
+        if _generators(device) != generators:
+            raise UnexpectedEffectError("it draws random numbers")
+        return outcomes
+
+    def _isolating(
+        self, task: Task, clients: np.ndarray, memory: Tensors, plain: bool = False
+    ) -> list[Outcome]:
+        """A stack that fails is halved, and a single client gets a last try through plain autograd."""
+        unexplained = None
         if len(clients) <= self._capacity:
             try:
                 bf16 = self.problem.config.client.precision == "bf16"
                 with kernels.allowed(self.alone, bf16, self._ragged):
-                    return [self._train(task, clients, memory)]
-            except CancelledError:
+                    return [self._train(task, clients, memory, plain)]
+            except (CancelledError, UnexpectedEffectError):
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
+                was_stacked = not plain and isinstance(getattr(self._thread, "copies", None), StackedCopies)
                 if isinstance(error, torch.OutOfMemoryError):  # later stacks stay smaller too
                     self._capacity, self._thread.copies = max(1, len(clients) // 2), None
-                if len(clients) == 1:
+                elif not isinstance(error, MustSplitError):
+                    unexplained = describe(error)
+                if len(clients) == 1 and not was_stacked:
                     return [Outcome(Failure(int(clients[0]), describe(error), error=error), {})]
-        halves = (slice(len(clients) // 2), slice(len(clients) // 2, None))
-        return [
+        halves = (
+            [slice(len(clients) // 2), slice(len(clients) // 2, None)] if len(clients) > 1 else [slice(1)]
+        )
+        outcomes = [
             outcome
             for half in halves
-            for outcome in self.train(
-                task, clients[half], {name: rows[half] for name, rows in memory.items()}
+            for outcome in self._isolating(
+                task, clients[half], {name: rows[half] for name, rows in memory.items()}, len(clients) == 1
             )
         ]
+        if unexplained and not any(isinstance(outcome.reply, Failure) for outcome in outcomes):
+            warnings.warn(
+                f"a stack of clients failed, and each trained without it: {unexplained}", stacklevel=1
+            )
+        return outcomes
 
     @torch.no_grad()
-    def _train(self, task: Task, clients: np.ndarray, memory: Tensors) -> Outcome:
+    def _train(self, task: Task, clients: np.ndarray, memory: Tensors, plain: bool) -> Outcome:
         if (size := int(self.population.sizes(clients).min())) < self.path.batching.smallest:
             reason = (
                 "it has one example, and the model needs batches of two" if size else "it has no examples"
             )
             return Outcome(Failure(int(clients[0]), reason, FailureKind.UNUSABLE_DATA), {})
-        if getattr(self._thread, "copies", None) is None:
+        if not plain and getattr(self._thread, "copies", None) is None:
             self._thread.copies = self.path.make_copies(max(self._capacity, len(clients)))
-        copies, config = self._thread.copies, self.problem.config
+        copies, config = self.path.plain(self.problem) if plain else self._thread.copies, self.problem.config
         copies.load(task.weights, len(clients))
+        copies.load_module_state(storage.from_rows(memory))
         work = LocalWork(
             self.problem,
             task,
@@ -121,7 +193,11 @@ class Trainer:
             self.steps(task.round, clients),
             copies,
             self.path.batching,
-            {name: rows.to(self.problem.device, copy=True) for name, rows in memory.items()},
+            {
+                k: v.to(self.problem.device, copy=True)
+                for k, v in memory.items()
+                if not k.startswith(MODULE_STATE)
+            },
             self.cancelled,
         )
         tensors = config.algorithm.client_update(work)
@@ -130,10 +206,17 @@ class Trainer:
                 tensors[name] = weighted_sum(rows, work.mean_weights).unsqueeze(0) if task.summed else rows
         if task.summed and not all(map(is_finite, [*tensors.values(), *work.stats.values()])):
             # The sum hides who spoiled it, so the engine gets the rows.
-            return self._train(replace(task, summed=False), clients, memory)
+            return self._train(replace(task, summed=False), clients, memory, plain)
         if self._faulty:
             self._faulty.spoil(clients, tensors)
         for transform in config.transforms:
             tensors = transform.encode(tensors, work)
         updates = Updates(task.round, clients.tolist(), work.examples, tensors, work.stats, task.summed)
-        return Outcome(updates, work.memory)
+        dumps = [] if config.privacy else copies.dump_module_state()
+        kept = storage.as_rows(dumps) if any(dumped is not None for dumped in dumps) else {}
+        return Outcome(updates, work.memory | kept)
+
+
+def _generators(device: torch.device) -> list[object]:
+    with seeds.put_back(device):  # so that no other thread has them seeded meanwhile
+        return seeds.global_state(device)

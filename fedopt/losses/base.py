@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import PrivateAttr
@@ -13,8 +13,9 @@ from torch.nn import functional as F
 
 from fedopt.data.description import Description
 from fedopt.data.examples import Batch
+from fedopt.errors import SettingsError
 from fedopt.losses.metrics import class_sums
-from fedopt.losses.outputs import argument_names, own_loss, scores
+from fedopt.losses.outputs import IGNORED, argument_names, own_loss, scores
 from fedopt.messages import Tensors
 from fedopt.models.base import call
 from fedopt.parts import Part
@@ -25,6 +26,8 @@ class Loss(Part, kind="loss"):
 
     _description: Description = PrivateAttr(default_factory=Description)
     _named: bool = PrivateAttr(default=True)
+
+    shortcuts: ClassVar = {"each": ("mean", "stacked", "by_client")}
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """One value an example. Their mean is the batch's loss."""
@@ -40,6 +43,18 @@ class Loss(Part, kind="loss"):
         bound._description = description
         return bound
 
+    def user_code(self) -> Any:
+        """The user's function or module, if it calls one. That gets the model's whole output."""
+        return None
+
+    def check_model(self, model: nn.Module) -> None:
+        if not self._named and callable(getattr(model, "training_step", None)):
+            raise SettingsError(
+                f"loss: {type(model).__name__} has a training_step, which fedopt does not call. "
+                f"Name the loss: loss={self.name}, your own function of (outputs, targets), "
+                "or loss=model if `forward` returns it."
+            )
+
     def as_default(self) -> Self:
         """This loss, giving way to one that the model returns."""
         default = self.model_copy()
@@ -53,19 +68,20 @@ class Loss(Part, kind="loss"):
     def forward(self, model: Any, inputs: Any, targets: Any) -> Any:
         """The model's outputs for one batch."""
         # A language model that takes `labels` knows how they line up with its outputs.
-        per_position = isinstance(targets, Tensor) and targets.ndim > 1
-        if per_position and not self._named and self._passes_labels(model):
+        if self.passes_labels(model, targets):
             return call_with_labels(model, inputs, targets)
         return call(model, inputs)
 
-    def _passes_labels(self, model: Any) -> bool:
+    def passes_labels(self, model: Any, targets: Any) -> bool:
+        if self._named or not (isinstance(targets, Tensor) and targets.ndim > 1):
+            return False
         shifted_already = self._description.encoding.get("next_token")
         return "labels" in argument_names(model) and not shifted_already
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
         """The loss of one client's batch, from whatever the model returned."""
         if self.gives_way(outputs):
-            return weighted_mean(own_loss(outputs), weights)
+            return labelled_mean(own_loss(outputs), targets, weights)
         return weighted_mean(self.each(scores(outputs), targets), weights)
 
     def gives_way(self, outputs: Any) -> bool:
@@ -139,6 +155,16 @@ def stacked_means(values: Tensor, slopes: Tensor, outputs: Tensor, batch: Batch)
         values.mul_(weights)
         slopes.mul_(weights)
     return values.mean((1, 2)), slopes.div_(slopes.shape[1:].numel()).view(outputs.shape).to(outputs.dtype)
+
+
+def labelled_mean(values: Any, targets: Any, weights: Tensor | None) -> Tensor:
+    """A user's mean over no labels is NaN. Such a batch adds nothing."""
+    mean = weighted_mean(values, weights)
+    if isinstance(targets, Tensor) and targets.dtype == torch.int64 and mean.isnan():
+        labels = targets[:, 1:] if targets.ndim == 2 else targets  # nothing predicts a sequence's first token
+        if (labels == IGNORED).all():
+            return torch.zeros_like(mean)
+    return mean
 
 
 def weighted_mean(values: Any, weights: Tensor | None) -> Tensor:

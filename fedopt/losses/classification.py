@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -36,6 +36,8 @@ class Classification(Loss):
     )
     _class_weights: Tensor | None = PrivateAttr(default=None)
 
+    shortcuts: ClassVar = {**Loss.shortcuts, "of_labels": ("mean", "stacked")}
+
     def of_labels(self, scores: Tensor, labels: Tensor) -> Tensor:
         """A value for each row of `[labels, classes]`."""
         raise NotImplementedError
@@ -65,7 +67,7 @@ class Classification(Loss):
         bound = super().bind(description, device)
         if self.class_weights is not None:
             weights = self._weights_by_index(description)
-            bound._class_weights = torch.tensor(weights, dtype=torch.float64, device=device)
+            bound._class_weights = torch.tensor(weights, dtype=torch.float64)
         return bound
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -112,6 +114,9 @@ class Classification(Loss):
 
     def _weights_like(self, tensor: Tensor) -> Tensor:
         assert self._class_weights is not None, "class weights need `bind`"
+        if self._class_weights.device != tensor.device:  # not in `bind`: some devices have no float64
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            self._class_weights = self._class_weights.to(tensor.device, wide)
         return self._class_weights.to(tensor)
 
     def _require_classes(self, outputs: int) -> None:

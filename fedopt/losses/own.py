@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -12,9 +11,10 @@ from torch import Tensor, nn
 
 from fedopt.data.description import Description
 from fedopt.errors import InputError
-from fedopt.losses.base import Loss, call_with_labels, weighted_mean
+from fedopt.losses.base import Loss, call_with_labels, labelled_mean
 from fedopt.losses.outputs import argument_names, own_loss
 from fedopt.models.base import call
+from fedopt.models.copying import adopt
 from fedopt.usercode import load_function
 
 
@@ -29,19 +29,20 @@ class Function(Loss):
 
     def bind(self, description: Description, device: torch.device) -> Self:
         bound = super().bind(description, device)
-        bound._device = device
+        bound._device, bound._ready = device, None
         return bound
 
     def separable(self, targets: Any) -> bool:
         return False
 
-    def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
+    def user_code(self) -> Any:
         if self._ready is None:  # not before, so that reading a run's settings runs no file
             function = self.load()
-            self._ready = (
-                copy.deepcopy(function).to(self._device) if isinstance(function, nn.Module) else function
-            )
-        return weighted_mean(self._ready(outputs, targets), weights)
+            self._ready = adopt(function).to(self._device) if isinstance(function, nn.Module) else function
+        return self._ready
+
+    def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
+        return labelled_mean(self.user_code()(outputs, targets), targets, weights)
 
 
 class PythonLoss(Function, name="python"):
@@ -84,4 +85,4 @@ class ModelLoss(Loss, name="model"):
         loss = outputs if isinstance(outputs, Tensor) and outputs.ndim <= 1 else own_loss(outputs)
         if loss is None:
             raise InputError("loss=model needs the model to return a scalar, or a mapping with `loss`")
-        return weighted_mean(loss, weights)
+        return labelled_mean(loss, targets, weights)

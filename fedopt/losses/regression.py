@@ -33,7 +33,7 @@ class Regression(Loss):
             return class_sums(scores, targets)
         # A table's label is standardised for training, and reported in its own unit.
         unit = self._description.encoding.get("label", {}).get("std", 1)
-        return error_sums(_errors(scores, targets).double() * unit)
+        return error_sums(_errors(scores, targets).cpu().double() * unit)
 
     def predictions(self, scores: Tensor) -> Tensor:
         return scores.argmax(-1) if self._description.classes and scores.shape[1:].numel() > 1 else scores

@@ -1,6 +1,5 @@
-"""The contract of a model, and how any module is called and copied."""
+"""The contract of a model, and how any module is called."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Mapping
@@ -8,9 +7,10 @@ from os import PathLike
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedopt.data.description import Description
+from fedopt.models.copying import clone as clone
 from fedopt.parts import Part
 
 
@@ -60,22 +60,3 @@ def _only_argument(kind: type) -> str | None:
     arguments = list(inspect.signature(forward).parameters.values())[1:]
     single = len(arguments) == 1 and arguments[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
     return arguments[0].name if single else None
-
-
-def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:
-    memo: dict[int, Any] = {id(p): p for p in model.parameters() if share_frozen and not p.requires_grad}
-    for module in model.modules():
-        # Hooks such as weight_norm's leave computed tensors on a module, which deepcopy refuses.
-        computed = [
-            value for value in vars(module).values() if isinstance(value, Tensor) and not value.is_leaf
-        ]
-        memo.update((id(tensor), tensor.detach().clone()) for tensor in computed)
-    twin = copy.deepcopy(model, memo)
-    if isinstance(model, torch.jit.ScriptModule):  # whose deepcopy gives parameters that are no leaves
-        for own, original in zip(twin.parameters(), model.parameters(), strict=True):
-            own.detach_().requires_grad_(original.requires_grad)
-    for own, copied in zip(model.parameters(), twin.parameters(), strict=True):
-        if copied is not own:  # deepcopy drops gradient hooks, such as pruning masks
-            for hook in (own._backward_hooks or {}).values():
-                copied.register_hook(hook)
-    return twin

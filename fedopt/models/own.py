@@ -10,7 +10,8 @@ from torch import nn
 
 from fedopt.data.description import Description
 from fedopt.errors import FedoptError, InputError, SettingsError, describe, suggest
-from fedopt.models.base import Model, clone
+from fedopt.models.base import Model
+from fedopt.models.copying import adopt
 from fedopt.usercode import load_function
 
 
@@ -26,7 +27,7 @@ class PythonModel(Model, name="python"):
                 "hold. Pass it again as `model=`, or name a function that builds it: my_net.py:build."
             )
         if isinstance(self.module, nn.Module):
-            return clone(self.module)
+            return adopt(self.module)
         return _build_with(self.module, getattr(self.module, "__name__", "the function"), description, {})
 
 
@@ -88,4 +89,4 @@ def _build_with(
     if not isinstance(model, nn.Module):
         raise InputError(f"model: {title} returned {type(model).__name__}, not a torch.nn.Module")
     # The function may hand out the same module each time.
-    return clone(model, share_frozen=True)
+    return adopt(model, share_frozen=True)

@@ -5,19 +5,23 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedopt.data.examples import Batch, Sample
+from fedopt import seeds
+from fedopt.data.examples import Batch, Sample, tensors_in
+from fedopt.effects.state import Effects
 from fedopt.errors import describe
 from fedopt.layout import Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
-from fedopt.models.base import clone
+from fedopt.local.copies import MustSplitError, Pass
+from fedopt.losses.own import PythonLoss
+from fedopt.models.copying import clone
 from fedopt.stacking.copies import StackedCopies
 from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.operations.masks import TorchMasks
@@ -40,16 +44,19 @@ def derive(problem: Problem, sample: Sample) -> tuple[Programs, bool]:
         raise NotStackableError("its tensors are not all float32 or all float64")
     try:
         programs = Programs(problem, sample.map(lambda tensor: tensor[_FIRST]).inputs)
-        if programs.first.draws and problem.device.type != "cpu":
-            # A GPU's dropout kernel draws other masks, so only a CPU can compare the two paths.
-            model = clone(problem.model).cpu()
-            derive(replace(problem, model=model, device=torch.device("cpu")), sample.map(Tensor.cpu))
         trial = _Trial(problem, programs, sample)
-        if problem.device.type == "cpu" or not programs.first.draws:
-            trial.compare_with_autograd()
-        return programs, trial.allows_padding()
+        with full_precision():
+            if programs.first.draws and problem.device.type != "cpu":
+                # A GPU's dropout kernel draws other masks, so only a CPU can compare the two paths.
+                derive(_on_cpu(problem), sample.map(Tensor.cpu))
+                trial.stacked_pass()
+            else:
+                trial.compare_with_autograd()
+            return programs, trial.allows_padding()
     except NotStackableError:
         raise
+    except MustSplitError as reason:
+        raise NotStackableError(str(reason)) from None
     except UserWarning as warning:
         call = re.search(r"aten::\w+", str(warning))
         raise NotStackableError(f"torch's vmap has no rule for {call[0] if call else 'a call'}") from None
@@ -82,13 +89,22 @@ class _Trial:
         scores: Tensor = self._stack.backward(self._batch(examples)).scores[0]
         return scores
 
-    def compare_with_autograd(self) -> None:
-        stack, plain, batch = self._stack, AutogradCopies(self._problem, "both"), self._batch(_FIRST, _SECOND)
+    def stacked_pass(self) -> tuple[Pass, list[Weights]]:
+        """Of two clients with different weights, which it returns as they were."""
+        stack, device = self._stack, self._problem.device
         stack.load(self._start, 2)
         stack.weights.parameters[1].mul_(0.9)
         starts = [Weights(*(vector.clone() for vector in stack.weights.rows(row))) for row in range(2)]
-        with vmap_must_not_loop():
-            stacked = stack.backward(batch)
+        with vmap_must_not_loop(), seeds.seeded(0, device):
+            generators = seeds.global_state(device)
+            stacked = stack.backward(self._batch(_FIRST, _SECOND))
+            if seeds.global_state(device) != generators:
+                raise NotStackableError("the loss draws random numbers")
+        return stacked, starts
+
+    def compare_with_autograd(self) -> None:
+        stack, batch, (stacked, starts) = self._stack, self._batch(_FIRST, _SECOND), self.stacked_pass()
+        plain = AutogradCopies(self._problem, Effects(), "both")
         for row, start in enumerate(starts):
             plain.load(start, 1)
             expected = plain.backward(client_batch(batch, row))
@@ -118,6 +134,35 @@ class _Trial:
         )
 
 
+def _on_cpu(problem: Problem) -> Problem:
+    """A user's loss may hold tensors on the device, so any function of the outputs stands in for it."""
+    cpu, loss = torch.device("cpu"), problem.loss
+    if loss.user_code() is not None:
+        loss = PythonLoss(
+            function=lambda outputs, _: sum(t.sin().mean() for t in tensors_in(outputs)).expand(4)
+        )
+    model = clone(problem.model).cpu()
+    return replace(problem, model=model, loss=loss.bind(problem.description, cpu), device=cpu)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """cuDNN rounds to TF32 by default, which would make the two paths differ by more than a fault does."""
+    cudnn = torch.backends.cudnn
+    switches: list[Any] = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
+    before = [switch.fp32_precision for switch in switches]
+    with ExitStack() as stack:
+        for switch, value in zip(switches, before, strict=True):
+            stack.callback(setattr, switch, "fp32_precision", value)
+        if before[:2] == ["tf32", "tf32"]:  # torch's older flag must agree with the two
+            stack.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+        for switch, value in zip(switches, before, strict=True):
+            if value == "tf32":
+                switch.fp32_precision = "ieee"
+        yield
+
+
 @contextmanager
 def vmap_must_not_loop() -> Iterator[None]:
     """For a call without a rule, vmap would loop over the clients, and warn at every step."""
@@ -132,5 +177,5 @@ def close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     if actual.shape != expected.shape:
         return False
     if not (expected.is_floating_point() and actual.norm().isfinite() and expected.norm().isfinite()):
-        actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
+        actual, expected = (tensor.cpu().double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
     return bool((actual - expected).norm() <= tolerance * expected.norm())

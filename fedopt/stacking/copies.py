@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from fedopt.data.examples import Batch, tensors_in
+from fedopt.effects.state import Effects, UnexpectedEffectError
 from fedopt.layout import Slot, Weights
 from fedopt.local.autograd import AutogradCopies, client_batch
 from fedopt.local.copies import Copies, Pass, Pieces, Rate, if_alike
 from fedopt.losses.base import Loss
 from fedopt.messages import Tensors
+from fedopt.stacking.graph import Graph
 from fedopt.stacking.kernels import leave
 from fedopt.stacking.operations.base import Run
 from fedopt.stacking.operations.dense import DenseWeight, deferral_limit, gram
 from fedopt.stacking.operations.masks import QuickMasks, TorchMasks
+from fedopt.stacking.outputs import own_losses
 from fedopt.stacking.parameter import Parameter
 from fedopt.stacking.program import Program, Tape
 from fedopt.stacking.programs import Programs, remember
@@ -65,6 +68,14 @@ class StackedCopies(Copies):
             if parameter.slot.name not in self._dense:
                 parameter.materialize()
         self._weights.buffers[:count], self._weights.counters[:count] = start.buffers, start.counters
+
+    def load_module_state(self, dumps: Sequence[Tensor | None]) -> None:
+        if any(dumped is not None for dumped in dumps):
+            raise UnexpectedEffectError("its module keeps state")
+
+    def dump_module_state(self) -> list[Tensor | None]:
+        self.load_module_state(self._plain.dump_module_state() if self._plain else ())
+        return []
 
     @property
     def weights(self) -> Weights:
@@ -178,7 +189,9 @@ class StackedCopies(Copies):
         inputs, rows = tensors_in(batch.inputs), batch.rows
         if program.draws:
             run.masks = self.masks(batch.seeds, self._problem.device)
-        if run.adding or any(weight.deferred for weight in self._dense.values()):
+        # Which outputs a user's loss reads can differ from step to step, so such a pass is not replayed.
+        several = len(program.graph.results) > 1
+        if run.adding or several or any(weight.deferred for weight in self._dense.values()):
             return Pass(*self._sweep(program, run, batch, inputs, shares, rate))
         arguments = (batch, run.alpha, rate, run.masks, *inputs)
         kind = (program, rows.start, rows.stop, self._lent, run.alpha is None, rate is None)
@@ -203,11 +216,11 @@ class StackedCopies(Copies):
         run.targets = run.targets or binding.gradients
         values, tape = self._forward(program, binding, run, inputs)
         scores = values[graph.results[0].index]
-        loss, gradient = _losses(self._problem.loss, scores, batch)
+        loss, *slopes = _losses(self._problem.loss, graph, batch, *(values[v.index] for v in graph.results))
         if shares is not None:
-            gradient = gradient * shares.view(-1, *[1] * (gradient.ndim - 1))
+            slopes = [g if g is None else g * shares.view(-1, *[1] * (g.ndim - 1)) for g in slopes]
         with program.dispatch():
-            found = program.backward(run, tape, gradient)
+            found = program.backward(run, tape, slopes)
 
         unused = tuple(slot for slot, index in binding.loose if not (index in found or index in run.stepped))
         used = [(slot.name, index) for slot, index in binding.loose if index in found]
@@ -233,7 +246,7 @@ class StackedCopies(Copies):
         return loss, scores, unused
 
     def _pass_by_autograd(self, batch: Batch, lr: float | None) -> Pass:
-        plain = self._plain = self._plain or AutogradCopies(self._problem, "both")
+        plain = self._plain = self._plain or AutogradCopies(self._problem, Effects(has_code=True), "both")
         passes = []
         for place, row in enumerate(range(batch.rows.start, batch.rows.stop)):
             own, single = self._weights.rows(row), client_batch(batch, place)
@@ -250,8 +263,11 @@ class StackedCopies(Copies):
 
 
 @as_one_call
-def _losses(loss: Loss, scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    values, gradient = loss.stacked(scores, batch)
+def _losses(loss: Loss, graph: Graph, batch: Batch, *results: Tensor) -> tuple[Any, ...]:
+    """Each client's loss, then its gradient by each result."""
+    if loss.user_code() is not None:
+        return own_losses(loss, graph, batch, results)
+    values, gradient = loss.stacked(results[0], batch)
     return values, gradient.contiguous()
 
 

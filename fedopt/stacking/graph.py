@@ -53,7 +53,11 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     stored: dict[str, Value] = field(default_factory=dict)  # the layout's tensors, by name
     updated: dict[str, Value] = field(default_factory=dict)  # buffers, as the pass leaves them
-    results: list[Value] = field(default_factory=list)  # the scores
+    results: list[Value] = field(
+        default_factory=list
+    )  # the scores, then any other outputs that the loss reads
+    outputs: list[Any] = field(default_factory=list)  # the leaves of `structure`: results, and plain values
+    structure: Any = None
     reads_sizes: bool = False  # its Python code may then act on the batch size
 
     def uses(self) -> Counter[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -59,9 +60,9 @@ class Program:
                 values[index] = None
         return tape
 
-    def backward(self, run: Run, tape: Tape, gradient: Tensor) -> dict[int, Tensor]:
-        """The gradients of the parameters, by value index, other than the dense weights'."""
-        known = {self.graph.results[0].index: gradient}
+    def backward(self, run: Run, tape: Tape, gradients: Sequence[Tensor | None]) -> dict[int, Tensor]:
+        """From the results' gradients to the parameters', by value index, but for the dense weights."""
+        known = {v.index: g for v, g in zip(self.graph.results, gradients, strict=True) if g is not None}
         owned: set[int] = set()  # the values whose gradient shares its memory with nothing
         while tape:
             operation, saved = tape.pop()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fedopt.data.examples import map_tensors, tensors_in
-from fedopt.models.base import clone
+from fedopt.models.copying import clone
 from fedopt.stacking.graph import NotStackableError
 from fedopt.stacking.program import Program
 from fedopt.stacking.trace import trace
@@ -24,10 +24,7 @@ class Programs:
 
     def __init__(self, problem: Problem, inputs: Any, training: bool = True) -> None:
         """Raises NotStackableError if the model cannot be stacked on `inputs`, one client's batch."""
-        self._problem = problem
-        self._model = clone(problem.model, share_frozen=True)
-        if not training:
-            self._model.eval()
+        self._problem, self._training = problem, training
         self._lock = threading.Lock()
         self._by_shape: dict[object, Program | None] = {}
         self.first = self._trace(inputs)
@@ -36,7 +33,11 @@ class Programs:
         problem = self._problem
         # A GPU's library has its own, and bfloat16 lacks the digits for it.
         with_winograd = problem.device.type == "cpu" and not problem.config.client.precision
-        return Program(trace(self._model, problem.layout, inputs, problem.device), with_winograd)
+        model, whole = clone(problem.model, share_frozen=True), problem.loss.user_code() is not None
+        graph = trace(
+            model if self._training else model.eval(), problem.layout, inputs, problem.device, whole
+        )
+        return Program(graph, with_winograd)
 
     def get(self, inputs: Any) -> Program | None:
         """For a stack's inputs. None if the model takes a turn at this shape that cannot be stacked."""

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten
 
 from fedopt import seeds
 from fedopt.data.examples import map_tensors, tensors_in
+from fedopt.effects.calls import outside_calls
+from fedopt.effects.cells import SCALARS
+from fedopt.effects.snapshot import Snapshot, gradient_hooks
 from fedopt.layout import Layout, named_tensors
 from fedopt.losses.base import scores
 from fedopt.models.base import call
@@ -22,27 +26,35 @@ _QUERIES = _SIZE_QUERIES | {"dim", "ndimension", "__get__", "get_device", "eleme
 _QUERIES |= {"is_floating_point", "is_complex", "is_contiguous"}
 
 
-def trace(model: nn.Module, layout: Layout, inputs: Any, device: torch.device) -> Graph:
-    """Runs `model`, whose buffers may change, on one client's batch."""
+def trace(model: nn.Module, layout: Layout, inputs: Any, device: torch.device, whole: bool) -> Graph:
+    """Runs `model`, whose buffers may change, on one client's batch.
+
+    The results are its scores and, if the loss reads the `whole` output, all other tensors in that.
+    """
     recorder = _Recorder()
     graph, tensors = recorder.graph, named_tensors(model)
     inputs = map_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), inputs)
     graph.inputs = [recorder.define(tensor) for tensor in tensors_in(inputs)]
     graph.stored = {slot.name: recorder.define(tensors[slot.name]) for g in layout.groups for slot in g}
-    if any(tensors[slot.name]._backward_hooks for slot in layout.parameters):
+    if any(any(gradient_hooks(tensors[slot.name])) for slot in layout.parameters):
         raise NotStackableError("a parameter has a gradient hook")
-    attributes = _attributes(model, graph)
+    state = Snapshot({"model": model}, code=False, skip=[tensors[name] for name in graph.stored], keep=0)
     with seeds.seeded(0, device), torch.enable_grad():
         generators = seeds.global_state(device)
-        with recorder:
+        with recorder, outside_calls() as calls:
             outputs = call(model, inputs)
         if seeds.global_state(device) != generators:
             raise NotStackableError("its forward pass draws random numbers other than through dropout")
-    if (after := _attributes(model, graph)) != attributes:
-        name = next(name for name in after | attributes if after.get(name) != attributes.get(name))
-        raise NotStackableError(f"its forward pass changes the attribute '{name}'")
-    graph.results = [recorder.read(scores(outputs))]
-    _refuse_custom_backward(scores(outputs))
+    if calls:
+        raise NotStackableError(f"it calls {calls[0]}")
+    if changed := state.changed():
+        raise NotStackableError(f"it changes '{state.title(changed[0])}'")
+    parts, graph.structure = tree_flatten(outputs if whole else scores(outputs))
+    if not all(isinstance(part, (Tensor, *SCALARS)) for part in parts):
+        raise NotStackableError("it returns an object other than tuples, lists and dicts of tensors")
+    graph.outputs = substitute(parts, Tensor, recorder.read)
+    graph.results = list(dict.fromkeys([recorder.read(scores(outputs)), *leaves(graph.outputs, Value)]))
+    _refuse_custom_backward(leaves(parts, Tensor))
     trainable, tensors = {slot.name for slot in layout.parameters}, named_tensors(model)
     for name, initial in graph.stored.items():
         if (final := recorder.read(tensors[name])) is not initial:
@@ -163,27 +175,8 @@ def _make_pure(node: Node) -> None:
         node.function = on_a_copy
 
 
-def _attributes(model: nn.Module, graph: Graph) -> dict[str, object]:
-    """A fingerprint of the state that modules keep outside the layout."""
-
-    def mark(value: object) -> object:
-        if isinstance(value, Tensor):
-            return id(value), value._version
-        if isinstance(value, list | dict | set):
-            return len(value)
-        return repr(value) if isinstance(value, int | float | str | None) else id(value)
-
-    plain = {
-        f"{path}.{key}".lstrip("."): value
-        for path, module in model.named_modules()
-        for key, value in vars(module).items()
-    }
-    unsaved = {name: tensor for name, tensor in named_tensors(model).items() if name not in graph.stored}
-    return {name: mark(value) for name, value in (plain | unsaved).items()}
-
-
-def _refuse_custom_backward(output: Tensor) -> None:
-    pending, seen = [output.grad_fn], set()
+def _refuse_custom_backward(outputs: list[Tensor]) -> None:
+    pending, seen = [output.grad_fn for output in outputs], set()
     while pending:
         step = pending.pop()
         if step is None or step in seen:

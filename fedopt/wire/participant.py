@@ -116,7 +116,9 @@ class Participant:
     def evaluate(self, task: Task, memory: Tensors) -> Tensors:
         if self._test is None or not self.has_test:
             return {}
-        sums = self._evaluator.tally(self._own(task.weights, memory), self._test.examples, self._test.order)
+        sums = self._evaluator.tally(
+            self._own(task.weights, memory), self._test.examples, self._test.order, memory
+        )
         return without_small_counts(sums, self.problem.config.data) if self._is_site else sums
 
     def model(self, weights: Weights, memory: Tensors) -> torch.nn.Module:

@@ -148,7 +148,7 @@ def test_a_python_counter_in_forward_keeps_counting(capsys):
         return self.b(self.a(x))
 
     train(build(lambda: zoo.Custom(forward, calls=0)), random_clients(SIZES))
-    assert "changes the attribute 'calls'" in capsys.readouterr().err
+    assert "it changes 'model.calls'" in capsys.readouterr().err
 
 
 def test_a_loss_that_mixes_its_batch_is_never_padded():

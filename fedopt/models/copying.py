@@ -1,0 +1,98 @@
+"""Copies of a module that behave as it does, where `copy.deepcopy` alone would not."""
+
+import copy
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_originals: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
+_changing_frozen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def adopt(module: nn.Module, share_frozen: bool = False) -> nn.Module:
+    """A copy of a user's module, so that theirs stays unchanged."""
+    twin = clone(module, share_frozen)
+    _originals[twin] = module
+    return twin
+
+
+def original_of(module: nn.Module) -> nn.Module:
+    """What `adopt` made it from; otherwise itself."""
+    return _originals.get(module, module)
+
+
+def stop_sharing_frozen(model: nn.Module) -> None:
+    """For a model that changes its frozen parameters, as a moving-average teacher does."""
+    _changing_frozen.add(model)
+
+
+def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:
+    share_frozen = share_frozen and model not in _changing_frozen
+    memo: dict[int, Any] = {id(p): p for p in model.parameters() if share_frozen and not p.requires_grad}
+    members = list(_members(model))
+    # Hooks such as weight_norm's leave computed tensors on a module, which deepcopy refuses.
+    memo.update((id(t), t.detach().clone()) for t in members if isinstance(t, Tensor) and not t.is_leaf)
+    variables = _copy_closures(members, memo)
+    twin = copy.deepcopy(model, memo)
+    for original, variable in variables:
+        variable.cell_contents = memo.get(id(original), original)
+    if isinstance(model, torch.jit.ScriptModule):  # whose deepcopy gives parameters that are no leaves
+        for own, original in zip(twin.parameters(), model.parameters(), strict=True):
+            own.detach_().requires_grad_(original.requires_grad)
+    for own, copied in zip(model.parameters(), twin.parameters(), strict=True):
+        if copied is not own:  # deepcopy drops gradient hooks, such as pruning masks
+            for hook in (own._backward_hooks or {}).values():
+                copied.register_hook(_hook_of(hook, memo))
+            for hook in (own._post_accumulate_grad_hooks or {}).values():
+                copied.register_post_accumulate_grad_hook(_hook_of(hook, memo))
+    for layer in twin.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # or cuDNN packs the weights anew at each call
+    return twin
+
+
+def _hook_of(hook: Any, memo: dict[int, Any]) -> Any:
+    """A method of the model becomes the copy's."""
+    return copy.deepcopy(hook, memo) if id(getattr(hook, "__self__", hook)) in memo else hook
+
+
+def _members(model: nn.Module) -> Iterator[Any]:
+    """The modules, their attributes, what those hold directly, and the parameters' hooks."""
+    for module in model.modules():
+        yield module
+        for value in vars(module).values():
+            yield value
+            if isinstance(value, dict | list | tuple):
+                yield from value.values() if isinstance(value, dict) else value
+    for parameter in model.parameters():
+        yield from (parameter._backward_hooks or {}).values()
+        yield from (parameter._post_accumulate_grad_hooks or {}).values()
+
+
+def _copy_closures(members: list[Any], memo: dict[int, Any]) -> list[tuple[Any, CellType]]:
+    """deepcopy shares functions, so a hook such as `lambda *_: self.f()` would act on the original module.
+
+    Adds a copy of each such function to `memo`. Returns its variables, each with what it held.
+    """
+    owned = {id(member) for member in members if isinstance(member, nn.Module | Tensor | list | dict)}
+    variables = []
+    for function in members:
+        if isinstance(function, FunctionType) and id(function) not in memo:
+            cells, before = list(function.__closure__ or ()), len(variables)
+            for place, cell in enumerate(cells):
+                with suppress(ValueError):  # it is empty
+                    if id(cell.cell_contents) in owned:
+                        cells[place] = CellType()
+                        variables.append((cell.cell_contents, cells[place]))
+            if len(variables) > before:
+                code, defaults = function.__code__, function.__defaults__
+                twin = memo[id(function)] = FunctionType(
+                    code, function.__globals__, None, defaults, tuple(cells)
+                )
+                twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, dict(function.__dict__)
+    return variables
