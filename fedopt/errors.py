@@ -75,6 +75,7 @@ def users_line(error: BaseException) -> str | None:
 
 def is_users(module: str | None, file: str) -> bool:
     """Whether code is neither ours, nor Python's, nor an installed library's."""
-    ours = (module or "").partition(".")[0] in OUR_PACKAGES
+    # The named libraries wherever they are installed: every command ends in a sys.exit of typer's.
+    ours = (module or "").partition(".")[0] in (*OUR_PACKAGES, "torch", "typer", "click")
     standard = file.startswith(("<frozen ", os.path.dirname(os.__file__) + os.sep))  # noqa: PTH120
     return not (ours or standard or "site-packages" in file or "dist-packages" in file)
