@@ -13,7 +13,7 @@ from fedopt.effects.origin import origin
 PURE = re.compile(
     "_?(abc|bisect|builtins|c?math|collections|contextlib|contextvars|copy|dataclasses|enum|fractions"
     "|functools|heapq|(frozen_)?importlib|itertools|numbers|operator|random|s?re|statistics"
-    "|string|types|typing|warnings)"
+    "|string|types|typing|warnings|weakref)"
 )
 IMPURE = frozenset({"print", "open", "input"})
 

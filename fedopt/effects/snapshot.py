@@ -136,7 +136,7 @@ class Snapshot:
                 self._add(Numbers(name, item, size <= self._keep))
 
     def _visit_object(self, name: str, item: Any) -> None:
-        kind = type(item)
+        kind: type = type(item)
         if (
             kind.__module__.startswith("fedopt.")
             and not isinstance(item, Settings | nn.Module)

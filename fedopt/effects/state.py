@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -131,7 +131,7 @@ class Original:
 def shared_state(problem: Problem, keep: float = KEPT_BYTES) -> Snapshot:
     """It covers the model that all copies are made from."""
     config = problem.config
-    parts = (
+    parts: tuple[Any, ...] = (
         config.algorithm,
         config.client.optimizer,
         config.client.schedule,

@@ -27,7 +27,7 @@ class Loss(Part, kind="loss"):
     _description: Description = PrivateAttr(default_factory=Description)
     _named: bool = PrivateAttr(default=True)
 
-    shortcuts: ClassVar = {"each": ("mean", "stacked", "by_client")}
+    shortcuts: ClassVar[Mapping[str, tuple[str, ...]]] = {"each": ("mean", "stacked", "by_client")}
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """One value an example. Their mean is the batch's loss."""

@@ -80,7 +80,7 @@ def _copy_closures(members: list[Any], memo: dict[int, Any]) -> list[tuple[Any, 
     Adds a copy of each such function to `memo`. Returns its variables, each with what it held.
     """
     owned = {id(member) for member in members if isinstance(member, nn.Module | Tensor | list | dict)}
-    variables = []
+    variables: list[tuple[Any, CellType]] = []
     for function in members:
         if isinstance(function, FunctionType) and id(function) not in memo:
             cells, before = list(function.__closure__ or ()), len(variables)

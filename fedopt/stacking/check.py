@@ -139,7 +139,9 @@ def _on_cpu(problem: Problem) -> Problem:
     cpu, loss = torch.device("cpu"), problem.loss
     if loss.user_code() is not None:
         loss = PythonLoss(
-            function=lambda outputs, _: sum(t.sin().mean() for t in tensors_in(outputs)).expand(4)
+            function=lambda outputs, _: (
+                torch.stack([t.sin().mean() for t in tensors_in(outputs)]).sum().expand(4)
+            )
         )
     model = clone(problem.model).cpu()
     return replace(problem, model=model, loss=loss.bind(problem.description, cpu), device=cpu)
@@ -148,7 +150,7 @@ def _on_cpu(problem: Problem) -> Problem:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """cuDNN rounds to TF32 by default, which would make the two paths differ by more than a fault does."""
-    cudnn = torch.backends.cudnn
+    cudnn: Any = torch.backends.cudnn
     switches: list[Any] = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
     before = [switch.fp32_precision for switch in switches]
     with ExitStack() as stack:
