@@ -112,7 +112,8 @@ def _add_up(outcomes: Iterator[Outcome]) -> list[Outcome]:
     memories: list[Tensors] = []
     total: Tensors = {}
     for outcome in outcomes:
-        if isinstance(reply := outcome.reply, Updates) and reply.summed:
+        alike = not memories or outcome.memory.keys() == memories[0].keys()
+        if isinstance(reply := outcome.reply, Updates) and reply.summed and alike:
             total = {name: total[name].add_(t) if total else t for name, t in reply.tensors.items()}
             sums.append(replace(reply, tensors={}))
             memories.append(outcome.memory)
