@@ -91,19 +91,19 @@ def test_a_model_that_is_random_in_evaluation_still_repeats():
 @forks
 @pytest.mark.parametrize("algorithm", ["fedavg", "ida", "scaffold", "auto"])
 def test_forked_workers_give_the_same_bits_as_threads(algorithm, monkeypatch, two_cores):
-    def train(worth_forking):
-        monkeypatch.setattr(local, "WORTH_FORKING_SECONDS", worth_forking)
+    def train(fork):
         monkeypatch.setattr(local, "WORTH_BATCHING", float("inf"))
         children = []
         result = fedopt.simulate(
             partition={"name": "dirichlet", "clients": 9},
             algorithm=algorithm,
             rounds=3,
+            executor={"fork": fork},
             callbacks=[lambda _: children.append(len(psutil.Process().children()))],
         )
         return result.model, children[-1]
 
-    (threaded, without), (forked, with_workers) = train(float("inf")), train(0)
+    (threaded, without), (forked, with_workers) = train(False), train(True)
     assert with_workers == without + 2
     assert_same_state(forked, threaded, tolerance=0)
 
@@ -121,12 +121,12 @@ class Noisy(torch.utils.data.Dataset):
 
 @forks
 def test_a_dataset_is_forked_only_if_it_says_so_and_gives_the_same_bits(monkeypatch, two_cores):
-    monkeypatch.setattr(local, "WORTH_FORKING_SECONDS", -1)
     model, children, models = torch.nn.Linear(6, 3).double(), [], []
     for _ in range(2):
         result = fedopt.simulate(
             model=model,
             clients=[Noisy(*client) for client in random_clients([30, 12, 25, 7])],
+            executor={"fork": True},
             rounds=2,
             callbacks=[lambda _: children.append(len(psutil.Process().children()))],
         )
@@ -180,12 +180,12 @@ def test_a_forks_result_lasts_while_any_view_does_and_then_makes_room(two_cores)
 MORE_THREADS = """
 import torch, fedopt
 from fedopt.executors import local
-local.WORTH_BATCHING, local.WORTH_FORKING_SECONDS = float("inf"), 1e-9
+local.WORTH_BATCHING = float("inf")
 def widen(row):
     torch.set_num_threads(2)
     torch.ones(1 << 22).sum()
 widen(None)
-print(len(fedopt.simulate(algorithm="fedavg", rounds=3, callbacks=[widen]).history))
+print(len(fedopt.simulate(algorithm="fedavg", rounds=3, executor={"fork": True}, callbacks=[widen]).history))
 """
 
 
@@ -194,17 +194,16 @@ def test_forks_do_not_hang_after_a_callback_has_used_more_threads():
     assert subprocess.check_output([sys.executable, "-c", MORE_THREADS], text=True, timeout=90) == "3\n"
 
 
-def test_ten_runs_leave_no_thread_process_or_open_file_behind(tmp_path, monkeypatch, two_cores):
+def test_ten_runs_leave_no_thread_process_or_open_file_behind(tmp_path, two_cores):
     def census():
         gc.collect()
         us = psutil.Process()
         return threading.active_count(), len(us.children()), us.num_fds(), torch.get_num_threads()
 
-    monkeypatch.setattr(local, "WORTH_FORKING_SECONDS", 0)
-    fedopt.simulate(model="linear", rounds=2, out=tmp_path / "first")
+    fedopt.simulate(model="linear", rounds=2, executor={"fork": True}, out=tmp_path / "first")
     before = census()
     for run in range(10):
-        fedopt.simulate(model="linear", rounds=2, out=tmp_path / str(run))
+        fedopt.simulate(model="linear", rounds=2, executor={"fork": True}, out=tmp_path / str(run))
     assert all(now <= then for now, then in zip(census(), before, strict=True)) and census()[3] == 2
 
 
