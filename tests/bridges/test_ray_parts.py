@@ -17,9 +17,10 @@ import fedopt
 from fedopt.config.resolve import resolve
 from fedopt.data.federation import federate
 from fedopt.executors.ray import Ray, cluster
-from fedopt.executors.ray.executor import Worker, _without_data, deal
+from fedopt.executors.ray.executor import Worker, _add_up, _without_data, deal
 from fedopt.executors.ray.pool import Pool
-from fedopt.messages import Task
+from fedopt.local.trainer import Outcome
+from fedopt.messages import Task, Updates
 from fedopt.parcel import pack
 from fedopt.problem import prepare
 from tests.bridges.processes import free_port
@@ -139,3 +140,14 @@ def test_bad_settings_and_a_cluster_that_is_down_are_named():
         fedopt.simulate(executor={"name": "ray", "gpus": 2})
     with pytest.raises(fedopt.SettingsError, match="Ray assigns devices"):
         fedopt.simulate(executor="ray", device="cuda:1")
+
+
+def test_a_worker_adds_up_only_stacks_whose_client_state_has_the_same_names():
+    def stack(client, name):
+        updates = Updates(1, [client], torch.tensor([1]), {"delta": torch.ones(1, 2)}, {}, summed=True)
+        return Outcome(updates, {name: torch.full((1, 3), client)})
+
+    merged, apart = _add_up(iter([stack(0, "a"), stack(1, "b"), stack(2, "a")]))
+    assert merged.reply.clients == [0, 2] and merged.reply.tensors["delta"].tolist() == [[2, 2]]
+    assert merged.memory["a"][:, 0].tolist() == [0, 2]
+    assert apart.reply.clients == [1] and list(apart.memory) == ["b"]
