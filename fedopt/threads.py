@@ -32,7 +32,9 @@ class Workers:
         self._threads, cores = torch.get_num_threads(), cores or usable_cores()
         self.count = max(1, min(cores, jobs)) if device.type == "cpu" else 1
         torch.set_num_threads(cores // self.count if wide or self.count == 1 else 1)
-        self._pool = ThreadPoolExecutor(self.count, "fedopt-worker") if self.count > 1 else None
+        # A new thread takes torch's thread count only once it asks for it, and BLAS rounds by that count.
+        pool = ThreadPoolExecutor(self.count, "fedopt-worker", initializer=torch.get_num_threads)
+        self._pool = pool if self.count > 1 else None
 
     def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> Iterator[Done]:
         """Results in the order of `jobs`. Only a few run ahead of the reader, which bounds memory."""

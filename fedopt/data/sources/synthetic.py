@@ -24,7 +24,7 @@ class Synthetic(Source, name="synthetic"):
     clients: PositiveInt = 30
     size: PositiveInt | None = None  # examples a client; by default lognormal(4, 2) + 50
     features: PositiveInt = 60
-    classes: int = Field(default=10, ge=2)
+    classes: int = Field(default=10, ge=2, le=10_000)
     test_fraction: float = Field(default=0.2, ge=0, lt=1)
 
     def load(self, seed: int) -> Corpus:
