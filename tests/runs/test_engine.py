@@ -106,6 +106,8 @@ def test_forked_workers_give_the_same_bits_as_threads(algorithm, monkeypatch, tw
     (threaded, without), (forked, with_workers) = train(False), train(True)
     assert with_workers == without + 2
     assert_same_state(forked, threaded, tolerance=0)
+    for _ in range(5 if algorithm == "auto" else 0):  # Muon's products go to whichever thread is free
+        assert_same_state(train(True)[0], threaded, tolerance=0)
 
 
 class Noisy(torch.utils.data.Dataset):
