@@ -124,7 +124,8 @@ class Trainer:
         config, device = self.problem.config, self.problem.device
         if self.path.serial:
             with seeds.seeded(seeds.derive(config.seed, "user code", task.round, clients[0]), device):
-                return self._isolating(replace(task, summed=False), clients, memory)
+                summed = task.summed and not self.path.effects.shared  # a sum that is not finite is redone
+                return self._isolating(replace(task, summed=summed), clients, memory)
         if not self.path.effects.has_code:
             return self._isolating(task, clients, memory)
         generators = _generators(device)

@@ -59,14 +59,16 @@ def assert_same_run(remote, local, tolerance=1e-10):
 
 def witness_loss(folder, die_at=None, after=0):
     """A loss that notes on which node it runs `after` so many batches. One worker dies in its `die_at`-th."""
-    driver, calls = os.getpid(), []
+    driver = os.getpid()
 
     def loss(outputs, targets):
         if os.getpid() != driver and ray.is_initialized():  # a local run's forks are not Ray's workers
-            if len(calls) >= after:
+            with (folder / f"calls-{os.getpid()}").open("ab") as file:  # a list would be shared state
+                file.write(b".")
+                calls = file.tell()
+            if calls > after:
                 (folder / f"worker-{os.getpid()}.{ray.get_runtime_context().get_node_id()}").touch()
-            calls.append(None)
-            if len(calls) == die_at and not (folder / "killed").exists():
+            if calls == die_at and not (folder / "killed").exists():
                 (folder / "killed").touch()
                 psutil.Process().kill()
         return nn.functional.cross_entropy(outputs, targets)
