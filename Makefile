@@ -29,7 +29,7 @@ benchmark: .venv-benchmark/ready
 stubs:
 	$(PYTHON) -m venv build/protoc
 	build/protoc/bin/pip install -q grpcio-tools==1.62.3 'setuptools<81'
-	build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedopt/wire/federation.proto
+	build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedopt/transport/federation.proto
 
 .venv-dev/ready: EXTRAS = [dev]
 .venv-benchmark/ready: EXTRAS = [benchmark]

@@ -1,4 +1,4 @@
-"""Copies a finished study's tables and one figure into its folder here.
+"""ModelStack a finished study's tables and one figure into its folder here.
 
 python experiments/publish.py NAME DIR [FIGURE]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 # Imported on first use, so that `fedopt --help` does not wait for torch.
 _HOMES = {
-    "simulate": "fedopt.simulation",
-    "Simulation": "fedopt.simulation",
-    "predict": "fedopt.prediction",
-    "load_model": "fedopt.prediction",
+    "simulate": "fedopt.runs.simulation",
+    "Simulation": "fedopt.runs.simulation",
+    "predict": "fedopt.runs.prediction",
+    "load_model": "fedopt.runs.prediction",
     "sweep": "fedopt.sweeps.run",
     "load_study": "fedopt.sweeps.results",
     "write_report": "fedopt.report.page",
@@ -16,10 +16,10 @@ _HOMES = {
     "Algorithm": "fedopt.algorithms.base",
     "Aggregator": "fedopt.aggregators.base",
     "Optimizer": "fedopt.optim.base",
-    "FedoptError": "fedopt.errors",
-    "InputError": "fedopt.errors",
-    "RunError": "fedopt.errors",
-    "SettingsError": "fedopt.errors",
+    "FedoptError": "fedopt.core.errors",
+    "InputError": "fedopt.core.errors",
+    "RunError": "fedopt.core.errors",
+    "SettingsError": "fedopt.core.errors",
 }
 __all__ = list(_HOMES)
 

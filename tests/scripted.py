@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
+from fedopt.backends.problem import prepare
 from fedopt.config.resolve import resolve
+from fedopt.core.messages import Updates
 from fedopt.data.description import Description
 from fedopt.engine.rounds import Engine
 from fedopt.executors.base import Executor
-from fedopt.messages import Updates
-from fedopt.problem import prepare
 
 
 class Vector(nn.Module):
@@ -41,7 +41,7 @@ class Scripted(Executor):
             if (sent := self._script(self._round, client)) is not None:
                 yield self._upload(client, **sent)
 
-    def settle(self, round, accepted):
+    def commit(self, round, accepted):
         self.accepted.append(sorted(accepted))
 
     def traffic(self):
@@ -71,7 +71,7 @@ def one_round(aggregator, uploads, model=None, server=(), **settings):
         model = Vector(len(next(filter(None, uploads))["delta"]))
     server = {"aggregator": aggregator, **dict(server)}
     engine = scripted_engine(model, len(uploads), lambda _, i: uploads[i], server=server, **settings)
-    return engine, engine.play_round()
+    return engine, engine.run_round()
 
 
 def aggregated(aggregator, uploads, **settings):

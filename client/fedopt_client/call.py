@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from fedopt.text import printable
-from fedopt.wire import contents
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.participant import public_reason
-from fedopt.wire.stream import ProtocolError, Stream
+from fedopt.core.text import printable
+from fedopt.transport import contents
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.participant import public_reason
+from fedopt.transport.stream import ProtocolError, Stream
 from fedopt_client.worker import Job, Worker
 
 log = logging.getLogger(__name__)

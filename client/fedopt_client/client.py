@@ -12,13 +12,21 @@ from typing import Any
 
 import grpc
 
-from fedopt.errors import InputError, RunError, SettingsError
-from fedopt.text import printable
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.addresses import NAME_RULE, is_name, split_address
-from fedopt.wire.credentials import Credentials
-from fedopt.wire.settings import Own
-from fedopt.wire.stream import GRPC_OPTIONS, LARGEST_DOWN, PROTOCOL, SERVICE, Closed, ProtocolError, Stream
+from fedopt.core.errors import InputError, RunError, SettingsError
+from fedopt.core.text import printable
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.addresses import NAME_RULE, is_name, split_address
+from fedopt.transport.credentials import Credentials
+from fedopt.transport.settings import Own
+from fedopt.transport.stream import (
+    GRPC_OPTIONS,
+    LARGEST_DOWN,
+    PROTOCOL,
+    SERVICE,
+    Closed,
+    ProtocolError,
+    Stream,
+)
 from fedopt_client.call import Call
 from fedopt_client.diagnosis import Proxy, diagnose
 from fedopt_client.state import AcceptedStudy, claim_folder, default_folder, entry

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from fedopt.errors import InputError
-from fedopt.wire.credentials import AUTHORITY, CERTIFICATE, KEY, Credentials
+from fedopt.core.errors import InputError
+from fedopt.transport.credentials import AUTHORITY, CERTIFICATE, KEY, Credentials
 
 SECONDS = 5
 FORBIDDEN = (401, 403, 405, 407)  # from a proxy; its other statuses may only mean that the server is away

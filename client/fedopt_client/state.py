@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedopt.errors import InputError
-from fedopt.messages import Tensors
-from fedopt.runs.files import discard_unfinished, read_tensors, write_tensors, write_text
-from fedopt.wire.study import Study
+from fedopt.core.errors import InputError
+from fedopt.core.files import discard_unfinished, read_tensors, write_tensors, write_text
+from fedopt.core.messages import Tensors
+from fedopt.transport.study import Study
 
 FORMAT = "1"
 

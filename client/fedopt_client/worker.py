@@ -11,18 +11,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from fedopt.config.validation import validate
+from fedopt.core.errors import describe
+from fedopt.core.files import write_model
+from fedopt.core.messages import Failure, Task, Tensors
+from fedopt.core.text import printable
+from fedopt.core.validation import validate
 from fedopt.data.description import Description
-from fedopt.errors import describe
-from fedopt.messages import Failure, Task, Tensors
-from fedopt.runs.files import write_model
-from fedopt.text import printable
-from fedopt.wire import contents
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.participant import Holdings, Participant, public_reason
-from fedopt.wire.settings import Own, client_config
-from fedopt.wire.stream import Parcel, ProtocolError
-from fedopt.wire.study import Study, demands
+from fedopt.transport import contents
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.participant import Holdings, Participant, public_reason
+from fedopt.transport.settings import Own, client_config
+from fedopt.transport.stream import Parcel, ProtocolError
+from fedopt.transport.study import Study, demands
 from fedopt_client.state import AcceptedStudy, StoredMemory
 
 log = logging.getLogger(__name__)

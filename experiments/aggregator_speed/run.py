@@ -18,11 +18,11 @@ from flwr.app import ArrayRecord, MetricRecord, RecordDict
 from flwr.server.strategy import aggregate as older
 from flwr.serverapp import strategy
 
+from fedopt.backends.problem import prepare
 from fedopt.config.resolve import resolve
+from fedopt.core.messages import Updates
+from fedopt.core.threads import Workers
 from fedopt.data.description import Description
-from fedopt.messages import Updates
-from fedopt.problem import prepare
-from fedopt.threads import Workers
 
 REPEATS = 3
 SLOW = 2  # seconds; what takes longer is timed once

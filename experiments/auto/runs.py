@@ -12,9 +12,9 @@ import yaml
 
 from fedopt.algorithms.auto import Auto
 from fedopt.config.resolve import resolve
+from fedopt.core.errors import RunError
 from fedopt.data.federation import federate
-from fedopt.errors import RunError
-from fedopt.simulation import run
+from fedopt.runs.simulation import run
 
 HERE = Path(__file__).parent
 BASELINES = {"fedavg": 1, "fedavgm": 0.3, "fedadam": 0.03, "fedyogi": 0.03}  # with their first server rate

@@ -11,12 +11,12 @@ from PIL import Image
 from stopwatch import case, command, timed
 
 import fedopt
-from fedopt.config.validation import validate
+from fedopt.core.validation import validate
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
 from fedopt.data.federation import federate
 from fedopt.data.partition import Partition
-from fedopt.data.source import Corpus, Source
+from fedopt.data.source import DataSplits, Source
 
 
 def loading(repeats: int, **settings: Any) -> float:
@@ -111,7 +111,7 @@ def dealing(name: str, large: bool, folder: Path) -> float:
     rng = np.random.default_rng(0)
     labels, owners = rng.integers(10, size=examples), rng.integers(clients, size=examples)
     train = TensorExamples(Sample(torch.zeros(examples, 1), torch.from_numpy(labels)))
-    corpus = Corpus(train, None, Description(), labels, owners, ["client"] * clients)
+    corpus = DataSplits(train, None, Description(), labels, owners, ["client"] * clients)
     partition = validate(Partition, {"name": name} | ({} if name == "natural" else {"clients": clients}))
     return timed(partial(partition.split, corpus, rng), 1 if large else 5)
 

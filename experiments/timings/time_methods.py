@@ -9,10 +9,10 @@ from stopwatch import case, median_round, timed
 from torch import nn
 
 import fedopt
-from fedopt.layout import Layout
+from fedopt.compression.base import Compression
+from fedopt.core.layout import Layout
+from fedopt.core.threads import Workers
 from fedopt.optim.base import Step
-from fedopt.threads import Workers
-from fedopt.transforms.base import Compression
 
 LINEAR, MLP = [784, 10], [784, 200, 200, 10]  # widths of layers
 STACK, STEPS, ROUNDS = 5, 10, 4

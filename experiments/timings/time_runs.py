@@ -14,7 +14,7 @@ from stopwatch import case, command, timed
 from torch import nn
 
 import fedopt
-from fedopt.runs.files import read_tensors
+from fedopt.core.files import read_tensors
 from fedopt.runs.folder import CHECKPOINT, RunFolder
 
 DEPLOYMENT_BENCHMARK = Path(__file__).parents[1] / "deployment_benchmark" / "run.py"

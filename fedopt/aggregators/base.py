@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from fedopt.aggregators.rows import Cohort, Gathering, Rows
-from fedopt.errors import RunError
-from fedopt.messages import Tensors, Updates
-from fedopt.parts import Part
+from fedopt.core.errors import RunError
+from fedopt.core.messages import Tensors, Updates
+from fedopt.core.parts import Part
 
 if TYPE_CHECKING:
-    from fedopt.problem import Problem
+    from fedopt.backends.problem import Problem
 
-Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`, perhaps on several cores
+ParallelMap = Callable[
+    [Callable[[Any], Any], Iterable[Any]], Iterator[Any]
+]  # `map`, perhaps on several cores
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,9 @@ class Aggregator(Part, kind="aggregator", default="mean"):
         tensors = {name: self._combined(rows, cohort.examples) for name, rows in cohort.tensors.items()}
         return Aggregate(tensors, cohort.clients, cohort.examples)
 
-    def start(self, problem: Problem, clients: Sequence[int], spread: Spread = map) -> Aggregation:
+    def start(self, problem: Problem, clients: Sequence[int], parallel_map: ParallelMap = map) -> Aggregation:
         """Begin a round in which some or all of `clients` will reply."""
-        return Gathering(self.aggregate, problem, clients, spread)
+        return Gathering(self.aggregate, problem, clients, parallel_map)
 
     def mean_weights(self, examples: Tensor) -> Tensor:
         """What clients with these example counts weigh in a mean, and so in `Updates.summed`."""

@@ -12,12 +12,12 @@ from torch.linalg import vector_norm
 
 from fedopt.aggregators.base import Aggregate, Aggregator
 from fedopt.aggregators.rows import Cohort, Rows
-from fedopt.devices import as_float64
-from fedopt.errors import SettingsError
-from fedopt.stacking.products import product
+from fedopt.backends.stacked.products import product
+from fedopt.core.devices import as_float64
+from fedopt.core.errors import SettingsError
 
 if TYPE_CHECKING:
-    from fedopt.problem import Problem
+    from fedopt.backends.problem import Problem
 
 CLOSEST = 1e-7  # of the median length: inner products in float64 resolve no smaller distance
 FAR_APART = 0.05  # of the lengths: those in float32 give larger distances in full,

@@ -9,10 +9,10 @@ from pydantic import PositiveFloat
 
 from fedopt.aggregators.base import Aggregate, Aggregator
 from fedopt.aggregators.rows import Cohort
-from fedopt.errors import SettingsError
+from fedopt.core.errors import SettingsError
 
 if TYPE_CHECKING:
-    from fedopt.problem import Problem
+    from fedopt.backends.problem import Problem
 
 
 class IDA(Aggregator, name="ida"):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
-from fedopt.aggregators.base import Aggregate, Aggregation, Aggregator, Spread
-from fedopt.messages import Tensors, Updates, weighted_sum
+from fedopt.aggregators.base import Aggregate, Aggregation, Aggregator, ParallelMap
+from fedopt.core.messages import Tensors, Updates, weighted_sum
 
 if TYPE_CHECKING:
-    from fedopt.problem import Problem
+    from fedopt.backends.problem import Problem
 
 
 class Mean(Aggregator, name="mean"):
@@ -20,7 +20,7 @@ class Mean(Aggregator, name="mean"):
 
     summable: ClassVar[bool] = True
 
-    def start(self, problem: Problem, clients: Sequence[int], spread: Spread = map) -> Aggregation:
+    def start(self, problem: Problem, clients: Sequence[int], parallel_map: ParallelMap = map) -> Aggregation:
         return RunningMean(self.mean_weights)
 
 

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedopt.devices import as_float64
-from fedopt.errors import RunError
-from fedopt.messages import Tensors, Updates
+from fedopt.core.devices import as_float64
+from fedopt.core.errors import RunError
+from fedopt.core.messages import Tensors, Updates
 
 if TYPE_CHECKING:
-    from fedopt.aggregators.base import Aggregate, Spread
-    from fedopt.problem import Problem
+    from fedopt.aggregators.base import Aggregate, ParallelMap
+    from fedopt.backends.problem import Problem
 
 # Numbers in one block of columns. On a CPU a block stays in the cache.
 CPU_BLOCK, GPU_BLOCK = 1 << 20, 1 << 24
@@ -40,11 +40,11 @@ class Rows(ABC):
     The arithmetic is the same wherever the rows lie, so the budget cannot change a bit of the result.
     """
 
-    def __init__(self, like: Tensor, spread: Spread) -> None:
+    def __init__(self, like: Tensor, parallel_map: ParallelMap) -> None:
         """`like` is one client's tensor."""
         self.shape, self.columns, self.device = like.shape, like.numel(), like.device
         self.dtype = _held_as(like)
-        self._spread = spread
+        self._parallel_map = parallel_map
 
     @property
     @abstractmethod
@@ -68,8 +68,8 @@ class Rows(ABC):
         """`work` on each block of columns, in order. It may overwrite its block."""
         size = CPU_BLOCK if self.device.type == "cpu" else GPU_BLOCK
         width = max(1, size // self.count // ALIGNMENT) * ALIGNMENT
-        spread = self._spread if self.columns > width else map
-        return spread(lambda block: work(block()), self._blocks(width))
+        parallel_map = self._parallel_map if self.columns > width else map
+        return parallel_map(lambda block: work(block()), self._blocks(width))
 
     def by_columns(self, work: Callable[[Tensor], Tensor]) -> Tensor:
         """One client's shape, from a value for each column of each block."""
@@ -95,8 +95,8 @@ class Rows(ABC):
 class _RowsInMemory(Rows):
     """Holds on to the replies themselves: copying them together would take longer than most rules."""
 
-    def __init__(self, like: Tensor, spread: Spread) -> None:
-        super().__init__(like, spread)
+    def __init__(self, like: Tensor, parallel_map: ParallelMap) -> None:
+        super().__init__(like, parallel_map)
         self._stacks: dict[tuple[int, ...], Tensor] = {}  # by their clients
 
     @property
@@ -128,8 +128,8 @@ class _RowsInMemory(Rows):
 
 
 class _RowsInFile(Rows):
-    def __init__(self, like: Tensor, spread: Spread, budget: int) -> None:
-        super().__init__(like, spread)
+    def __init__(self, like: Tensor, parallel_map: ParallelMap, budget: int) -> None:
+        super().__init__(like, parallel_map)
         self._budget = budget
         self._offsets: dict[int, int] = {}
         with _explained():
@@ -186,9 +186,13 @@ class Gathering:
     """The aggregation of a rule that needs all updates at once."""
 
     def __init__(
-        self, rule: Callable[[Cohort], Aggregate], problem: Problem, clients: Sequence[int], spread: Spread
+        self,
+        rule: Callable[[Cohort], Aggregate],
+        problem: Problem,
+        clients: Sequence[int],
+        parallel_map: ParallelMap,
     ) -> None:
-        self._rule, self._problem, self._spread = rule, problem, spread
+        self._rule, self._problem, self._parallel_map = rule, problem, parallel_map
         self._expected = len(clients)
         self._tensors: dict[str, Rows] = {}
         self._clients: list[int] = []
@@ -218,7 +222,9 @@ class Gathering:
         )
         # All or none: small tensors kept between large ones that are freed would fragment the heap.
         self._tensors = {
-            name: _RowsInMemory(like, self._spread) if fits else _RowsInFile(like, self._spread, budget)
+            name: _RowsInMemory(like, self._parallel_map)
+            if fits
+            else _RowsInFile(like, self._parallel_map, budget)
             for name, like in upload.items()
         }
 

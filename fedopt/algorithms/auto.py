@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from fedopt.algorithms.base import Algorithm, as_asked
-from fedopt.layout import Layout
-from fedopt.messages import Field, Tensors
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Field, Tensors
 from fedopt.optim.adagrad_norm import AdaGradNorm
 
 if TYPE_CHECKING:
     from fedopt.aggregators.base import Aggregate
+    from fedopt.backends.problem import Problem
     from fedopt.config.schema import Config
-    from fedopt.local.work import LocalWork
-    from fedopt.problem import Problem
+    from fedopt.training.work import LocalWork
 
 
 class Auto(Algorithm, name="auto"):

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from fedopt.errors import SettingsError
-from fedopt.layout import Layout, Weights
-from fedopt.messages import Field, Tensors, weighted_sum
-from fedopt.parts import Part
+from fedopt.core.errors import SettingsError
+from fedopt.core.layout import Layout, Weights
+from fedopt.core.messages import Field, Tensors, weighted_sum
+from fedopt.core.parts import Part
 
 if TYPE_CHECKING:
     from fedopt.aggregators.base import Aggregate
+    from fedopt.backends.problem import Problem
     from fedopt.config.schema import Config
     from fedopt.data.examples import Examples
-    from fedopt.local.work import LocalWork
-    from fedopt.problem import Problem
+    from fedopt.training.work import LocalWork
 
 
 class Algorithm(Part, kind="algorithm", default="auto"):

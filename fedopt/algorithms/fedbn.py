@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from fedopt.algorithms.base import Algorithm, as_asked
-from fedopt.errors import SettingsError
-from fedopt.layout import Layout, Slot, Weights
-from fedopt.messages import Field, Tensors
+from fedopt.core.errors import SettingsError
+from fedopt.core.layout import Layout, Slot, Weights
+from fedopt.core.messages import Field, Tensors
 
 if TYPE_CHECKING:
+    from fedopt.backends.problem import Problem
     from fedopt.config.schema import Config
     from fedopt.data.examples import Examples
-    from fedopt.local.work import LocalWork
-    from fedopt.problem import Problem
+    from fedopt.training.work import LocalWork
 
 NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 UPLOADS = ("delta", "buffers", "counters")  # in the order of `Weights`

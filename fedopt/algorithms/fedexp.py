@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import PositiveFloat
 
 from fedopt.algorithms.base import Algorithm, as_asked
-from fedopt.layout import Layout
-from fedopt.messages import Field, Tensors
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Field, Tensors
 
 if TYPE_CHECKING:
     from fedopt.aggregators.base import Aggregate
     from fedopt.config.schema import Config
-    from fedopt.local.work import LocalWork
+    from fedopt.training.work import LocalWork
 
 
 class FedExP(Algorithm, name="fedexp"):

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from fedopt.algorithms.base import Algorithm, as_asked
-from fedopt.layout import Layout
-from fedopt.messages import Field, Tensors
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Field, Tensors
 from fedopt.optim.sgd import SGD
 
 if TYPE_CHECKING:
     from fedopt.aggregators.base import Aggregate
     from fedopt.config.schema import Config
-    from fedopt.local.work import LocalWork
+    from fedopt.training.work import LocalWork
 
 
 class FedNova(Algorithm, name="fednova"):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 from pydantic import NonNegativeFloat
 
 from fedopt.algorithms.base import Algorithm
-from fedopt.messages import Tensors
+from fedopt.core.messages import Tensors
 
 if TYPE_CHECKING:
-    from fedopt.local.work import LocalWork
+    from fedopt.training.work import LocalWork
 
 
 class FedProx(Algorithm, name="fedprox"):

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedopt.algorithms.base import Algorithm
-from fedopt.errors import SettingsError
-from fedopt.messages import Tensors
+from fedopt.core.errors import SettingsError
+from fedopt.core.messages import Tensors
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config
-    from fedopt.local.work import LocalWork
+    from fedopt.training.work import LocalWork
 
 
 class FedSGD(Algorithm, name="fedsgd"):

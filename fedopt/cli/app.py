@@ -13,8 +13,8 @@ from typing import Annotated
 import typer
 
 from fedopt.cli import commands, importing
-from fedopt.errors import OUR_PACKAGES, FedoptError, SettingsError, describe, is_users_failure
-from fedopt.text import without_controls
+from fedopt.core.errors import OUR_PACKAGES, FedoptError, SettingsError, describe, is_users_failure
+from fedopt.core.text import without_controls
 
 app = typer.Typer(
     help="Federated learning on torch: simulate, study and deploy from one config.",

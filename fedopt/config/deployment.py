@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedopt.parts import Settings
+from fedopt.core.parts import Settings
 
 
 class DeploymentSettings(Settings):

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from fedopt.config.dialect import Dumper, Loader
-from fedopt.errors import SettingsError
+from fedopt.core.errors import SettingsError
 
 LARGEST_FILE = 4 << 20
 _RIVALS = {"client.epochs": "steps", "client.steps": "epochs"}

@@ -7,10 +7,10 @@ from typing import Any
 from fedopt.algorithms.base import Algorithm
 from fedopt.config.files import anchor, read_file
 from fedopt.config.schema import Config
-from fedopt.config.validation import check_limits, validate
+from fedopt.core.usercode import load_file
+from fedopt.core.validation import check_limits, validate
 from fedopt.data.source import Source
 from fedopt.models.base import Model
-from fedopt.usercode import load_file
 
 
 def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
@@ -44,7 +44,7 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
     for group in config.walk():
         group.check(config)
     if config.server.warm_start is not None:
-        from fedopt.engine.warm_start import continued
+        from fedopt.config.warm_start import continued
 
         config = continued(config)
     return config

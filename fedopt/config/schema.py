@@ -6,19 +6,19 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedopt.algorithms.base import Algorithm
-from fedopt.config.client import ClientSettings
+from fedopt.compression.base import Compression, Transform
 from fedopt.config.deployment import DeploymentSettings
-from fedopt.config.server import ServerSettings
+from fedopt.core.parts import Settings
 from fedopt.data.partition import Partition
 from fedopt.data.source import Source
-from fedopt.executors.base import Placement
-from fedopt.faults import Faults
+from fedopt.engine.settings import ServerSettings
+from fedopt.executors.base import ExecutorConfig
+from fedopt.faults.settings import Faults
 from fedopt.losses.base import Loss
 from fedopt.models.base import Model
-from fedopt.parts import Settings
 from fedopt.privacy.settings import Privacy
 from fedopt.trackers.base import Tracker
-from fedopt.transforms.base import Compression, Transform
+from fedopt.training.settings import ClientSettings
 
 OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 
@@ -42,7 +42,7 @@ class Config(Settings):
     gather_mib: PositiveFloat = 2048  # a round's updates beyond this wait for the aggregator on disk
     device: str = "auto"  # or any device that torch knows
     stack: bool = True  # False: always plain autograd
-    executor: Placement = Field(default={}, validate_default=True)
+    executor: ExecutorConfig = Field(default={}, validate_default=True)
     trackers: tuple[Tracker, ...] = ()
     plugins: tuple[Path, ...] = ()
     # For one resume, so it is not stored.

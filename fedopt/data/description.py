@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from fedopt.parts import Settings
+from fedopt.core.parts import Settings
 
 
 class Description(Settings):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedopt.devices import free_bytes
+from fedopt.core.devices import free_bytes
 
 DEVICE_SHARE = 1 / 3  # of an accelerator's free memory, which one collection may take
 

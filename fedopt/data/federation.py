@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fedopt import seeds
+from fedopt.core import seeds
+from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.holdout import held_out, sides, split_clients, split_local_test
 from fedopt.data.partition import Natural, Partition
 from fedopt.data.population import Population
-from fedopt.data.source import Corpus, Source
-from fedopt.errors import InputError, SettingsError
+from fedopt.data.source import DataSplits, Source
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Federation:
 
 
 def federate(
-    source: Source, partition: Partition | None, seed: int, corpus: Corpus | None = None
+    source: Source, partition: Partition | None, seed: int, corpus: DataSplits | None = None
 ) -> Federation:
     """`corpus` is what `source.load` gives, where that is at hand. It is left unchanged."""
     run_seed, seed = seed, source.seed_or(seed)
@@ -88,20 +88,20 @@ def limit_test(test: Examples | None, source: Source, seed: int) -> Examples | N
     return test.select(_draw(len(test), source.test_examples, seed, "test subset"))
 
 
-def _counted(corpus: Corpus) -> Description:
+def _counted(corpus: DataSplits) -> Description:
     if corpus.labels is None:
         return corpus.description
     counts = np.bincount(corpus.labels, minlength=len(corpus.description.classes))
     return corpus.description.model_copy(update={"class_counts": tuple(counts.tolist())})
 
 
-def _subset(corpus: Corpus, source: Source, seed: int) -> Corpus:
+def _subset(corpus: DataSplits, source: Source, seed: int) -> DataSplits:
     if (source.train_examples or len(corpus.train)) < len(corpus.train):
         corpus = corpus.select(_draw(len(corpus.train), source.train_examples, seed, "train subset"))
     return replace(corpus, test=limit_test(corpus.test, source, seed))
 
 
-def _hold_back(corpus: Corpus, source: Source, seed: int) -> tuple[Corpus, Examples | None]:
+def _hold_back(corpus: DataSplits, source: Source, seed: int) -> tuple[DataSplits, Examples | None]:
     if not (fraction := source.validation):
         return corpus, None
     total = len(corpus.train)

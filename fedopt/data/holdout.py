@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedopt import seeds
+from fedopt.core import seeds
 from fedopt.data.keys import has_people
 from fedopt.data.population import Population, grouped, offsets_of
 from fedopt.data.source import Source

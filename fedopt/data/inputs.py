@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedopt.core.errors import InputError, describe
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.reading.arrays import as_tensors
-from fedopt.errors import InputError, describe
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.core.errors import InputError
 from fedopt.data.examples import Examples, Sample, TensorExamples, map_tensors
 from fedopt.data.population import grouped, offsets_of
-from fedopt.errors import InputError
 
 
 def join(parts: Sequence[Examples], alike: bool = False) -> Examples:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedopt import seeds
+from fedopt.core import seeds
 from fedopt.data.examples import Examples, tensors_in
 
 MOST_DUPLICATES = 4

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
+from fedopt.core.errors import SettingsError
 from fedopt.data.partition import Dealt, dirichlet_counts, even_edges
 from fedopt.data.population import Population, grouped
-from fedopt.data.source import Corpus
-from fedopt.errors import SettingsError
+from fedopt.data.source import DataSplits
 
 
 class LabelSkew(Dealt):
-    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
         if corpus.labels is None:
             raise SettingsError(
                 f"partition: {self.name} needs one class label for each example, which this data lacks. "
@@ -27,7 +27,7 @@ class LabelSkew(Dealt):
         dealt = Population.by_owner(corpus.train, owners, self.clients)
         return replace(dealt, order=shuffled[dealt.order])
 
-    def check_size(self, corpus: Corpus) -> None:
+    def check_size(self, corpus: DataSplits) -> None:
         self.require(corpus)
 
     def deal(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -42,7 +42,7 @@ class Dirichlet(LabelSkew, name="dirichlet"):
     min_size: PositiveInt = 1
     balance: bool = False  # NIID-Bench's rule: a client that holds its even share gets no further class
 
-    def check_size(self, corpus: Corpus) -> None:
+    def check_size(self, corpus: DataSplits) -> None:
         self.require(corpus, self.min_size, "min_size")
 
     def deal(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -81,7 +81,7 @@ class Shards(LabelSkew, name="shards"):
 
     per_client: PositiveInt = 2
 
-    def check_size(self, corpus: Corpus) -> None:
+    def check_size(self, corpus: DataSplits) -> None:
         self.require(corpus, self.per_client, "per_client")
 
     def deal(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -94,7 +94,7 @@ class Classes(LabelSkew, name="classes"):
 
     per_client: PositiveInt = 2
 
-    def check_size(self, corpus: Corpus) -> None:
+    def check_size(self, corpus: DataSplits) -> None:
         self.require(corpus, self.per_client, "per_client")
 
     def deal(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:

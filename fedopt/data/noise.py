@@ -9,11 +9,11 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
+from fedopt.core.errors import SettingsError
 from fedopt.data.examples import Examples, Sample, map_tensors, tensors_in
 from fedopt.data.partition import IID
 from fedopt.data.population import Population
-from fedopt.data.source import Corpus
-from fedopt.errors import SettingsError
+from fedopt.data.source import DataSplits
 
 STARTS = 1 << 20
 
@@ -23,7 +23,7 @@ class Noise(IID, name="noise"):
 
     sigma: PositiveFloat = 0.1
 
-    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
         dealt = super().split(corpus, rng)
         inputs = tensors_in(corpus.train.take(torch.zeros(1, dtype=torch.int64)).inputs)
         if not (sizes := [tensor.numel() for tensor in inputs if tensor.is_floating_point()]):

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from fedopt.core.errors import SettingsError
+from fedopt.core.parts import Part
 from fedopt.data.population import Population, offsets_of
-from fedopt.data.source import Corpus
-from fedopt.errors import SettingsError
-from fedopt.parts import Part
+from fedopt.data.source import DataSplits
 
 
 class Partition(Part, kind="partition", default="auto"):
@@ -19,11 +19,11 @@ class Partition(Part, kind="partition", default="auto"):
         """Whether data that has clients of its own stays with them."""
         return False
 
-    def suited_to(self, corpus: Corpus) -> "Partition":
+    def suited_to(self, corpus: DataSplits) -> "Partition":
         """The partition that this one amounts to for such data."""
         return self
 
-    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
         raise NotImplementedError
 
 
@@ -32,7 +32,7 @@ class Dealt(Partition):
 
     clients: PositiveInt = 10
 
-    def require(self, corpus: Corpus, each: int = 1, setting: str = "clients") -> int:
+    def require(self, corpus: DataSplits, each: int = 1, setting: str = "clients") -> int:
         """How many examples there are, if that is enough for `each` a client."""
         count = len(corpus.train)
         if count < self.clients * each:
@@ -47,7 +47,7 @@ class Dealt(Partition):
 class IID(Dealt, name="iid"):
     """Equal random shares."""
 
-    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
         count = self.require(corpus)
         return Population(corpus.train, rng.permutation(count), even_edges(count, self.clients))
 
@@ -58,7 +58,7 @@ class Quantity(Dealt, name="quantity"):
     alpha: PositiveFloat = 0.5
     min_size: PositiveInt = 1
 
-    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
         count = self.require(corpus, self.min_size, "min_size")
         extra = dirichlet_counts(count - self.clients * self.min_size, self.clients, self.alpha, rng)
         return Population(corpus.train, rng.permutation(count), offsets_of(extra + self.min_size))
@@ -71,7 +71,7 @@ class Natural(Partition, name="natural"):
     def keeps_clients(self) -> bool:
         return True
 
-    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
         if corpus.owners is None or corpus.owner_names is None:
             raise SettingsError(
                 "partition: this data has no clients of its own. Choose another, such as iid."
@@ -88,7 +88,7 @@ class Auto(Partition, name="auto"):
     def keeps_clients(self) -> bool:
         return self.clients is None
 
-    def suited_to(self, corpus: Corpus) -> Partition:
+    def suited_to(self, corpus: DataSplits) -> Partition:
         if corpus.owners is None:
             return self._iid()
         if self.clients is not None:
@@ -98,7 +98,7 @@ class Auto(Partition, name="auto"):
             )
         return Natural(local_test=self.local_test)
 
-    def split(self, corpus: Corpus, rng: np.random.Generator) -> Population:
+    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
         return self.suited_to(corpus).split(corpus, rng)
 
     def resuming(self, stored: Any) -> Any:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from fedopt.core.errors import InputError
+from fedopt.core.files import read_tensors, write_tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.holdout import split_clients, split_local_test
 from fedopt.data.keys import hashed, input_bytes
 from fedopt.data.population import Population
 from fedopt.data.source import Source
-from fedopt.errors import InputError
-from fedopt.runs.files import read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config
@@ -39,7 +39,7 @@ class Misfit(InputError):
 class SiteExamples(NamedTuple):
     train: Examples
     test: Examples | None
-    labels: np.ndarray | None = None  # of `train`, as in a Corpus
+    labels: np.ndarray | None = None  # of `train`, as in a DataSplits
     keys: np.ndarray | None = None
 
 

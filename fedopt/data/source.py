@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fedopt.core.parts import Formerly, Part
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.population import Population
-from fedopt.parts import Formerly, Part
 
 if TYPE_CHECKING:
     from fedopt.losses.base import Loss
 
 
 @dataclass(frozen=True)
-class Corpus:
+class DataSplits:
     train: Examples
     test: Examples | None
     description: Description
@@ -32,7 +32,7 @@ class Corpus:
         None  # training examples with one key, such as a person's, are held out together
     )
 
-    def select(self, rows: np.ndarray) -> Corpus:
+    def select(self, rows: np.ndarray) -> DataSplits:
         """With only these training examples."""
         return replace(
             self,
@@ -54,7 +54,7 @@ class Source(Part, kind="data", default="digits"):
     default_model: ClassVar[str | None] = None  # where the general default does not suit this data
     seeded: ClassVar[bool] = True  # False where `load` gives the same for every seed
 
-    def load(self, seed: int) -> Corpus:
+    def load(self, seed: int) -> DataSplits:
         raise NotImplementedError
 
     def seed_or(self, run_seed: int) -> int:

@@ -10,16 +10,16 @@ import joblib
 import numpy as np
 import torch
 
+from fedopt.backends.effects.state import Original
+from fedopt.backends.problem import Problem
+from fedopt.core.errors import DivergedError, SettingsError
+from fedopt.core.messages import Task, Tensors, prefixed, under
 from fedopt.data.examples import Examples
-from fedopt.effects.state import Original
-from fedopt.engine.conduct import Conduct, Record
 from fedopt.engine.server_model import ServerModel
-from fedopt.errors import DivergedError, SettingsError
+from fedopt.engine.strategy import Conduct, Record
 from fedopt.executors.base import Executor, RepeatRoundError
-from fedopt.local.evaluator import STRETCH, Evaluator
 from fedopt.losses import metrics
-from fedopt.messages import Task, Tensors, prefixed, under
-from fedopt.problem import Problem
+from fedopt.training.evaluator import STRETCH, Evaluator
 
 LONGEST_JOB = 6  # stretches of examples that one thread evaluates at a time
 
@@ -52,7 +52,7 @@ class Engine:
         if (privacy := problem.config.privacy) is None:
             self.conduct = Conduct(problem, executor, self.cohort_size)
         else:
-            from fedopt.privacy.conduct import PrivateConduct  # its accountant is slow to import
+            from fedopt.privacy.strategy import PrivateConduct  # its accountant is slow to import
 
             self.conduct, spare = PrivateConduct(problem, executor, self.cohort_size, privacy), None
         self.model = ServerModel(problem, validation or test or spare, validated=bool(validation))
@@ -70,7 +70,7 @@ class Engine:
         return self.stopped_early or self.round >= self.problem.config.rounds
 
     @torch.no_grad()
-    def play_round(self) -> Record:
+    def run_round(self) -> Record:
         started, number, config = time.perf_counter(), self.round + 1, self.problem.config
         for original in self._originals:
             original.follow()
@@ -83,8 +83,8 @@ class Engine:
         self.consistent = False
         if aggregate is not None:
             known = torch.tensor(math.nan if loss is None else loss, dtype=torch.float64)
-            self.model.step(number, aggregate, known, self.executor.population, self.executor.spread)
-        self.conduct.settle(number, collected.accepted)
+            self.model.step(number, aggregate, known, self.executor.population, self.executor.parallel_map)
+        self.conduct.commit(number, collected.accepted)
 
         name = self.executor.name
         clients: dict[str, Any] = {
@@ -152,5 +152,5 @@ class Engine:
         size = STRETCH * min(LONGEST_JOB, -(-count // (STRETCH * self._cores)))
         shares = (np.arange(at, min(at + size, count)) for at in range(0, count, size))
         return metrics.merge(
-            self.executor.spread(lambda own: self._evaluator.tally(weights, examples, own), shares)
+            self.executor.parallel_map(lambda own: self._evaluator.tally(weights, examples, own), shares)
         )

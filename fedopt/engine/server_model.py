@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from fedopt.aggregators.base import Aggregate, Spread
+from fedopt.aggregators.base import Aggregate, ParallelMap
+from fedopt.backends.problem import Problem
+from fedopt.core.errors import DivergedError, SettingsError, suggest
+from fedopt.core.layout import Weights
+from fedopt.core.messages import Tensors, is_finite, prefixed, under
 from fedopt.data.examples import Examples
-from fedopt.errors import DivergedError, SettingsError, suggest
-from fedopt.layout import Weights
-from fedopt.messages import Tensors, is_finite, prefixed, under
 from fedopt.optim.base import Step
 from fedopt.optim.progress import Patience
 from fedopt.optim.schedules import PLATEAUS
-from fedopt.problem import Problem
 
 STOPPING, SERVER_RATE, CLIENT_RATE = "server.early_stopping", "server.schedule", "client.schedule"
-WORTH_SPREADING = 50_000  # parameters; below that, waking a thread takes longer than the step
+WORTH_THREADS = 50_000  # parameters; below that, waking a thread takes longer than the step
 
 
 class ServerModel:
@@ -55,7 +55,7 @@ class ServerModel:
         return {**self._algorithm_state, PLATEAUS: torch.tensor([self._plateaus(CLIENT_RATE)])}
 
     def step(
-        self, round: int, aggregate: Aggregate, loss: Tensor, population: int, spread: Spread = map
+        self, round: int, aggregate: Aggregate, loss: Tensor, population: int, parallel_map: ParallelMap = map
     ) -> None:
         config, old = self._problem.config, self.weights
         optimizer, averaging = config.server.optimizer, config.server.averaging
@@ -64,8 +64,8 @@ class ServerModel:
         x = old.parameters.clone()[None]
         self._steps += 1
         lr = config.server.schedule.at(optimizer.lr, round, config.rounds, self._plateaus(SERVER_RATE))
-        spread = spread if x.numel() >= WORTH_SPREADING else map
-        step = Step(self._steps, lr, self._problem.layout, loss.view(1).to(x), spread=spread)
+        parallel_map = parallel_map if x.numel() >= WORTH_THREADS else map
+        step = Step(self._steps, lr, self._problem.layout, loss.view(1).to(x), parallel_map=parallel_map)
         optimizer.step(x, change["delta"].to(x).contiguous()[None], self._optimizer_state, step)
         if not is_finite(x):
             raise DivergedError("the server's step made the model infinite or NaN")
@@ -125,7 +125,7 @@ class ServerModel:
         problem = self._problem
         if (path := problem.config.server.warm_start) is None:
             return problem.layout.read(problem.model, problem.device)
-        from fedopt.engine.warm_start import read_weights
+        from fedopt.config.warm_start import read_weights
 
         return read_weights(path, problem)
 

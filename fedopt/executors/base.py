@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from fedopt.local.memory import DEFAULT_MIB
-from fedopt.messages import Reply, Task, Tensors
-from fedopt.parts import Part
+from fedopt.core.messages import Reply, Task, Tensors
+from fedopt.core.parts import Part
+from fedopt.training.client_state import DEFAULT_MIB
 
 if TYPE_CHECKING:
+    from fedopt.backends.problem import Problem
     from fedopt.data.federation import Federation
-    from fedopt.problem import Problem
 
 
 class RepeatRoundError(Exception):
@@ -49,7 +49,7 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    def settle(self, round: int, accepted: Collection[int]) -> None:
+    def commit(self, round: int, accepted: Collection[int]) -> None:
         """The round is final: the accepted clients may keep their new memory."""
 
     def evaluate(self, task: Task) -> dict[int, Tensors]:
@@ -63,7 +63,7 @@ class Executor(ABC):
         """Figures for the round's row, such as `bytes_up`, counted since the last call."""
         return {}
 
-    def spread(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+    def parallel_map(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         """`map` on this machine's idle cores, for the server's own work between rounds."""
         return map(work, jobs)
 
@@ -81,7 +81,7 @@ class Executor(ABC):
         pass
 
 
-class Placement(Part, kind="executor", default="local"):
+class ExecutorConfig(Part, kind="executor", default="local"):
     """Where a simulation's clients train."""
 
     memory_mib: NonNegativeFloat = DEFAULT_MIB  # RAM for what clients remember; the rest goes to disk

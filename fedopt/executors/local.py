@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveInt
 
+from fedopt.backends.effects.snapshot import Snapshot
+from fedopt.backends.effects.state import SharedState, UnexpectedEffectError
+from fedopt.backends.problem import Problem
+from fedopt.backends.stacked import products
+from fedopt.core.errors import InputError
+from fedopt.core.messages import Reply, Task, Tensors, Updates
+from fedopt.core.threads import Workers
 from fedopt.data.federation import Federation
-from fedopt.effects.snapshot import Snapshot
-from fedopt.effects.state import SharedState, UnexpectedEffectError
-from fedopt.errors import InputError
-from fedopt.executors.base import Executor, Placement, RepeatRoundError
-from fedopt.forks import Forks, can_fork
-from fedopt.local.evaluator import Evaluator
-from fedopt.local.memory import ClientMemory
-from fedopt.local.trainer import Outcome, Trainer
-from fedopt.messages import Reply, Task, Tensors, Updates
-from fedopt.problem import Problem
-from fedopt.stacking import products
-from fedopt.threads import Workers
+from fedopt.executors.base import Executor, ExecutorConfig, RepeatRoundError
+from fedopt.executors.forks import Forks, can_fork
+from fedopt.training.client_state import ClientStateStore
+from fedopt.training.evaluator import Evaluator
+from fedopt.training.trainer import Outcome, Trainer
 
 WORTH_FORKING_STEPS = 1000  # in the whole run
 STEP_MULTIPLICATIONS = 2_000_000  # that take as long as a step's fixed cost
@@ -32,7 +32,7 @@ WIDE_PARAMETERS = 1_000_000  # smaller models gain nothing from several cores fo
 Recall = Callable[[list[int]], Tensors]  # these clients' memory, a row each
 
 
-class Local(Placement, name="local"):
+class Local(ExecutorConfig, name="local"):
     """This process, on all its cores or its GPU."""
 
     workers: PositiveInt | None = None  # None: one for each core
@@ -55,7 +55,7 @@ class LocalExecutor(Executor):
         settings = problem.config.executor if isinstance(problem.config.executor, Local) else Local()
         self._forks: Forks | None = None
         self._outcomes: Iterator[list[Outcome]] = iter(())
-        self._memory = ClientMemory(problem.config.executor.memory_mib)
+        self._memory = ClientStateStore(problem.config.executor.memory_mib)
         self._workers = Workers(
             problem.device, cohort, problem.layout.size >= WIDE_PARAMETERS, settings.workers
         )
@@ -128,7 +128,7 @@ class LocalExecutor(Executor):
                     self._memory.stage(outcome.reply.clients, outcome.memory)
                 yield outcome.reply
 
-    def settle(self, round: int, accepted: Collection[int]) -> None:
+    def commit(self, round: int, accepted: Collection[int]) -> None:
         self._memory.commit(accepted)
 
     def evaluate(self, task: Task) -> dict[int, Tensors]:
@@ -146,9 +146,9 @@ class LocalExecutor(Executor):
             own = problem.config.algorithm.personalize(task.weights, job[1], problem.layout)
             return self._evaluator.tally(own, held.examples, held.share(job[0]), job[1])
 
-        return self.spread(tally, ((client, recall([client])) for client in clients))
+        return self.parallel_map(tally, ((client, recall([client])) for client in clients))
 
-    def spread(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+    def parallel_map(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         return map(work, jobs) if self._trainer.path.serial else self._workers.map(work, jobs)
 
     def use_folder(self, path: Path) -> None:

@@ -6,8 +6,8 @@ import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor, nn
 
-from fedopt.errors import InputError
-from fedopt.layout import Layout, Weights, real
+from fedopt.core.errors import InputError
+from fedopt.core.layout import Layout, Weights, real
 
 
 class ArrayMap:

@@ -14,16 +14,16 @@ from flwr.clientapp import ClientApp
 
 from fedopt.config.files import parse, read_file
 from fedopt.config.resolve import resolve
-from fedopt.config.validation import validate
+from fedopt.core.errors import SettingsError
+from fedopt.core.messages import Failure, Task, Tensors
+from fedopt.core.text import printable
+from fedopt.core.validation import validate
 from fedopt.data.description import Description
-from fedopt.errors import SettingsError
 from fedopt.flower.records import HEADER, content, field, from_record, to_record, words_in
-from fedopt.messages import Failure, Task, Tensors
-from fedopt.text import printable
-from fedopt.wire import contents
-from fedopt.wire.participant import Holdings, Participant, public_reason
-from fedopt.wire.settings import CODE_KINDS, Own, client_config, own_settings
-from fedopt.wire.study import Study, demands
+from fedopt.transport import contents
+from fedopt.transport.participant import Holdings, Participant, public_reason
+from fedopt.transport.settings import CODE_KINDS, Own, client_config, own_settings
+from fedopt.transport.study import Study, demands
 
 log = logging.getLogger("flwr")
 

@@ -13,14 +13,14 @@ import torch
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from fedopt.errors import SettingsError
+from fedopt.backends.problem import Problem
+from fedopt.core.errors import SettingsError
+from fedopt.core.messages import Failure, Reply, Task, Tensors
 from fedopt.executors.base import Executor
 from fedopt.flower.records import TENSORS, content, field, from_record, to_record
 from fedopt.flower.roster import POLL_SECONDS, Roster
 from fedopt.losses import metrics
-from fedopt.messages import Failure, Reply, Task, Tensors
-from fedopt.problem import Problem
-from fedopt.wire import contents
+from fedopt.transport import contents
 
 log = logging.getLogger("flwr")
 
@@ -79,7 +79,7 @@ class FlowerExecutor(Executor):
             else:
                 yield updates
 
-    def settle(self, round: int, accepted: Collection[int]) -> None:
+    def commit(self, round: int, accepted: Collection[int]) -> None:
         self._accepted.update(dict.fromkeys(accepted, round))
 
     def evaluate(self, task: Task) -> dict[int, Tensors]:

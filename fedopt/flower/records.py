@@ -10,10 +10,10 @@ import safetensors
 import safetensors.torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
-from fedopt.errors import SettingsError
-from fedopt.messages import Tensors
-from fedopt.text import printable
-from fedopt.wire.contents import version_difference
+from fedopt.core.errors import SettingsError
+from fedopt.core.messages import Tensors
+from fedopt.core.text import printable
+from fedopt.transport.contents import version_difference
 
 FORMAT = 2
 HEADER, TENSORS = "fedopt", "fedopt.tensors"

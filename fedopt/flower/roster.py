@@ -10,13 +10,13 @@ from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from fedopt.config.schema import Config
+from fedopt.core.errors import RunError
 from fedopt.data.sites import Summary
-from fedopt.errors import RunError
 from fedopt.flower.records import content, field
-from fedopt.wire.addresses import listed
-from fedopt.wire.contents import read_object
-from fedopt.wire.host import failure_for, site_source, wants_summaries
-from fedopt.wire.settings import shared_settings
+from fedopt.transport.addresses import listed
+from fedopt.transport.contents import read_object
+from fedopt.transport.host import failure_for, site_source, wants_summaries
+from fedopt.transport.settings import shared_settings
 
 log = logging.getLogger("flwr")
 

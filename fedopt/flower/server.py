@@ -13,14 +13,14 @@ from flwr.serverapp import Grid, ServerApp
 from fedopt.config.files import read_arguments
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
+from fedopt.core.errors import FedoptError, SettingsError
 from fedopt.engine.rounds import Engine
-from fedopt.errors import FedoptError, SettingsError
 from fedopt.flower.executor import FlowerExecutor
 from fedopt.flower.records import words_in
 from fedopt.flower.roster import Roster
 from fedopt.runs.folder import RunFolder
 from fedopt.runs.session import Result, Session
-from fedopt.wire.host import Hosted, absentees, host_partitions, host_sites, site_source
+from fedopt.transport.host import Hosted, absentees, host_partitions, host_sites, site_source
 
 log = logging.getLogger("flwr")
 

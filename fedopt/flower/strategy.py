@@ -15,17 +15,17 @@ from flwr.serverapp.strategy import FedAvg, Result
 from torch import nn
 
 from fedopt.algorithms.base import Algorithm
+from fedopt.backends.problem import Problem, prepare
 from fedopt.config.resolve import resolve
+from fedopt.core.errors import InputError, RunError, SettingsError
+from fedopt.core.messages import Failure, Reply, Task, Updates
 from fedopt.data.description import Description
-from fedopt.engine.conduct import Conduct
-from fedopt.engine.door import MOST_EXAMPLES
 from fedopt.engine.server_model import ServerModel
-from fedopt.errors import InputError, RunError, SettingsError
+from fedopt.engine.strategy import Conduct
+from fedopt.engine.validator import MOST_EXAMPLES
 from fedopt.executors.base import Executor
 from fedopt.flower.arrays import ArrayMap
 from fedopt.flower.records import reason_of
-from fedopt.messages import Failure, Reply, Task, Updates
-from fedopt.problem import Problem, prepare
 
 log = logging.getLogger("flwr")
 
@@ -190,7 +190,7 @@ class _Received(Executor):
             except InputError as error:
                 yield Failure(client, str(error))
 
-    def settle(self, round: int, accepted: Collection[int]) -> None:
+    def commit(self, round: int, accepted: Collection[int]) -> None:
         pass
 
     def _read(self, client: int, message: Message) -> Updates:

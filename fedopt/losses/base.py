@@ -11,14 +11,14 @@ from pydantic import PrivateAttr
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedopt.core.errors import SettingsError
+from fedopt.core.messages import Tensors
+from fedopt.core.parts import Part
 from fedopt.data.description import Description
 from fedopt.data.examples import Batch
-from fedopt.errors import SettingsError
 from fedopt.losses.metrics import class_sums
 from fedopt.losses.outputs import IGNORED, argument_names, own_loss, scores
-from fedopt.messages import Tensors
 from fedopt.models.base import call
-from fedopt.parts import Part
 
 
 class Loss(Part, kind="loss"):

@@ -12,13 +12,13 @@ from pydantic import NonNegativeFloat, PrivateAttr, field_validator
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedopt.core.errors import InputError, SettingsError, suggest
+from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import Batch
-from fedopt.errors import InputError, SettingsError, suggest
 from fedopt.losses.base import Loss
 from fedopt.losses.metrics import class_sums
 from fedopt.losses.outputs import IGNORED, best_classes, by_label, scores
-from fedopt.messages import Tensors
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import Batch
 from fedopt.losses.base import stacked_means
 from fedopt.losses.classification import Classification, total_by_client
 from fedopt.losses.metrics import class_sums
-from fedopt.messages import Tensors
 
 
 class Margin(Classification):

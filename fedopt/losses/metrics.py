@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.core.messages import Tensors
 from fedopt.data.examples import Sample
 from fedopt.losses.outputs import IGNORED, best_classes, by_label, scores
-from fedopt.messages import Tensors
 
 if TYPE_CHECKING:
     from fedopt.data.source import Source

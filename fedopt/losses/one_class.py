@@ -6,11 +6,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedopt.core.errors import InputError
+from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
-from fedopt.errors import InputError
 from fedopt.losses.base import Loss
 from fedopt.losses.metrics import class_sums
-from fedopt.messages import Tensors
 from fedopt.models.base import call
 
 

@@ -9,13 +9,13 @@ import torch
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
 
+from fedopt.core.errors import InputError
+from fedopt.core.usercode import load_function
 from fedopt.data.description import Description
-from fedopt.errors import InputError
 from fedopt.losses.base import Loss, call_with_labels, labelled_mean
 from fedopt.losses.outputs import argument_names, own_loss
 from fedopt.models.base import call
 from fedopt.models.copying import adopt
-from fedopt.usercode import load_function
 
 
 class Function(Loss):

@@ -5,10 +5,10 @@ from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedopt.core.messages import Tensors
 from fedopt.data.examples import Batch
 from fedopt.losses.base import Loss, stacked_means
 from fedopt.losses.metrics import class_sums, error_sums
-from fedopt.messages import Tensors
 
 
 class Regression(Loss):

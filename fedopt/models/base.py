@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from fedopt.core.parts import Part
 from fedopt.data.description import Description
 from fedopt.models.copying import clone as clone
-from fedopt.parts import Part
 
 
 class Model(Part, kind="model", default="mlp"):

@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedopt.core.errors import SettingsError
 from fedopt.data.description import Description
-from fedopt.errors import SettingsError
 from fedopt.models.base import BuiltIn
 from fedopt.models.layers import Norm, dense_layers, input_layers, norm_layers
 

@@ -1,4 +1,4 @@
-"""Copies of a module that behave as it does, where `copy.deepcopy` alone would not."""
+"""ModelStack of a module that behave as it does, where `copy.deepcopy` alone would not."""
 
 import copy
 import weakref

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import Field, PositiveInt, field_validator
 from torch import nn
 
+from fedopt.core.errors import SettingsError
 from fedopt.data.description import Description
-from fedopt.errors import SettingsError
 from fedopt.models.base import BuiltIn
 from fedopt.models.layers import Norm, dense_layers, input_layers
 

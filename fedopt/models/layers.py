@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from fedopt.core.errors import SettingsError
 from fedopt.data.description import Description
-from fedopt.errors import SettingsError
 
 Norm = Literal["none", "batch", "group"]
 

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import ConfigDict, Field, field_validator
 from torch import nn
 
+from fedopt.core.errors import FedoptError, InputError, SettingsError, describe, suggest
+from fedopt.core.usercode import load_function
 from fedopt.data.description import Description
-from fedopt.errors import FedoptError, InputError, SettingsError, describe, suggest
 from fedopt.models.base import Model
 from fedopt.models.copying import adopt
-from fedopt.usercode import load_function
 
 
 class PythonModel(Model, name="python"):

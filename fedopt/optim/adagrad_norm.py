@@ -7,8 +7,8 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from fedopt.layout import Layout
-from fedopt.messages import Tensors
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Tensors
 from fedopt.optim.base import Optimizer, Step, divisible, norms
 
 CATCH_UP = 0.03  # while the loss is far above what a step would remove, go this share of Polyak's way,

@@ -4,9 +4,9 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from fedopt.layout import Weights
+from fedopt.core.layout import Weights
+from fedopt.core.parts import Settings
 from fedopt.optim.base import Decay
-from fedopt.parts import Settings
 
 
 class Averaging(Settings):

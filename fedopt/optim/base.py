@@ -10,10 +10,10 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from fedopt.aggregators.base import Spread
-from fedopt.layout import Layout, Slot
-from fedopt.messages import Tensors
-from fedopt.parts import Part
+from fedopt.aggregators.base import ParallelMap
+from fedopt.core.layout import Layout, Slot
+from fedopt.core.messages import Tensors
+from fedopt.core.parts import Part
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Side = Literal["client", "server"]
@@ -29,7 +29,7 @@ class Step:
     loss: Tensor  # [rows], at the current parameters
     gradient_at: Callable[[Tensor], Tensor] | None = None  # on clients: the same batch at other parameters
     unused: tuple[Slot, ...] = ()  # parameters that the batch did not reach; their gradient is zero
-    spread: Spread = map  # on the server, `map` over the cores that wait for its step
+    parallel_map: ParallelMap = map  # on the server, `map` over the cores that wait for its step
 
 
 class Optimizer(Part, kind="optimizer", default="sgd"):

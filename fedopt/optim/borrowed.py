@@ -8,9 +8,9 @@ import torch
 from pydantic import ConfigDict, Field, StrictBool, StrictInt, TypeAdapter
 from torch import Tensor
 
-from fedopt.errors import describe, suggest
-from fedopt.layout import Layout
-from fedopt.messages import Tensors
+from fedopt.core.errors import describe, suggest
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Tensors
 from fedopt.optim.base import Optimizer, Step
 
 PREFIX = "torch.optim."
@@ -37,7 +37,7 @@ def expand_torch_name(given: Any, registered: Collection[str]) -> Any:
     return given
 
 
-class Borrowed(Optimizer, name="torch"):
+class TorchOptimizer(Optimizer, name="torch"):
     """A class of torch.optim with its own keywords, such as {name: torch.optim.NAdam, lr: 0.002}.
 
     It is built anew for each step around the explicit state, so a checkpoint needs no pickle.

@@ -7,11 +7,11 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from fedopt.layout import Layout
-from fedopt.messages import Tensors
+from fedopt.backends.stacked import kernels
+from fedopt.backends.stacked.products import product
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Step, matrices, norms
-from fedopt.stacking import kernels
-from fedopt.stacking.products import product
 
 # An odd quintic that lifts small singular values quickly, and leaves the others between 0.7 and 1.2.
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315
@@ -45,14 +45,14 @@ class Muon(Optimizer, name="muon"):
         direction = (
             gradient.add_(velocity, alpha=self.momentum) if self.nesterov else gradient.copy_(velocity)
         )
-        list(step.spread(self._turn, matrices(direction, step.layout)))
+        list(step.parallel_map(self._turn, matrices(direction, step.layout)))
         if self.weight_decay:
             x.mul_(1 - step.lr * self.weight_decay)
         x.sub_(direction, alpha=step.lr)
 
     def _turn(self, matrix: Tensor) -> None:
         length = norms(matrix)
-        with kernels.allowed(kernels.leave.alone, bf16=False):
+        with kernels.allowed(kernels.flags.alone, bf16=False):
             turned = orthogonalise(matrix / length, self.iterations)
         # The rows of a softmax layer's step add up to zero. The iterations magnify their sum's rounding
         # 500-fold, and no gradient would ever take it back.

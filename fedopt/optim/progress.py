@@ -5,8 +5,8 @@ import math
 import torch
 from pydantic import NonNegativeFloat, PositiveInt, field_validator
 
-from fedopt.messages import Tensors
-from fedopt.parts import Settings
+from fedopt.core.messages import Tensors
+from fedopt.core.parts import Settings
 
 LOWER_IS_BETTER = ("loss", "rmse", "mae")
 

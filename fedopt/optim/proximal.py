@@ -7,8 +7,8 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from fedopt.layout import Layout
-from fedopt.messages import Tensors
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Tensors
 from fedopt.optim.base import Optimizer, Side, Step, dots, matrices
 
 

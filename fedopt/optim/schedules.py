@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fedopt.core.parts import Part
 from fedopt.optim.progress import Patience
-from fedopt.parts import Part
 
 # What a schedule counts: rounds, local steps since the start of the run, or since the start of the round.
 Clock = Literal["round", "step", "local-step"]

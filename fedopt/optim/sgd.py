@@ -6,8 +6,8 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from fedopt.layout import Layout
-from fedopt.messages import Tensors
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Step
 
 

@@ -8,9 +8,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedopt.devices import as_float64
-from fedopt.layout import Layout
-from fedopt.messages import Tensors
+from fedopt.core.devices import as_float64
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Tensors
 from fedopt.optim.base import Decay, Step, matrices, norms
 from fedopt.optim.sgd import SGD
 
@@ -70,7 +70,7 @@ class Shampoo(SGD, name="shampoo"):
             turned = self._join(state[f"{index}/left_root"] @ blocks @ state[f"{index}/right_root"], matrix)
             grafted.copy_(turned if self.graft == "none" else turned * (norms(grafted) / norms(turned)))
 
-        list(step.spread(precondition, enumerate(pairs)))
+        list(step.parallel_map(precondition, enumerate(pairs)))
         super().step(x, direction, state, step)
 
     def _grid(self, matrix: Tensor) -> Iterator[tuple[int, int]]:

@@ -8,9 +8,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from fedopt.errors import SettingsError
-from fedopt.layout import Layout
-from fedopt.messages import Tensors
+from fedopt.core.errors import SettingsError
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Side, Step, dots, norms
 
 if TYPE_CHECKING:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from fedopt import seeds
-from fedopt.errors import SettingsError
-from fedopt.layout import named_tensors
+from fedopt.core import seeds
+from fedopt.core.errors import SettingsError
+from fedopt.core.layout import named_tensors
 from fedopt.models.base import clone
 
 if TYPE_CHECKING:
+    from fedopt.backends.problem import Problem
     from fedopt.data.population import Population
-    from fedopt.problem import Problem
 
 
 def refuse_running_statistics(problem: Problem) -> None:

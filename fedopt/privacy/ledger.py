@@ -9,9 +9,9 @@ from typing import Any
 
 import safetensors
 
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
+from fedopt.core.files import read_tensors, write_tensors, write_text
 from fedopt.privacy.mechanism import Release
-from fedopt.runs.files import read_tensors, write_tensors, write_text
 from fedopt.runs.folder import CHECKPOINT
 
 FORMAT = 1

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fedopt.messages import Updates
+from fedopt.core.messages import Updates
 from fedopt.privacy.randomness import Randomness
 from fedopt.privacy.settings import Privacy
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedopt import seeds
+from fedopt.core import seeds
 
 NOISE_AT_ONCE = 1 << 18
 

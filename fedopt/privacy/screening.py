@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedopt import seeds
+from fedopt.core import seeds
+from fedopt.core.errors import InputError, SettingsError
+from fedopt.core.usercode import load_function
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.partition import Natural
 from fedopt.data.sources.given import CLASSES, SHAPES, TOKENS, Given
-from fedopt.errors import InputError, SettingsError
 from fedopt.losses.classification import CrossEntropy
 from fedopt.losses.outputs import by_label, scores
 from fedopt.models.base import Model
 from fedopt.models.own import FileModel, PythonModel
-from fedopt.usercode import load_function
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config

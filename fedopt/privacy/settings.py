@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, model_validator
 
 from fedopt.aggregators.mean import Mean, PlainMean
+from fedopt.core.errors import SettingsError
+from fedopt.core.parts import Formerly, Settings
 from fedopt.data.sites import SiteSource
-from fedopt.errors import SettingsError
-from fedopt.parts import Formerly, Settings
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config

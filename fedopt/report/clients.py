@@ -15,11 +15,11 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedopt.core.text import printable
 from fedopt.report import style
 from fedopt.report.sources import client_rows, holdings_of, settings_of
 from fedopt.report.view import MOST_PANELS, View
 from fedopt.sweeps.records import Trial
-from fedopt.text import printable
 
 MOST_CLIENTS, MOST_COLUMNS, MOST_DOTS = 100, 200, 200
 MEANS = ("mean", "plain-mean")
@@ -89,7 +89,7 @@ def spread_charts(view: View) -> Iterator[style.Chart]:
         if scores := {condition: own for condition, own in scores.items() if any(map(len, own))}:
             figure, grid = style.panels(list(scores), min(12, 0.5 + 0.3 * len(view.variants)), sharey=True)
             for axes, own in zip(grid, scores.values(), strict=True):
-                _draw_spread(axes, own)
+                _draw_parallel_map(axes, own)
                 axes.set_yticks(range(len(own)), [printable(name, 28) for name in view.variants])
                 axes.set_ylim(len(own) - 0.5, -0.5)
             style.label_edges(grid, view.quantity, "")
@@ -162,7 +162,7 @@ def _client_scores(view: View, trials: Sequence[Trial]) -> np.ndarray:
     return np.sort([value * view.scale for value in values if value is not None])
 
 
-def _draw_spread(axes: Axes, scores: Sequence[np.ndarray]) -> None:
+def _draw_parallel_map(axes: Axes, scores: Sequence[np.ndarray]) -> None:
     jitter = np.random.default_rng(0).uniform(-0.22, 0.22, MOST_DOTS)
     for place, values in enumerate(scores):
         if len(values):

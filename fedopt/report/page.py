@@ -12,13 +12,13 @@ from typing import Any
 import jinja2
 
 from fedopt.config.files import dump
-from fedopt.config.validation import validate
-from fedopt.errors import InputError, SettingsError, suggest
+from fedopt.core.errors import InputError, SettingsError, suggest
+from fedopt.core.files import write_bytes
+from fedopt.core.text import without_controls
+from fedopt.core.validation import validate
 from fedopt.report import clients, curves, sources, style, tables
 from fedopt.report.view import MOST_PAGES, MOST_PANELS, View
-from fedopt.runs.files import write_bytes
 from fedopt.sweeps.study import Scoring
-from fedopt.text import without_controls
 
 FORMATS = ("pdf", "png", "svg")
 SIGNATURE = '<meta name="generator" content="fedopt report">'

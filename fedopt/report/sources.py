@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedopt.config.files import read_file
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
 from fedopt.runs.folder import CLIENTS, CONFIG, MANIFEST, PARTITION, read_manifest
 from fedopt.sweeps.records import INDEX, Outcome, Trial
 from fedopt.sweeps.results import Results, load_study

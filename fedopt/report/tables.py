@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fedopt.core.text import without_controls
 from fedopt.report.view import View, mean_and_deviation
 from fedopt.sweeps.records import Trial
 from fedopt.sweeps.scores import direction, score
 from fedopt.sweeps.study import label
-from fedopt.text import without_controls
 
 WIDEST = 5  # with more conditions than this, and fewer variants, conditions become the rows
 _LATEX = {
@@ -129,7 +129,7 @@ def _grid(view: View, name: str, caption: str, quantity: str, entry: Callable[[l
 
 def _score(view: View, trials: Sequence[Trial]) -> Entry:
     form = ".2f" if view.scale == 100 else ".4g"
-    mean, deviation = (value * view.scale for value in view.spread(trials))
+    mean, deviation = (value * view.scale for value in view.parallel_map(trials))
     others = Counter(trial.outcome.status for trial in trials if trial.outcome.status != "done")
     if not math.isnan(mean):
         text = _plus_minus(mean, deviation, form)

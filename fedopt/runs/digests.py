@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedopt import usercode
+from fedopt.core import usercode
+from fedopt.core.errors import is_users
+from fedopt.core.files import checksum
+from fedopt.core.parts import Settings
 from fedopt.data.examples import Examples, PixelExamples, TensorExamples, tensors_in
 from fedopt.data.source import Source
-from fedopt.errors import is_users
-from fedopt.parts import Settings
-from fedopt.runs.files import checksum
 
 if TYPE_CHECKING:
     from fedopt.data.federation import Federation

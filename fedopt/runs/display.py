@@ -10,8 +10,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from fedopt.core.parts import Part
 from fedopt.engine.rounds import Engine
-from fedopt.parts import Part
 from fedopt.trackers.base import Callback
 
 SECONDS_BETWEEN_LINES = 2

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from fedopt.config.files import dump, read_file
-from fedopt.errors import InputError, SettingsError
-from fedopt.runs.files import claim, read_tensors, write_model, write_tensors, write_text, writing
+from fedopt.core.errors import InputError, SettingsError
+from fedopt.core.files import claim, read_tensors, write_model, write_tensors, write_text, writing
 from fedopt.runs.resume import FREE_ON_RESUME, check_same_run
 
 if TYPE_CHECKING:  # reports read runs, and do not wait for torch
     from torch import nn
 
-    from fedopt.messages import Tensors
-    from fedopt.problem import Problem
+    from fedopt.backends.problem import Problem
+    from fedopt.core.messages import Tensors
 
 FORMAT = 1
 CONFIG, MANIFEST = "config.yaml", "run.json"
@@ -139,7 +139,7 @@ class RunFolder:
         self._lock.release()
 
     def _write_checkpoint(self, state: Tensors, metadata: dict[str, str]) -> None:
-        from fedopt.local import memory
+        from fedopt.training import client_state as memory
 
         with writing(self.path):
             memory.sync(self.path)

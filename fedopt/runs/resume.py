@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedopt.config.files import names_a_file
-from fedopt.errors import InputError, SettingsError
+from fedopt.core.errors import InputError, SettingsError
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config

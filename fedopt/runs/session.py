@@ -16,12 +16,12 @@ import torch
 from torch import nn
 
 from fedopt.config.schema import Config
+from fedopt.core.errors import DivergedError, RunError, WriteError, describe, is_users_failure
+from fedopt.core.text import without_controls
 from fedopt.data.description import Description
 from fedopt.engine.rounds import Engine
-from fedopt.errors import DivergedError, RunError, WriteError, describe, is_users_failure
 from fedopt.runs import display
 from fedopt.runs.folder import MODEL, RunFolder
-from fedopt.text import without_controls
 from fedopt.trackers.base import Callback
 
 
@@ -84,7 +84,7 @@ class Session:
         """Play a round and return its row. If `whole`, a first Ctrl-C waits for its end."""
         try:
             with torch_defaults():
-                self._play_round(whole)
+                self._run_round(whole)
         except (Exception, SystemExit) as error:
             if (explained := self._explained(error)) is None:
                 raise
@@ -113,10 +113,10 @@ class Session:
             self.engine.conduct.saved()
             self._saved_round = len(self.history)
 
-    def _play_round(self, whole: bool) -> None:
+    def _run_round(self, whole: bool) -> None:
         engine, folder = self.engine, self.folder
         with _interrupts_held(lambda: whole or not engine.consistent or engine.round > len(self.history)):
-            record = engine.play_round()
+            record = engine.run_round()
             if folder is not None:
                 folder.append(record.row, record.clients)
             self._good = engine.model.published

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from fedopt.config.schema import Config
-from fedopt.errors import SettingsError, describe
-from fedopt.parts import Settings
+from fedopt.core.errors import SettingsError, describe
+from fedopt.core.parts import Settings
 from fedopt.runs.digests import of_code
 
 # Where a run happens and who watches it do not make it another run.

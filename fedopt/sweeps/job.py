@@ -12,12 +12,12 @@ from typing import Any
 
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
+from fedopt.core.errors import DivergedError, FedoptError, describe
+from fedopt.core.files import write_text, writing
 from fedopt.data.federation import Federation, federate
-from fedopt.data.source import Corpus
-from fedopt.errors import DivergedError, FedoptError, describe
-from fedopt.runs.files import write_text, writing
+from fedopt.data.source import DataSplits
 from fedopt.runs.folder import METRICS, read_rows
-from fedopt.simulation import run
+from fedopt.runs.simulation import run
 from fedopt.sweeps import scores
 from fedopt.sweeps.identity import Identities
 from fedopt.sweeps.records import FORMAT, OUTCOME, Outcome
@@ -48,7 +48,7 @@ class Shelf:
 
     def clear(self) -> None:
         self.identities = Identities()
-        self._corpus: tuple[str, Corpus] | None = None
+        self._corpus: tuple[str, DataSplits] | None = None
         self._federation: tuple[str, Federation] | None = None
 
     def federation(self, config: Config) -> Federation:

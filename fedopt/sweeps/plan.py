@@ -10,14 +10,14 @@ from typing import Any
 from fedopt.config.files import override, read_file
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
-from fedopt.errors import InputError, SettingsError
+from fedopt.core.errors import InputError, SettingsError
+from fedopt.core.usercode import forget_edited
 from fedopt.runs.folder import CONFIG
 from fedopt.sweeps import scores
 from fedopt.sweeps.job import Job, data_key, shelf
 from fedopt.sweeps.records import INDEX, RUNS, Trial, read_history, read_outcome
 from fedopt.sweeps.results import load_study
 from fedopt.sweeps.study import Cell, Changes, Study
-from fedopt.usercode import forget_edited
 
 VALIDATION = 0.1  # held back from every run of a study that tunes, so that all train on the same data
 

@@ -18,10 +18,10 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from fedopt.config.resolve import resolve
-from fedopt.cores import can_fork, usable_cores
-from fedopt.errors import InputError, describe
-from fedopt.parcel import Parcel, UserModules, pack
-from fedopt.parts import Part
+from fedopt.core.cores import can_fork, usable_cores
+from fedopt.core.errors import InputError, describe
+from fedopt.core.parts import Part
+from fedopt.executors.pickling import Parcel, UserModules, pack
 from fedopt.sweeps.job import Job, play, record
 from fedopt.sweeps.records import Outcome
 

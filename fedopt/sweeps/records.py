@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
+from fedopt.core.text import printable
 from fedopt.runs.folder import METRICS, read_rows
 from fedopt.sweeps.study import label
-from fedopt.text import printable
 
 FORMAT = 1
 INDEX, OUTCOME, RUNS = "study.json", "outcome.json", "runs"

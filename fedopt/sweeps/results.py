@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedopt.errors import InputError
-from fedopt.runs.files import write_text
-from fedopt.spreadsheet import to_csv
+from fedopt.core.errors import InputError
+from fedopt.core.files import write_text
+from fedopt.core.spreadsheet import to_csv
 from fedopt.sweeps import scores
 from fedopt.sweeps.records import FORMAT, INDEX, RUNS, Trial, read_stored
 from fedopt.sweeps.study import Scoring, label

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from fedopt.config.files import read_file
-from fedopt.config.validation import validate
-from fedopt.devices import find_device
-from fedopt.errors import InputError, SettingsError
+from fedopt.core.devices import find_device
+from fedopt.core.errors import InputError, SettingsError
+from fedopt.core.files import claim
+from fedopt.core.validation import validate
 from fedopt.runs.display import headline
-from fedopt.runs.files import claim
 from fedopt.sweeps.job import shelf
 from fedopt.sweeps.plan import Plan
 from fedopt.sweeps.pool import PlaysRuns, Pool

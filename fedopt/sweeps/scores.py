@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedopt.errors import SettingsError, suggest
+from fedopt.core.errors import SettingsError, suggest
 from fedopt.sweeps.study import Scoring
 
 Row = Mapping[str, Any]

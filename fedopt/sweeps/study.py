@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from fedopt.config.files import override, read_file
-from fedopt.errors import SettingsError
-from fedopt.parts import Settings
+from fedopt.core.errors import SettingsError
+from fedopt.core.parts import Settings
 
 MOST_RUNS = 100_000
 Changes = dict[str, Any]  # values by dotted path

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from fedopt.parts import Part
+from fedopt.core.parts import Part
 
 Callback = Callable[[Mapping[str, Any]], object]
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedopt.errors import SettingsError
+from fedopt.core.errors import SettingsError
 from fedopt.trackers.base import Callback, Tracker
 
 if TYPE_CHECKING:

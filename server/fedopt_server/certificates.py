@@ -15,9 +15,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from fedopt.errors import InputError, SettingsError, suggest
-from fedopt.wire.addresses import NAME_RULE, is_name
-from fedopt.wire.credentials import AUTHORITY, CERTIFICATE, KEY, ROSTER, Credentials
+from fedopt.core.errors import InputError, SettingsError, suggest
+from fedopt.transport.addresses import NAME_RULE, is_name
+from fedopt.transport.credentials import AUTHORITY, CERTIFICATE, KEY, ROSTER, Credentials
 from fedopt_server.roster import Entries, fingerprint, read_roster, roster_text
 
 AUTHORITY_FOLDER, SERVER_FOLDER = "authority", "server"

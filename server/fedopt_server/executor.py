@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedopt.engine.conduct import Record
+from fedopt.backends.problem import Problem
+from fedopt.core.messages import Failure, Reply, Task, Tensors
+from fedopt.core.threads import Workers, keep_freed_memory
 from fedopt.engine.rounds import Engine
+from fedopt.engine.strategy import Record
 from fedopt.executors.base import Executor
 from fedopt.losses import metrics
-from fedopt.messages import Failure, Reply, Task, Tensors
-from fedopt.problem import Problem
-from fedopt.threads import Workers, keep_freed_memory
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.contents import TALLY_BYTES, largest_update, read_updates, task_tensors
-from fedopt.wire.stream import Parcel
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.contents import TALLY_BYTES, largest_update, read_updates, task_tensors
+from fedopt.transport.stream import Parcel
 from fedopt_server.hub import Hub
 from fedopt_server.jobs import TRANSFERS, Job, Missed, Upload
 from fedopt_server.network import Network
@@ -38,11 +38,11 @@ class Shortfall(Exception):
 
 
 class PatientEngine(Engine):
-    def play_round(self) -> Record:
+    def run_round(self) -> Record:
         started = time.perf_counter()
         while True:
             try:
-                record = super().play_round()
+                record = super().run_round()
             except Shortfall as shortfall:
                 log.warning("round %d lacks a quorum and starts again: %s", self.round + 1, shortfall)
                 continue
@@ -102,7 +102,7 @@ class DeployedExecutor(Executor):
             if self._patience_left() > 0:
                 raise Shortfall(absent[0])
 
-    def settle(self, round: int, accepted: Collection[int]) -> None:
+    def commit(self, round: int, accepted: Collection[int]) -> None:
         self._short_since = None
         self.counted.update(dict.fromkeys(accepted, round))
 
@@ -128,7 +128,7 @@ class DeployedExecutor(Executor):
     def traffic(self) -> dict[str, int]:
         return {key: self._hub.traffic.pop(key, 0) for key in ("bytes_up", "bytes_down")}
 
-    def spread(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+    def parallel_map(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         return self._workers.map(work, jobs)
 
     def state(self) -> Tensors:

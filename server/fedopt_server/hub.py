@@ -11,11 +11,11 @@ from contextlib import suppress
 import grpc
 
 from fedopt.config.schema import Config
+from fedopt.core.errors import RunError
 from fedopt.data.sites import Summary
-from fedopt.errors import RunError
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.addresses import MOST_LISTED, listed
-from fedopt.wire.host import site_source
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.addresses import MOST_LISTED, listed
+from fedopt.transport.host import site_source
 from fedopt_server.jobs import Job, Missed
 from fedopt_server.members import Ending, Link, Member, Terms
 from fedopt_server.roster import Roster

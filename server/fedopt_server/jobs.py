@@ -14,10 +14,10 @@ from typing import IO
 
 import numpy as np
 
-from fedopt.messages import Tensors
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.codec import Spec, unpack
-from fedopt.wire.stream import Parcel, Stream, announced
+from fedopt.core.messages import Tensors
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.codec import Spec, unpack
+from fedopt.transport.stream import Parcel, Stream, announced
 
 TRANSFERS = 16  # at a time in each direction, when a cohort is larger than this
 TURN_SECONDS = 2

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.stream import Parcel
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.stream import Parcel
 from fedopt_server.jobs import Job
 from fedopt_server.seating import Seating
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from fedopt.errors import InputError
-from fedopt.wire.addresses import split_address
-from fedopt.wire.credentials import Credentials
-from fedopt.wire.stream import GRPC_OPTIONS, LARGEST_UP, SERVICE
+from fedopt.core.errors import InputError
+from fedopt.transport.addresses import split_address
+from fedopt.transport.credentials import Credentials
+from fedopt.transport.stream import GRPC_OPTIONS, LARGEST_UP, SERVICE
 from fedopt_server.hub import Hub
 from fedopt_server.service import Service
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
-from fedopt.errors import InputError
-from fedopt.wire.addresses import NAME_RULE, is_name, listed
-from fedopt.wire.credentials import ROSTER, read_secret
+from fedopt.core.errors import InputError
+from fedopt.transport.addresses import NAME_RULE, is_name, listed
+from fedopt.transport.credentials import ROSTER, read_secret
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from fedopt.core.errors import InputError
+from fedopt.core.files import write_text
 from fedopt.data.description import Description
-from fedopt.errors import InputError
-from fedopt.runs.files import write_text
 
 RECORD = "deployment.json"
 

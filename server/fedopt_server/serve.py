@@ -9,14 +9,14 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from fedopt.config.schema import Config
-from fedopt.errors import SettingsError
-from fedopt.messages import Task
+from fedopt.core.errors import SettingsError
+from fedopt.core.messages import Task
 from fedopt.runs.folder import METRICS, RunFolder, read_rows
 from fedopt.runs.session import Result, Session
-from fedopt.wire import contents
-from fedopt.wire.credentials import Credentials
-from fedopt.wire.host import Hosted, absentees, host_partitions, host_sites, site_source
-from fedopt.wire.stream import Parcel
+from fedopt.transport import contents
+from fedopt.transport.credentials import Credentials
+from fedopt.transport.host import Hosted, absentees, host_partitions, host_sites, site_source
+from fedopt.transport.stream import Parcel
 from fedopt_server.executor import DeployedExecutor, PatientEngine
 from fedopt_server.hub import LEAST_PATIENCE, Hub
 from fedopt_server.members import Ending, Terms

@@ -10,17 +10,17 @@ from typing import Any, cast
 import grpc
 from cryptography import x509
 
+from fedopt.core.errors import describe
+from fedopt.core.text import printable
 from fedopt.data.sites import Summary
-from fedopt.errors import describe
-from fedopt.text import printable
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.addresses import NAME_RULE, is_name
-from fedopt.wire.contents import read_object, signature_difference, version_difference
-from fedopt.wire.credentials import common_name
-from fedopt.wire.host import failure_for, site_source, wants_summaries
-from fedopt.wire.participant import wrong_kind_of_client
-from fedopt.wire.settings import shared_settings
-from fedopt.wire.stream import PROTOCOL, Closed, ProtocolError, Stream, announced
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.addresses import NAME_RULE, is_name
+from fedopt.transport.contents import read_object, signature_difference, version_difference
+from fedopt.transport.credentials import common_name
+from fedopt.transport.host import failure_for, site_source, wants_summaries
+from fedopt.transport.participant import wrong_kind_of_client
+from fedopt.transport.settings import shared_settings
+from fedopt.transport.stream import PROTOCOL, Closed, ProtocolError, Stream, announced
 from fedopt_server.hub import Hub
 from fedopt_server.jobs import Job, Missed, Turns
 from fedopt_server.members import Ending, Link, Member, Refusal, Terms

@@ -90,7 +90,7 @@ torch.set_num_threads(1)
 def peak_after(rule, clients):
     script = lambda round, client: {"delta": torch.full((1_000_000,), client % 7 + 1.0)}
     model = Vector(1_000_000, torch.float32)
-    scripted_engine(model, clients, script, server={"aggregator": rule}, gather_mib=32).play_round()
+    scripted_engine(model, clients, script, server={"aggregator": rule}, gather_mib=32).run_round()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 start = peak_after("median", 3)

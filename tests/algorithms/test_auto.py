@@ -15,8 +15,8 @@ from torch.nn import functional as F
 import fedopt
 from fedopt.config.files import read_file
 from fedopt.config.resolve import resolve
+from fedopt.core.errors import DivergedError
 from fedopt.data.federation import federate
-from fedopt.errors import DivergedError
 from tests.support import assert_same_state, random_clients
 
 ROOT = Path(__file__).parents[2]

@@ -6,11 +6,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
+from fedopt.backends.problem import prepare
 from fedopt.config.resolve import resolve
+from fedopt.core.errors import SettingsError
 from fedopt.data.description import Description
 from fedopt.data.federation import federate
-from fedopt.errors import SettingsError
-from fedopt.problem import prepare
 from fedopt.runs.folder import read_rows
 from tests.support import assert_same_state, random_clients
 

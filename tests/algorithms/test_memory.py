@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
-from fedopt.errors import InputError
-from fedopt.local.memory import ClientMemory
+from fedopt.core.errors import InputError
+from fedopt.training.client_state import ClientStateStore
 from tests.support import assert_same_state, random_clients
 
 COHORT = st.lists(st.integers(0, 7), min_size=1, max_size=5, unique=True)
@@ -21,7 +21,7 @@ EVERYONE = list(range(8))
 
 
 def opened(mib, folder):
-    memory = ClientMemory(mib)
+    memory = ClientStateStore(mib)
     if folder:
         memory.use_folder(folder)
     return memory

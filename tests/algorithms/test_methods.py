@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fedopt
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
-from fedopt.errors import SettingsError
+from fedopt.core.errors import SettingsError
 from fedopt.runs.folder import read_rows
 from tests.support import assert_same_state, random_clients
 

@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
+from fedopt.backends.problem import prepare
 from fedopt.config.resolve import resolve
+from fedopt.core.messages import Task, Updates
 from fedopt.data.federation import federate
+from fedopt.executors.pickling import pack
 from fedopt.executors.ray import Ray, cluster
 from fedopt.executors.ray.executor import Worker, _add_up, _without_data, deal
 from fedopt.executors.ray.pool import Pool
-from fedopt.local.trainer import Outcome
-from fedopt.messages import Task, Updates
-from fedopt.parcel import pack
-from fedopt.problem import prepare
+from fedopt.training.trainer import Outcome
 from tests.bridges.processes import free_port
 from tests.support import random_clients
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
-from fedopt.messages import Field, is_finite
-from fedopt.transforms.rounding import BF16, Int8
-from fedopt.transforms.top_k import TopK
+from fedopt.compression.rounding import BF16, Int8
+from fedopt.compression.top_k import TopK
+from fedopt.core.messages import Field, is_finite
 from tests.scripted import Vector, one_round
 from tests.support import assert_same_state, random_clients
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fedopt.config.files import LARGEST_FILE, dump, parse, read_arguments, read_file
 from fedopt.config.resolve import resolve
-from fedopt.errors import SettingsError
+from fedopt.core.errors import SettingsError
 
 PLAIN = "rounds: 10\nclient:\n  optimizer: {name: sgd, lr: 0.001}\n"
 

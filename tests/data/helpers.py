@@ -6,7 +6,7 @@ from fedopt.config.resolve import resolve
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
 from fedopt.data.federation import federate
-from fedopt.data.source import Corpus
+from fedopt.data.source import DataSplits
 
 COLOURS = {"cat": (200, 30, 30), "dog": (30, 200, 30), "fox": (30, 30, 200)}
 
@@ -24,7 +24,7 @@ def numbered_corpus(labels):
     """Each example's input is its own number."""
     classes = tuple(map(str, range(labels.max() + 1)))
     examples = TensorExamples(Sample(torch.arange(len(labels)), torch.from_numpy(labels)))
-    return Corpus(examples, None, Description(classes=classes, outputs=len(classes)), labels)
+    return DataSplits(examples, None, Description(classes=classes, outputs=len(classes)), labels)
 
 
 def write_pictures(root, classes, count=6, size=(12, 12), seed=0):

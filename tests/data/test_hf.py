@@ -8,8 +8,8 @@ from PIL import Image
 from torch.nn import functional as F
 
 import fedopt
+from fedopt.backends.problem import prepare
 from fedopt.data.sources.hf import HuggingFace
-from fedopt.problem import prepare
 from tests.data.helpers import everything, load
 from tests.support import assert_same_state
 

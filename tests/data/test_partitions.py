@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedopt
-from fedopt.config.validation import validate
+from fedopt.core.validation import validate
 from fedopt.data.federation import federate
 from fedopt.data.holdings import holdings
 from fedopt.data.holdout import split_local_test

@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 import fedopt
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
 from tests.data.helpers import everything, load
 from tests.support import assert_same_state, plain_fedavg, random_clients
 

@@ -3,8 +3,8 @@
 from contextlib import ExitStack, closing
 
 from fedopt.config.resolve import resolve
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.stream import PROTOCOL
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.stream import PROTOCOL
 from fedopt_server.hub import Hub
 from fedopt_server.network import Network
 from fedopt_server.seating import Record

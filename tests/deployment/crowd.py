@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from fedopt.data.sources.digits import Digits
-from fedopt.wire.credentials import Credentials
-from fedopt.wire.settings import Own
+from fedopt.transport.credentials import Credentials
+from fedopt.transport.settings import Own
 from fedopt_client.client import Client
 
 

@@ -6,8 +6,8 @@ import queue
 import grpc
 import numpy as np
 
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.stream import PROTOCOL
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.stream import PROTOCOL
 
 SIGNATURE = {"1.weight": "a parameter [10, 64] float32", "1.bias": "a parameter [10] float32"}
 SIZE = 650

@@ -5,8 +5,8 @@ import random
 import grpc
 import torch
 
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.stream import PROTOCOL
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.stream import PROTOCOL
 from tests.deployment.lab import PLUGIN, all_exit, steered
 from tests.deployment.puppet import SIZE, Puppet, update
 

@@ -14,8 +14,8 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.stream import Parcel, Stream
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.stream import Parcel, Stream
 from fedopt_client import client
 from fedopt_server import network
 from fedopt_server.jobs import Job

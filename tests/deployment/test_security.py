@@ -7,10 +7,10 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedopt.errors import InputError
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire.credentials import Credentials
-from fedopt.wire.stream import PROTOCOL
+from fedopt.core.errors import InputError
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.credentials import Credentials
+from fedopt.transport.stream import PROTOCOL
 from fedopt_server.certificates import issue
 from fedopt_server.roster import Roster, read_roster
 from tests.deployment.lab import all_exit, free_port, steered

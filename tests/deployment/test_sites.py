@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fedopt.config.resolve import resolve
-from fedopt.errors import SettingsError
-from fedopt.wire.settings import Own, client_config, shared_settings
+from fedopt.core.errors import SettingsError
+from fedopt.transport.settings import Own, client_config, shared_settings
 from tests.deployment.lab import PLUGIN, all_exit
 from tests.deployment.test_same_result import assert_like_simulation
 

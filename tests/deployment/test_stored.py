@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
 from fedopt_server.certificates import issue
 from fedopt_server.roster import read_roster
 from tests.deployment.lab import all_exit

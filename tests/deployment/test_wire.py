@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from fedopt.aggregators.base import Aggregator
 from fedopt.config.resolve import resolve
-from fedopt.errors import SettingsError
-from fedopt.parts import KINDS
-from fedopt.wire import federation_pb2 as pb
-from fedopt.wire import stream
-from fedopt.wire.codec import DTYPES
-from fedopt.wire.contents import signature_difference
-from fedopt.wire.settings import PLAIN_TEXT, Own, client_config, shared_settings
+from fedopt.core.errors import SettingsError
+from fedopt.core.parts import KINDS
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport import stream
+from fedopt.transport.codec import DTYPES
+from fedopt.transport.contents import signature_difference
+from fedopt.transport.settings import PLAIN_TEXT, Own, client_config, shared_settings
 
 ROOT = Path(__file__).parents[2]
 SHAPES = st.lists(st.integers(0, 5), max_size=3)
@@ -58,7 +58,7 @@ def test_any_tensors_arrive_bit_for_bit_in_chunks_of_any_size(specs, chunk):
 def test_the_stubs_match_the_proto_and_ask_for_no_protobuf_version(tmp_path):
     protoc = pytest.importorskip("grpc_tools.protoc")
     out = tmp_path / "descriptors"
-    assert protoc.main(["", f"-I{ROOT}", f"-o{out}", str(ROOT / "fedopt/wire/federation.proto")]) == 0
+    assert protoc.main(["", f"-I{ROOT}", f"-o{out}", str(ROOT / "fedopt/transport/federation.proto")]) == 0
     (compiled,) = descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file
     for field in (field for message in compiled.message_type for field in message.field):
         field.ClearField("json_name")

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 import fedopt
 from fedopt.aggregators.mean import Mean
 from fedopt.algorithms.fedprox import FedProx
+from fedopt.backends.stacked.stack import TracedStack
 from fedopt.optim.sgd import SGD
-from fedopt.stacking.copies import StackedCopies
 from tests.effects.support import (
     CLIENTS,
     FORKED,
@@ -109,7 +109,7 @@ def test_subclasses_of_sgd_and_of_the_mean_are_not_gone_around():
 
 
 def test_a_broken_stacked_path_is_told_of_and_changes_no_result(monkeypatch):
-    monkeypatch.setattr(StackedCopies, "delta", lambda *_: {}["lost"])
+    monkeypatch.setattr(TracedStack, "delta", lambda *_: {}["lost"])
     with pytest.warns(UserWarning, match="a stack of clients failed.*KeyError"):
         assert_trained_to(simulate(Net())[0], plain_loop(Net))
 

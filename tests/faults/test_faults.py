@@ -4,11 +4,11 @@ import torch
 from torch import nn
 
 import fedopt
+from fedopt.backends.problem import prepare
 from fedopt.config.resolve import resolve
 from fedopt.data.federation import federate
-from fedopt.faults import Faults
-from fedopt.local.trainer import Trainer
-from fedopt.problem import prepare
+from fedopt.faults.settings import Faults
+from fedopt.training.trainer import Trainer
 from tests.scripted import Vector, scripted_engine
 from tests.support import assert_same_state, random_clients
 
@@ -77,7 +77,7 @@ def test_stragglers_take_a_part_of_their_steps():
 def test_drop_outs_come_at_their_rate_and_only_cost_their_round(caplog):
     settings = {"faults": {"dropout": 0.4}, "server": {"quorum": 2}, "rounds": 300}
     engine = scripted_engine(Vector(1), 4, lambda *_: {"delta": [-1.0]}, **settings)
-    rows = [engine.play_round().row for _ in range(300)]
+    rows = [engine.run_round().row for _ in range(300)]
     assert np.mean([len(cohort) for cohort in engine.executor.cohorts]) == pytest.approx(2.4, abs=0.15)
     lost = [row for row in rows if not row["clients"]]
     assert len(lost) == sum(len(cohort) < 2 for cohort in engine.executor.cohorts) > 0

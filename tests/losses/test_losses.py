@@ -7,9 +7,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedopt.config.resolve import validate
+from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Batch
-from fedopt.errors import InputError, SettingsError
 from fedopt.losses.base import Loss
 
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
 from tests.support import assert_same_state, plain_fedavg, random_clients
 
 CLIENT = {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 4, "shuffle": False}

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import fedopt
-from fedopt.config.validation import validate
+from fedopt.core.validation import validate
 from fedopt.data.description import Description
 from fedopt.models.base import Model, clone
 from tests.support import assert_same_state, random_clients

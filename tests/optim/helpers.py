@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import fedopt
-from fedopt.layout import Layout
+from fedopt.core.layout import Layout
 from fedopt.optim.base import Optimizer, Step
 from tests.support import random_clients
 

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedopt.backends.stacked import kernels
 from fedopt.optim.muon import orthogonalise
-from fedopt.stacking import kernels
 from tests.optim.helpers import Bowls, Descent, assert_close, layout_of, randn
 
 VECTOR = layout_of((5,))
@@ -135,7 +135,7 @@ def test_muon_keeps_full_precision_while_the_model_computes_in_bfloat16():
     exact, within = (Descent({"name": "muon", "lr": 1}, layout_of((4, 6))) for _ in range(2))
     with kernels.allowed(bf16=True):
         moved = within.feed(change.clone())
-        assert kernels.leave.bf16
+        assert kernels.flags.bf16
     assert torch.equal(moved, exact.feed(change))
 
 

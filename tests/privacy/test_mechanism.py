@@ -23,7 +23,7 @@ def engine_of(script, population, cohort, size=1, dtype=torch.float64, rounds=1,
 
 def step_of(engine):
     before = engine.model.weights.parameters
-    engine.play_round()
+    engine.run_round()
     return (before - engine.model.weights.parameters).double()
 
 
@@ -37,7 +37,7 @@ def test_epsilon_agrees_with_opacus_and_uses_up_the_budget(population, cohort, r
     engine = engine_of(
         lambda *_: None, population, cohort, rounds=rounds, simulated=False, epsilon=budget, delta=delta
     )
-    spent = [engine.play_round().row["epsilon"] for _ in range(rounds)]
+    spent = [engine.run_round().row["epsilon"] for _ in range(rounds)]
     assert spent == sorted(spent) and 0.99 * budget < spent[-1] <= budget
 
     def by_opacus(kind, steps):
@@ -153,7 +153,7 @@ def test_absent_clients_do_not_raise_the_rate_of_the_others():
     engine = engine_of(lambda *_: {}, 100, 20, rounds=200, noise_multiplier=1)
     engine.executor.available = lambda round: list(range(25))
     for _ in range(200):
-        engine.play_round()
+        engine.run_round()
     assert np.mean([len(cohort) for cohort in engine.executor.cohorts]) == pytest.approx(5, abs=0.5)
     assert max(max(cohort, default=0) for cohort in engine.executor.cohorts) == 24
 
@@ -168,14 +168,14 @@ def test_a_secret_round_below_quorum_is_released_like_any_other():
 
 def test_a_seeded_run_in_which_nothing_works_fails():
     with pytest.raises(fedopt.RunError, match="no usable update"):
-        engine_of(lambda *_: {"delta": [math.nan]}, 3, 3).play_round()
+        engine_of(lambda *_: {"delta": [math.nan]}, 3, 3).run_round()
 
 
 @pytest.mark.parametrize("first", [0.01, 100])
 def test_an_adaptive_bound_finds_the_quantile(first):
     privacy = {"noise_multiplier": 0.2, "clip": first, "clip_quantile": 0.3, "clip_rate": 1}
     engine = engine_of(lambda _, client: {"delta": [1 + client / 10]}, 20, 20, rounds=60, **privacy)
-    bounds = [engine.play_round().row["clip"] for _ in range(60)]
+    bounds = [engine.run_round().row["clip"] for _ in range(60)]
     assert bounds[0] == first
     assert np.mean(bounds[-20:]) == pytest.approx(1.55, abs=0.07)
 
@@ -188,7 +188,7 @@ def test_an_adaptive_bound_is_paid_for():
     steps, bounds = [], []
     for _ in range(1500):
         before = engine.model.weights.parameters
-        bounds.append(engine.play_round().row["clip"])
+        bounds.append(engine.run_round().row["clip"])
         steps.append((before - engine.model.weights.parameters) * 10 / bounds[-1])
     on_sum, on_count = torch.cat(steps).std().item(), np.diff(np.log(bounds)).std() / 0.01 * 10
     assert (on_sum**-2 + (2 * on_count) ** -2) ** -0.5 == pytest.approx(0.3, rel=0.01)

@@ -22,7 +22,7 @@ def test_the_seed_tells_nothing_of_noise_or_sampling_unless_a_simulation_asks():
             Vector(9), 200, lambda *_: {}, simulated, server={"clients_per_round": 50}, privacy=privacy
         )
         torch.manual_seed(0)
-        engine.play_round()
+        engine.run_round()
         return engine.executor.cohorts, engine.model.weights.parameters.tolist()
 
     assert play(simulated=True, secret=False) == play(simulated=True, secret=False)
@@ -38,7 +38,7 @@ def test_a_deployments_records_and_log_do_not_tell_who_took_part(caplog):
     engine = scripted_engine(Vector(1), 40, script, False, server={"clients_per_round": 30}, privacy={})
     engine.executor.evaluate = lambda task: pytest.fail("clients were asked for their test figures")
     for number in (1, 2):
-        record = engine.play_round()
+        record = engine.run_round()
         assert {key for key, value in record.row.items() if value is not None} == {"round", "epsilon"}
         assert record.clients == {"round": number}
     assert len(caplog.messages) == 1 and not any(map(str.isdigit, caplog.messages[0]))
@@ -70,7 +70,7 @@ def test_a_simulation_reports_on_clients_data_only_when_asked():
 def test_nothing_gets_into_the_model_through_buffers():
     model = Vector(1, table=torch.ones(1, dtype=torch.float64), seen=torch.tensor(3))
     engine = scripted_engine(model, 2, lambda *_: {"buffers": [0.123], "counters": [77]}, False, privacy={})
-    engine.play_round()
+    engine.run_round()
     assert (engine.model.weights.buffers.item(), engine.model.weights.counters.item()) == (1, 3)
 
 

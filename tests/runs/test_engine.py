@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 import fedopt
 from fedopt.executors import local
-from fedopt.forks import Forks
+from fedopt.executors.forks import Forks
 from tests.stacking import zoo
 from tests.support import assert_same_state, plain_fedavg, random_clients
 

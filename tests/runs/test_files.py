@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fedopt.runs.files import read_tensors, write_tensors
+from fedopt.core.files import read_tensors, write_tensors
 from fedopt_client.state import StoredMemory
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
-from fedopt.runs.files import read_tensors, write_tensors
+from fedopt.core.files import read_tensors, write_tensors
 from tests.support import assert_same_state, random_clients
 
 NET = "from torch import nn\nfrom layers import gain\n\ndef build():\n    return nn.Linear(6, 3 * gain)\n"

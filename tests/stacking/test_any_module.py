@@ -13,11 +13,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.stacking import sizing
-from fedopt.stacking.copies import StackedCopies
-from fedopt.stacking.graph import Value
-from fedopt.stacking.operations import activations, convolution, winograd
-from fedopt.stacking.operations.masks import QuickMasks
+from fedopt.backends.stacked.graph import Value
+from fedopt.backends.stacked.operations import activations, convolution, winograd
+from fedopt.backends.stacked.operations.masks import QuickMasks
+from fedopt.backends.stacked.stack import TracedStack
+from fedopt.training import sizing
 from tests.stacking import zoo
 from tests.support import assert_same_state, plain_fedavg, random_clients
 
@@ -220,7 +220,7 @@ def test_group_norm_keeps_its_precision_on_inputs_with_an_offset(groups, capsys)
 
 @pytest.mark.parametrize("stacking_fails", [False, True])
 def test_lenet_with_group_norm_is_evaluated_as_its_module_is(stacking_fails, monkeypatch):
-    scores = StackedCopies.scores
+    scores = TracedStack.scores
 
     def only_on_the_trial(copies, inputs, count):
         if inputs.shape[1] > 1:
@@ -228,7 +228,7 @@ def test_lenet_with_group_norm_is_evaluated_as_its_module_is(stacking_fails, mon
         return scores(copies, inputs, count)
 
     if stacking_fails:
-        monkeypatch.setattr(StackedCopies, "scores", only_on_the_trial)
+        monkeypatch.setattr(TracedStack, "scores", only_on_the_trial)
     *clients, (x, y) = random_clients([20, 20, 360], (1, 8, 8), dtype=torch.float32)
     result = fedopt.simulate(model={"name": "lenet", "norm": "group"}, clients=clients, test=(x, y), rounds=1)
     assert result.history[0]["test_loss"] == pytest.approx(

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fedopt
-from fedopt.local.work import LocalWork
-from fedopt.stacking import copies
+from fedopt.backends.stacked import stack as copies
+from fedopt.training.work import LocalWork
 from tests.optim.test_no_waiting import Reads
 from tests.stacking import zoo
 from tests.stacking.test_any_module import OPTIMIZERS, SIZES, build, train
@@ -50,7 +50,7 @@ def test_a_rounds_steps_read_no_tensors_value(name, algorithm, monkeypatch):
 @pytest.mark.parametrize("stage", ["__init__", "descend"])
 def test_stacks_are_halved_until_they_fit_and_stay_so(stage, monkeypatch):
     model, clients = build(zoo.wide_mlp), random_clients([8] * 9)
-    expected, method, refused = train(model, clients, rounds=3), getattr(copies.StackedCopies, stage), []
+    expected, method, refused = train(model, clients, rounds=3), getattr(copies.TracedStack, stage), []
 
     def within_memory(self, *arguments):
         size = arguments[-1] if stage == "__init__" else len(arguments[0].sizes)
@@ -59,7 +59,7 @@ def test_stacks_are_halved_until_they_fit_and_stay_so(stage, monkeypatch):
             raise torch.OutOfMemoryError("out of memory")
         return method(self, *arguments)
 
-    monkeypatch.setattr(copies.StackedCopies, stage, within_memory)
+    monkeypatch.setattr(copies.TracedStack, stage, within_memory)
     assert_same_state(train(model, clients, rounds=3), expected)
     assert refused == [9, 4]
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import fedopt
-from fedopt.stacking import replay
-from fedopt.stacking.copies import StackedCopies
-from fedopt.stacking.operations import activations, winograd
+from fedopt.backends.stacked import replay
+from fedopt.backends.stacked.operations import activations, winograd
+from fedopt.backends.stacked.stack import TracedStack
 from tests.stacking import zoo
 from tests.stacking.test_any_module import build
 from tests.support import assert_same_state, random_clients
@@ -31,8 +31,8 @@ METHODS = {
 
 
 def assert_replays_change_nothing(monkeypatch, model, clients, client=None, **settings):
-    sweep, sweeps, results = StackedCopies._sweep, [], []
-    monkeypatch.setattr(StackedCopies, "_sweep", lambda *given: sweeps.append(wait) or sweep(*given))
+    sweep, sweeps, results = TracedStack._sweep, [], []
+    monkeypatch.setattr(TracedStack, "_sweep", lambda *given: sweeps.append(wait) or sweep(*given))
     settings = {"algorithm": "fedavg", "rounds": 2, "device": "cpu", **settings}
     for wait in (2, math.inf):
         monkeypatch.setattr(replay, "WORTH_RECORDING", wait)

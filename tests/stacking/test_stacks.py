@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
-from fedopt.local.stacks import Costs, split
-from fedopt.stacking import kernels, products, reorder
+from fedopt.backends.stacked import kernels, products, reorder
+from fedopt.training.stacks import Costs, split
 from tests.support import assert_same_state, random_clients
 
 

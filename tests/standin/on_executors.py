@@ -75,8 +75,8 @@ def test_flower(tmp_path):
 def test_a_partition_client_moves_only_its_own_share():
     from fedopt.config.resolve import resolve
     from fedopt.data.federation import federate
-    from fedopt.wire.participant import Holdings, Participant
-    from fedopt.wire.settings import Own
+    from fedopt.transport.participant import Holdings, Participant
+    from fedopt.transport.settings import Own
 
     config = resolve(
         {"model": "linear", "partition": {"clients": 20, "local_test": 0.2}, "device": "standin"}
@@ -127,11 +127,11 @@ def test_runs_and_sweeps_on_ray(tmp_path):
 @pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(torch.rand(3)), {"class_weights": "balanced"}])
 def test_a_ray_worker_moves_the_loss_from_a_driver_that_has_no_accelerator(loss):
 
+    from fedopt.backends.problem import prepare
     from fedopt.config.resolve import resolve
+    from fedopt.core.messages import Task
     from fedopt.data.federation import federate
     from fedopt.executors.ray.executor import Worker
-    from fedopt.messages import Task
-    from fedopt.problem import prepare
 
     config = resolve(
         {

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fedopt
-from fedopt import seeds
-from fedopt.cores import can_fork
+from fedopt.core import seeds
+from fedopt.core.cores import can_fork
+from fedopt.core.devices import choose_device
 from fedopt.data.examples import PixelExamples, Sample, TensorExamples
-from fedopt.devices import choose_device
 from tests.standin.backend import DEVICE, card
 from tests.standin.compare import assert_like_the_cpu
 from tests.support import random_clients
@@ -49,7 +49,7 @@ def test_a_card_without_kernels_is_refused_by_name_and_passed_over_by_auto(monke
     monkeypatch.setattr(card, "has_kernels", False)
     with pytest.raises(fedopt.SettingsError, match="no kernel image"):
         fedopt.simulate(device="standin")
-    monkeypatch.setattr("fedopt.devices.find_device", lambda name: DEVICE)
+    monkeypatch.setattr("fedopt.core.devices.find_device", lambda name: DEVICE)
     assert choose_device("auto").type == "cpu"
     assert "no kernel image" in caplog.text and "the CPU is used" in caplog.text
 

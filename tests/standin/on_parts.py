@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.faults import Faults
-from fedopt.parts import KINDS
+from fedopt.core.parts import KINDS
+from fedopt.faults.settings import Faults
 from tests.data.helpers import write_pictures
 from tests.stacking import zoo
 from tests.standin.backend import DEVICE, card

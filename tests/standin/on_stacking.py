@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedopt.stacking.copies import StackedCopies
+from fedopt.backends.stacked.stack import TracedStack
 from tests.effects.support import Net, assert_trained_to, plain_loop, simulate, trained
 from tests.effects.test_state import with_forward
 from tests.standin.backend import DEVICE
@@ -19,10 +19,10 @@ def test_the_paths_are_compared_without_tf32_which_is_then_allowed_again(monkeyp
         assert torch.backends.cudnn.allow_tf32 == rounded[-1]
         return convolve(x, weight, bias)
 
-    backward, compared = StackedCopies.backward, []
+    backward, compared = TracedStack.backward, []
     monkeypatch.setattr(nn.Conv2d, "_conv_forward", as_cudnn_does)
     monkeypatch.setattr(
-        StackedCopies,
+        TracedStack,
         "backward",
         lambda *given: compared.append(torch.backends.cudnn.allow_tf32) or backward(*given),
     )
@@ -34,9 +34,9 @@ def test_the_paths_are_compared_without_tf32_which_is_then_allowed_again(monkeyp
 
 @pytest.mark.parametrize("kind", ["module", "closure"])
 def test_dropout_with_a_weighted_loss_is_stacked_after_a_trial_on_the_device(kind, monkeypatch):
-    backward, devices = StackedCopies.backward, set()
+    backward, devices = TracedStack.backward, set()
     monkeypatch.setattr(
-        StackedCopies, "backward", lambda *given: devices.add(given[1].inputs.device.type) or backward(*given)
+        TracedStack, "backward", lambda *given: devices.add(given[1].inputs.device.type) or backward(*given)
     )
     weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]).double())
     loss = weighted if kind == "module" else weighted.to(DEVICE).forward

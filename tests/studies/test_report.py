@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import fedopt
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
 from fedopt.report import clients, curves, sources, tables
 from fedopt.report.page import write_report
 from fedopt.report.view import View

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedopt.config.files import read_file
 from fedopt.config.resolve import validate
-from fedopt.errors import SettingsError
+from fedopt.core.errors import SettingsError
 from fedopt.sweeps import scores
 from fedopt.sweeps.plan import Plan
 from fedopt.sweeps.study import Scoring, Study

@@ -13,7 +13,7 @@ import yaml
 from safetensors.torch import load_file
 
 import fedopt
-from fedopt.errors import InputError, SettingsError
+from fedopt.core.errors import InputError, SettingsError
 from fedopt.runs.folder import read_rows
 from fedopt.sweeps.results import load_study
 from tests.studies.conftest import QUICK

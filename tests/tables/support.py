@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedopt.config.validation import validate
+from fedopt.core.validation import validate
 from fedopt.data.source import Source
 
 

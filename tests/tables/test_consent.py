@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
 from tests.tables.support import clinic, save, table
 
 NAMES = [f"Secret{chr(97 + n)}" for n in range(18)]

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedopt.core.errors import InputError
 from fedopt.data.sources.table import delimited, reading, sheet
-from fedopt.errors import InputError
 from tests.tables.support import clinic, feature, save, table, tensors
 
 FRAME = clinic()

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fedopt
-from fedopt.errors import InputError
-from fedopt.spreadsheet import to_csv
+from fedopt.core.errors import InputError
+from fedopt.core.spreadsheet import to_csv
 from tests.support import random_clients
 from tests.tables.support import clinic, save, table, tensors
 

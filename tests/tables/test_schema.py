@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedopt
+from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.sources.table.schema import Moments, pooled_scale
-from fedopt.errors import InputError, SettingsError
 from tests.tables.support import clinic, feature, save, sites, table, tensors
 
 DECLARED = {

@@ -20,8 +20,8 @@ def certs(
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long new certificates last.")] = 730,
 ) -> None:
     """Make credentials for mutual TLS, or add and remove clients in --out."""
-    from fedopt.wire.addresses import listed
-    from fedopt.wire.credentials import ROSTER
+    from fedopt.transport.addresses import listed
+    from fedopt.transport.credentials import ROSTER
     from fedopt_server.certificates import AUTHORITY_FOLDER, SERVER_FOLDER, issue
     from fedopt_server.roster import read_roster
 

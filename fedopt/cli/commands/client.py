@@ -8,7 +8,7 @@ import typer
 
 from fedopt.cli.app import app, import_torch
 from fedopt.cli.commands.server import Folder, Insecure, tune_libraries
-from fedopt.errors import InputError, SettingsError
+from fedopt.core.errors import InputError, SettingsError
 
 CODE = "FILE.py:FUNCTION"
 
@@ -56,7 +56,7 @@ def client(
     import asyncio
 
     from fedopt.config.files import read_arguments
-    from fedopt.wire.credentials import Credentials
+    from fedopt.transport.credentials import Credentials
 
     proof = Credentials.chosen(credentials, insecure)
     if data is None and partition is None:
@@ -70,9 +70,9 @@ def client(
     tune_libraries()
     import_torch()
 
-    from fedopt.usercode import load_file
-    from fedopt.wire.settings import Own, own_settings
-    from fedopt.wire.study import OtherStudy
+    from fedopt.core.usercode import load_file
+    from fedopt.transport.settings import Own, own_settings
+    from fedopt.transport.study import OtherStudy
     from fedopt_client.client import Client
 
     for file in plugin or []:

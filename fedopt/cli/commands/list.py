@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from fedopt.cli.app import app, import_torch
-from fedopt.errors import SettingsError, suggest
+from fedopt.core.errors import SettingsError, suggest
 
 
 @app.command("list")
@@ -18,8 +18,8 @@ def list_parts(
     """Show every named part, with its settings and defaults."""
     import_torch()
     import fedopt.config.schema  # noqa: F401 (it opens every kind)
-    from fedopt.parts import KINDS
-    from fedopt.usercode import load_file
+    from fedopt.core.parts import KINDS
+    from fedopt.core.usercode import load_file
 
     for file in plugin or []:
         load_file(file)

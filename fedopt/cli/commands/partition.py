@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from fedopt.cli.app import Words, app, import_torch
-from fedopt.errors import InputError
+from fedopt.core.errors import InputError
 
 MOST_ROWS, MOST_COLUMNS = 20, 12
 
@@ -26,11 +26,11 @@ def partition(
 
     import_torch()
     from fedopt.config.resolve import resolve
+    from fedopt.core.files import write_bytes
     from fedopt.data.federation import federate
     from fedopt.data.holdings import holdings
     from fedopt.report import style
     from fedopt.report.clients import partition_figure
-    from fedopt.runs.files import write_bytes
 
     config = resolve(settings)
     federation = federate(config.data, config.partition, config.seed)

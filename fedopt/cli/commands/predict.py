@@ -22,9 +22,9 @@ def predict(
 ) -> None:
     """Apply a run's model to new input. Writes CSV to standard output."""
     import_torch()
-    from fedopt import prediction
-    from fedopt.spreadsheet import to_csv
-    from fedopt.text import without_controls
+    from fedopt.core.spreadsheet import to_csv
+    from fedopt.core.text import without_controls
+    from fedopt.runs import prediction
 
     text = to_csv(prediction.predict(run, inputs, model=model, device=device))
     sys.stdout.buffer.write((without_controls(text) if sys.stdout.isatty() else text).encode())

@@ -32,7 +32,7 @@ def server(
     resume: Resume = False,
 ) -> None:
     """Train with clients that connect over gRPC."""
-    from fedopt.wire.credentials import Credentials
+    from fedopt.transport.credentials import Credentials
 
     proof = Credentials.chosen(credentials, insecure)
     folder = run_folder(out, resume)

@@ -9,6 +9,6 @@ def simulate(words: Words = None, out: Out = None, resume: Resume = False) -> No
 
     import_torch()
     from fedopt.config.resolve import resolve
-    from fedopt.simulation import run
+    from fedopt.runs.simulation import run
 
     run(resolve(settings, folder if resume else None), folder, resume, progress=True)

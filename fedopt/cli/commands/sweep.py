@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from fedopt.cli.app import app, import_torch
-from fedopt.errors import RunError, SettingsError
+from fedopt.core.errors import RunError, SettingsError
 
 
 @app.command()

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.core.errors import InputError
 from fedopt.data.examples import Sample, tensors_in
-from fedopt.errors import InputError
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 

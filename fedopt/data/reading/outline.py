@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, StrictInt, StrictStr
 
+from fedopt.core.errors import InputError
+from fedopt.core.parts import Settings
 from fedopt.data.description import Description
-from fedopt.errors import InputError
-from fedopt.parts import Settings
 
 MOST_CLASSES = 1 << 20
 # Beyond this many classes, whole numbers that are mostly unused are taken for a mistake.
@@ -22,7 +22,7 @@ Label = (
 Shape = Annotated[tuple[Annotated[PositiveInt, Field(lt=1 << 31)], ...], Field(max_length=8)]
 
 
-class Outline(Settings):
+class SiteSchema(Settings):
     """All that a site tells the server about images, arrays or a Hugging Face data set."""
 
     kind: Literal["numbers", "pictures", "text"] = "numbers"
@@ -33,7 +33,7 @@ class Outline(Settings):
     sparse: bool = False  # whether the labels are whole numbers that the task has not declared to be classes
 
 
-def describe_targets(outlines: Mapping[str, Outline], classes: Sequence[str] | None = None) -> Description:
+def describe_targets(outlines: Mapping[str, SiteSchema], classes: Sequence[str] | None = None) -> Description:
     """A description of the targets, and of inputs if all parties' have one shape."""
     (first, model), every = next(iter(outlines.items())), outlines.values()
     for party, outline in outlines.items():
@@ -78,7 +78,7 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def _targets(outline: Outline) -> str:
+def _targets(outline: SiteSchema) -> str:
     if not outline.labels:
         return f"float targets of shape {list(outline.target_shape[-1:])}"
     kinds = {"text" if isinstance(label, str) else "integer" for label in outline.labels}

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedopt.core.errors import InputError
 from fedopt.data.reading.outline import folded
 from fedopt.data.reading.pixels import SUFFIXES
-from fedopt.errors import InputError
 
 MOST_FILES = 10_000_000
 TEST_FOLDERS = ("test", "val", "valid", "validation")

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedopt.cores import usable_cores
+from fedopt.core.cores import usable_cores
+from fedopt.core.errors import InputError, describe
 from fedopt.data.examples import Examples, PixelExamples, Sample
 from fedopt.data.joined import concatenate
-from fedopt.errors import InputError, describe
 
 if TYPE_CHECKING:
     from PIL.Image import Image

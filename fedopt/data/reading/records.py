@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, tensors_in
-from fedopt.data.reading.outline import MOST_CLASSES, Outline, Task
-from fedopt.errors import InputError
+from fedopt.data.reading.outline import MOST_CLASSES, SiteSchema, Task
 from fedopt.losses.outputs import IGNORED
 
 
@@ -20,7 +20,7 @@ from fedopt.losses.outputs import IGNORED
 class Records:
     party: str  # for messages: "client 3", or a path
     examples: Examples
-    outline: Outline
+    outline: SiteSchema
     targets: np.ndarray | None  # from `read_targets`; None where `examples` have theirs already
     redrawn: bool = False  # whether `examples` give labels too, which a random transform may change
 
@@ -71,7 +71,7 @@ def read_targets(values: Any, task: Task, party: str) -> np.ndarray:
     return (targets.reshape(-1) if single and task != "raw" else targets).astype(np.int64)
 
 
-def outline_of(targets: np.ndarray | None, task: Task, party: str, inputs: Any = None) -> Outline:
+def outline_of(targets: np.ndarray | None, task: Task, party: str, inputs: Any = None) -> SiteSchema:
     """`inputs` are a batch, or all of them."""
     tensors = tensors_in(inputs)
     only = tensors[0] if len(tensors) == 1 else None
@@ -95,7 +95,7 @@ def outline_of(targets: np.ndarray | None, task: Task, party: str, inputs: Any =
         else:
             labels = [int(known.max(initial=0))] if shape or not len(known) else np.unique(known).tolist()
     try:
-        return Outline(
+        return SiteSchema(
             input_shape=() if only is None else tuple(only.shape[1:]) or (1,),
             tokens=max(1, int(only.max()) + 1) if only is not None and integers else 0,
             target_shape=shape,

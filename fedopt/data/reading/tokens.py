@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.core.errors import InputError, describe
 from fedopt.data.examples import Examples, Sample
 from fedopt.data.population import offsets_of
 from fedopt.data.reading.datasets import shifted
-from fedopt.errors import InputError, describe
 from fedopt.losses.outputs import IGNORED
 
 CHUNK = 4096

@@ -10,7 +10,7 @@ import torch
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
 from fedopt.data.inputs import Inputs
-from fedopt.data.source import Corpus, Source
+from fedopt.data.source import DataSplits, Source
 from fedopt.data.sources.picture_source import picture_inputs
 
 
@@ -19,7 +19,7 @@ class Digits(Source, name="digits"):
 
     seeded = False
 
-    def load(self, seed: int) -> Corpus:
+    def load(self, seed: int) -> DataSplits:
         # Importing scikit-learn for its loader would take longer than a whole run.
         spec = find_spec("sklearn")
         assert spec is not None and spec.origin is not None
@@ -29,7 +29,7 @@ class Digits(Source, name="digits"):
         held = torch.arange(len(labels)) % 5 == 0
         train, test = (TensorExamples(Sample(images[rows], labels[rows])) for rows in (~held, held))
         description = Description(input_shape=(1, 8, 8), classes=tuple("0123456789"), outputs=10)
-        return Corpus(train, test, description, labels[~held].numpy())
+        return DataSplits(train, test, description, labels[~held].numpy())
 
     def read_inputs(self, given: Any, description: Description) -> Inputs:
         return picture_inputs(given, description)

@@ -11,19 +11,19 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, ValidationError
 
-from fedopt import seeds
+from fedopt.core import seeds
+from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.holdout import held_out, split_clients, split_local_test
 from fedopt.data.joined import join
 from fedopt.data.keys import content_keys, hashed, input_bytes
 from fedopt.data.population import Population
-from fedopt.data.reading.outline import Outline, describe_targets
+from fedopt.data.reading.outline import SiteSchema, describe_targets
 from fedopt.data.reading.records import Records
 from fedopt.data.sites import Site, SiteExamples, SiteSource, Summary
-from fedopt.data.source import Corpus
+from fedopt.data.source import DataSplits
 from fedopt.data.sources.given import Labelled
-from fedopt.errors import InputError, SettingsError
 
 DEFAULT_TEST_FRACTION = 0.2
 
@@ -83,7 +83,7 @@ class FileSource(Labelled, SiteSource):
         """The last step for one process's training and test examples, such as caching them."""
         return [train, *tests]
 
-    def describe(self, outlines: Mapping[str, Outline]) -> Description:
+    def describe(self, outlines: Mapping[str, SiteSchema]) -> Description:
         first, expected = next(iter(outlines.items()))
         for site, outline in outlines.items():
             if outline.input_shape != expected.input_shape:
@@ -98,7 +98,7 @@ class FileSource(Labelled, SiteSource):
             raise SettingsError(f"data.path: is required to simulate on {self.name}")
         return existing(self.path)
 
-    def load(self, seed: int) -> Corpus:
+    def load(self, seed: int) -> DataSplits:
         found, test = self.read_all()
         if self.test_path is not None:
             test = self._read_test(self.test_path)
@@ -120,7 +120,7 @@ class FileSource(Labelled, SiteSource):
             local = Population.by_owner(local, testers, len(names), names)
         labels = _joined([share.labels for share in shares])
         keys = _joined([share.keys for share in shares])
-        return Corpus(train, server, description, labels, owners, names, local, keys)
+        return DataSplits(train, server, description, labels, owners, names, local, keys)
 
     def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
         return _FileSite(self, self.read(existing(path)), name, self.seed_or(seed))
@@ -144,12 +144,12 @@ class FileSource(Labelled, SiteSource):
     def _encoded(self, records: Records | None, description: Description) -> Examples | None:
         return None if records is None else self.encode(records, description)[0]
 
-    def _load_pooled(self, holding: Holding, test: Records | None, seed: int) -> Corpus:
+    def _load_pooled(self, holding: Holding, test: Records | None, seed: int) -> DataSplits:
         description = self.describe({holding.train.party: holding.train.outline})
         if holding.owners is None:
             share = self._share(replace(holding, test=test), description, "", seed, False)
             train, server = self.deliver(share.train, [share.test], description)
-            return Corpus(train, server, description, share.labels, keys=share.keys)
+            return DataSplits(train, server, description, share.labels, keys=share.keys)
         ids, owners = np.unique(holding.owners, return_inverse=True)
         names = [str(each) for each in ids.tolist()]
         examples, labels = self.encode(holding.train, description)
@@ -164,7 +164,7 @@ class FileSource(Labelled, SiteSource):
         if local is not None:
             local = Population.by_owner(local, held.owners(), len(names), names)
         labels, keys = (None if each is None else each[kept.order] for each in (labels, keys))
-        return Corpus(train, server, description, labels, kept.owners(), names, local, keys)
+        return DataSplits(train, server, description, labels, kept.owners(), names, local, keys)
 
     def _share(
         self, holding: Holding, description: Description, name: str, seed: int, tested: bool
@@ -234,8 +234,8 @@ def checked(values: np.ndarray, where: str) -> np.ndarray:
     return np.array([unicodedata.normalize("NFC", name.strip() or name) for name in names])[inverse]
 
 
-def _outline(site: str, summary: Summary) -> Outline:
+def _outline(site: str, summary: Summary) -> SiteSchema:
     try:
-        return Outline.model_validate(summary)
+        return SiteSchema.model_validate(summary)
     except ValidationError as error:
         raise InputError(f"{site} sent a malformed summary: {error.errors()[0]['msg']:.200}") from None

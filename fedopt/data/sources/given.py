@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveInt, field_validator
 
+from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.inputs import Inputs
@@ -21,8 +22,7 @@ from fedopt.data.reading.arrays import as_tensors, common_length, unpack
 from fedopt.data.reading.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
 from fedopt.data.reading.outline import MOST_CLASSES, Task, describe_targets
 from fedopt.data.reading.records import Records, outline_of, read_targets
-from fedopt.data.source import Corpus, Source
-from fedopt.errors import InputError, SettingsError
+from fedopt.data.source import DataSplits, Source
 
 if TYPE_CHECKING:
     from fedopt.losses.base import Loss
@@ -73,7 +73,7 @@ class Given(Labelled, name="python"):
 
     seeded = False
 
-    def load(self, seed: int) -> Corpus:
+    def load(self, seed: int) -> DataSplits:
         names, parties = self._parties()
         columns = _first_columns(parties.values())
         held = [self._open(given, party, columns) for party, given in parties.items()]
@@ -97,7 +97,7 @@ class Given(Labelled, name="python"):
                 description = description.model_copy(
                     update={"undeclared": (*description.undeclared, COLUMNS)}
                 )
-        return Corpus(
+        return DataSplits(
             join(parts),
             test[0].encode(description)[0] if test else None,
             description,

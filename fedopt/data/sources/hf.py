@@ -13,17 +13,17 @@ import numpy as np
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
+from fedopt.core.errors import InputError, SettingsError, describe, suggest
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.reading.arrays import as_tensors
-from fedopt.data.reading.outline import Outline
+from fedopt.data.reading.outline import SiteSchema
 from fedopt.data.reading.pixels import Pictures, typical_shape
 from fedopt.data.reading.records import Records, outline_of, read_targets
 from fedopt.data.reading.tokens import TokenExamples, tokenizer_recipe
 from fedopt.data.sources.file_source import Holding, checked, existing
 from fedopt.data.sources.picture_source import PictureSource, holds_pictures, picture_inputs
-from fedopt.errors import InputError, SettingsError, describe, suggest
 
 READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json"}
 PROBED_PICTURES = 1000
@@ -68,7 +68,7 @@ class HuggingFace(PictureSource, name="hf"):
             return examples.sources.endings()
         return super().contents(records)
 
-    def describe(self, outlines: Mapping[str, Outline]) -> Description:
+    def describe(self, outlines: Mapping[str, SiteSchema]) -> Description:
         first, kind = next((site, outline.kind) for site, outline in outlines.items())
         if self.next_token and kind != "text":
             raise SettingsError(f"data.next_token: it needs text, and {first} holds {kind}")
@@ -156,7 +156,7 @@ class HuggingFace(PictureSource, name="hf"):
             targets, found["labels"] = np.array(names)[targets], tuple(names)
         return Records(origin, examples, outline.model_copy(update=found), targets)
 
-    def _inputs(self, table: Any, origin: str) -> tuple[Any, Outline]:
+    def _inputs(self, table: Any, origin: str) -> tuple[Any, SiteSchema]:
         if not len(table):
             raise InputError(f"{origin} has no rows")
         names = self._input_columns(table, origin)
@@ -165,9 +165,9 @@ class HuggingFace(PictureSource, name="hf"):
             sources = _PictureColumn(columns[0])
             probed = np.unique(np.linspace(0, len(sources) - 1, PROBED_PICTURES).astype(int))
             shape = typical_shape(sources[row] for row in probed.tolist())
-            return Pictures(sources), Outline(kind="pictures", input_shape=shape)
+            return Pictures(sources), SiteSchema(kind="pictures", input_shape=shape)
         if all(str(column.type).endswith("string") for column in columns) and len(names) <= 2:
-            return _Texts([column.to_pylist() for column in columns]), Outline(kind="text")
+            return _Texts([column.to_pylist() for column in columns]), SiteSchema(kind="text")
         numbers = table.select_columns(names).with_format("numpy", dtype=None)[:]
         inputs = {name: as_tensors(numbers[name], f"{origin}, column '{name}'") for name in names}
         for name, values in inputs.items():

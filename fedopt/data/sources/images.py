@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.inputs import Inputs
-from fedopt.data.reading.outline import Outline, folded
+from fedopt.data.reading.outline import SiteSchema, folded
 from fedopt.data.reading.picture_folders import (
     TEST_FOLDERS,
     Listing,
@@ -24,7 +25,6 @@ from fedopt.data.reading.pixels import Pictures, typical_shape
 from fedopt.data.reading.records import Records
 from fedopt.data.sources.file_source import Holding
 from fedopt.data.sources.picture_source import PictureSource, picture_inputs
-from fedopt.errors import InputError
 
 
 class Images(PictureSource, name="images"):
@@ -64,9 +64,9 @@ class Images(PictureSource, name="images"):
     def declared(self) -> Description | None:
         if self.inherited or not (self.classes and self.size and self.channels):
             return self.inherited
-        return self.describe({"the config": Outline(input_shape=(1, 1, 1), labels=self.classes)})
+        return self.describe({"the config": SiteSchema(input_shape=(1, 1, 1), labels=self.classes)})
 
-    def describe(self, outlines: Mapping[str, Outline]) -> Description:
+    def describe(self, outlines: Mapping[str, SiteSchema]) -> Description:
         """Folders named `Cat` and `cat` are one class, unless some site has both."""
         names = [[str(label) for label in outline.labels] for outline in outlines.values()]
         if not all(names):
@@ -119,5 +119,5 @@ def _records(root: Path, listing: Listing) -> Records:
     classes = by_folder(root, listing)
     files = [os.sep.join((str(root), name, *parts)) for name, own in classes.items() for parts in own]  # noqa: PTH118
     labels = np.repeat(list(classes), [len(own) for own in classes.values()])
-    outline = Outline(kind="pictures", input_shape=typical_shape(files), labels=tuple(classes))
+    outline = SiteSchema(kind="pictures", input_shape=typical_shape(files), labels=tuple(classes))
     return Records(str(root), Pictures(files), outline, labels)

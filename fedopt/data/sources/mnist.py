@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from fedopt.core.errors import InputError, describe
 from fedopt.data.description import Description
 from fedopt.data.examples import PixelExamples
 from fedopt.data.inputs import Inputs
-from fedopt.data.source import Corpus, Source
+from fedopt.data.source import DataSplits, Source
 from fedopt.data.sources.picture_source import picture_inputs
-from fedopt.errors import InputError, describe
 
 FILES = (
     "train-images-idx3-ubyte.gz",
@@ -36,7 +36,7 @@ class IdxSource(Source):
     classes: ClassVar[tuple[str, ...]]
     installed: ClassVar[Path | None] = None
 
-    def load(self, seed: int) -> Corpus:
+    def load(self, seed: int) -> DataSplits:
         images, labels, test_images, test_labels = map(read_idx, self._files())
         if (len(images), len(test_images)) != (len(labels), len(test_labels)):
             raise InputError(f"{self.name}: the files of images and of labels differ in length")
@@ -46,7 +46,7 @@ class IdxSource(Source):
         )
         shape = (1, *images.shape[1:])
         description = Description(input_shape=shape, classes=self.classes, outputs=len(self.classes))
-        return Corpus(train, test, description, labels.astype(np.int64))
+        return DataSplits(train, test, description, labels.astype(np.int64))
 
     def read_inputs(self, given: Any, description: Description) -> Inputs:
         return picture_inputs(given, description)

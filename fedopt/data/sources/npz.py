@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedopt.core.errors import FedoptError, InputError, describe, suggest
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, PixelExamples, Sample, TensorExamples
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.reading.arrays import as_tensors, common_length
-from fedopt.data.reading.outline import Outline
+from fedopt.data.reading.outline import SiteSchema
 from fedopt.data.reading.records import Records, outline_of, read_targets
 from fedopt.data.sources.file_source import FileSource, Holding, checked
 from fedopt.data.sources.picture_source import channels_first, holds_pictures, picture_inputs
-from fedopt.errors import FedoptError, InputError, describe, suggest
 
 LARGEST_BYTES = 1 << 34
 INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
@@ -64,7 +64,7 @@ class Npz(FileSource, name="npz"):
                 raise InputError(f"{path}/{name}.npz would train as a client. Name it as data.test_path.")
         return sites, None
 
-    def describe(self, outlines: Mapping[str, Outline]) -> Description:
+    def describe(self, outlines: Mapping[str, SiteSchema]) -> Description:
         description = super().describe(outlines)
         if not any(map(_is_pictures, outlines.values())):
             return description
@@ -114,7 +114,7 @@ class Npz(FileSource, name="npz"):
         return Records(path, TensorExamples(Sample(inputs, None)), outline, targets)
 
 
-def _is_pictures(outline: Outline) -> bool:
+def _is_pictures(outline: SiteSchema) -> bool:
     return outline.kind == "pictures"
 
 

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.inputs import Inputs, array_inputs
-from fedopt.data.reading.outline import Outline, describe_targets
+from fedopt.data.reading.outline import SiteSchema, describe_targets
 from fedopt.data.reading.picture_folders import list_pictures
 from fedopt.data.reading.pixels import Augmented, Pictures, Scaled, cached
 from fedopt.data.reading.records import Records
 from fedopt.data.sources.file_source import FileSource, existing
-from fedopt.errors import InputError
 
 LARGEST_DEFAULT_SIDE = 64
 
@@ -43,7 +43,7 @@ class PictureSource(FileSource):
             update={"channels": self.channels or channels, "size": self.size or (*sides,)}
         )
 
-    def describe_pictures(self, outlines: Mapping[str, Outline]) -> Description:
+    def describe_pictures(self, outlines: Mapping[str, SiteSchema]) -> Description:
         for site, outline in outlines.items():
             if len(outline.input_shape) != 3:
                 raise InputError(f"{site} does not hold pictures")

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 
+from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
-from fedopt.data.source import Corpus, Source
-from fedopt.errors import InputError
+from fedopt.data.source import DataSplits, Source
 
 LARGEST_BYTES = 1 << 28
 
@@ -33,7 +33,7 @@ class Speakers(Source, name="speakers"):
     def isolated(self) -> Source:
         return self.model_copy(update={"keep_short": True})
 
-    def load(self, seed: int) -> Corpus:
+    def load(self, seed: int) -> DataSplits:
         least = max(self.min_characters, self.length + 1)
         spoken = read_speeches(self.path.expanduser())
         if self.alphabet:
@@ -68,7 +68,9 @@ class Speakers(Source, name="speakers"):
             np.flatnonzero([name in enough for name in names]), [len(windows) for windows in train]
         )
         held = _next_characters(test)
-        return Corpus(_next_characters(train), held if len(held) else None, description, None, owners, names)
+        return DataSplits(
+            _next_characters(train), held if len(held) else None, description, None, owners, names
+        )
 
 
 def read_speeches(path: Path) -> dict[str, str]:

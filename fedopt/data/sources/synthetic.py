@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from fedopt import seeds
+from fedopt.core import seeds
+from fedopt.core.errors import SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
 from fedopt.data.population import Numbered
-from fedopt.data.source import Corpus, Source
-from fedopt.errors import SettingsError
+from fedopt.data.source import DataSplits, Source
 
 LARGEST_BYTES = 1 << 33
 CHUNK_VALUES = 1 << 21
@@ -27,7 +27,7 @@ class Synthetic(Source, name="synthetic"):
     classes: int = Field(default=10, ge=2, le=10_000)
     test_fraction: float = Field(default=0.2, ge=0, lt=1)
 
-    def load(self, seed: int) -> Corpus:
+    def load(self, seed: int) -> DataSplits:
         rng = seeds.generator(seed, "synthetic")
         typical = self.size or 450
         if 4 * self.clients * typical * (self.features + 4) > LARGEST_BYTES:
@@ -45,7 +45,9 @@ class Synthetic(Source, name="synthetic"):
         classes = tuple(map(str, range(self.classes)))
         description = Description(input_shape=(self.features,), classes=classes, outputs=self.classes)
         labels, owners = train.whole.targets.numpy(), owners[~held.numpy()]
-        return Corpus(train, test if len(test) else None, description, labels, owners, Numbered(self.clients))
+        return DataSplits(
+            train, test if len(test) else None, description, labels, owners, Numbered(self.clients)
+        )
 
     def _draw(self, owners: np.ndarray, rng: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
         generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 
 from pydantic import PositiveFloat, PositiveInt
 
-from fedopt.errors import SettingsError
-from fedopt.executors.base import Executor, Placement
+from fedopt.core.errors import SettingsError
+from fedopt.executors.base import Executor, ExecutorConfig
 
 if TYPE_CHECKING:
+    from fedopt.backends.problem import Problem
     from fedopt.config.schema import Config
     from fedopt.data.federation import Federation
-    from fedopt.problem import Problem
     from fedopt.sweeps.job import Job
     from fedopt.sweeps.records import Outcome
 
 
-class Ray(Placement, name="ray"):
+class Ray(ExecutorConfig, name="ray"):
     """Worker processes on a Ray cluster's CPUs or GPUs."""
 
     address: str | None = None  # None: this process's connection, RAY_ADDRESS, or else a private cluster
@@ -42,6 +42,6 @@ class Ray(Placement, name="ray"):
         return RayExecutor(self, problem, federation)
 
     def play_runs(self, jobs: Sequence[Job], workers: int | None) -> Iterator[tuple[Job, Outcome]]:
-        from fedopt.executors.ray.sweep import play_runs
+        from fedopt.sweeps.ray import play_runs
 
         return play_runs(self.model_copy(update={"workers": workers or self.workers}), jobs)

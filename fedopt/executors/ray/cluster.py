@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 import ray
 from ray._private import ray_constants
 
-from fedopt.cores import usable_cores
-from fedopt.errors import RunError, SettingsError, describe
+from fedopt.core.cores import usable_cores
+from fedopt.core.errors import RunError, SettingsError, describe
 
 CONNECT_SECONDS = 10
 

@@ -12,14 +12,14 @@ from itertools import chain
 import numpy as np
 import torch
 
+from fedopt.backends.problem import Problem
+from fedopt.core.devices import choose_device
+from fedopt.core.messages import Task, Tensors, Updates
 from fedopt.data.federation import Federation
-from fedopt.devices import choose_device
 from fedopt.executors.local import LocalExecutor, Recall
 from fedopt.executors.ray import Ray
 from fedopt.executors.ray.pool import Pool
-from fedopt.local.trainer import Outcome
-from fedopt.messages import Task, Tensors, Updates
-from fedopt.problem import Problem
+from fedopt.training.trainer import Outcome
 
 SHARE_BYTES = 1 << 27  # of single updates in one worker's reply
 MEASURED_TOGETHER = 256

@@ -17,10 +17,10 @@ import ray
 import torch
 from ray.exceptions import RayError, RayTaskError
 
-from fedopt.errors import FedoptError, InputError, RunError, SettingsError, describe
+from fedopt.core.errors import FedoptError, InputError, RunError, SettingsError, describe
+from fedopt.executors.pickling import Parcel, UserModules, pack
 from fedopt.executors.ray import Ray
 from fedopt.executors.ray.cluster import connected
-from fedopt.parcel import Parcel, UserModules, pack
 
 log = logging.getLogger(__name__)
 

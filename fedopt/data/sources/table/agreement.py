@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fedopt.core.errors import InputError, SettingsError, suggest
 from fedopt.data.description import Description
 from fedopt.data.holdout import MOVED_ROWS
 from fedopt.data.sites import Misfit
@@ -25,7 +26,6 @@ from fedopt.data.sources.table.schema import (
 )
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.words import in_order, is_number, listed, name_key, tidy, value_key, value_keys
-from fedopt.errors import InputError, SettingsError, suggest
 
 _YES_OR_NO = ({"yes", "no"}, {"true", "false"}, {"y", "n"})
 

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedopt.core.errors import InputError
 from fedopt.data.keys import hashed
 from fedopt.data.sources.table import numerals
 from fedopt.data.sources.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind
@@ -26,7 +27,6 @@ from fedopt.data.sources.table.words import (
     value_key,
     value_keys,
 )
-from fedopt.errors import InputError
 
 if TYPE_CHECKING:
     from fedopt.data.sources.table.sheet import Sheet

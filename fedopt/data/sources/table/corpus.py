@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.joined import join
 from fedopt.data.population import Population
-from fedopt.data.source import Corpus
+from fedopt.data.source import DataSplits
 from fedopt.data.sources.table.reading import SUFFIXES
 from fedopt.data.sources.table.site import TableSite
 from fedopt.data.sources.table.words import listed
-from fedopt.errors import InputError, SettingsError
 
 if TYPE_CHECKING:
     from fedopt.data.sources.table.source import Table
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def load_corpus(table: Table, seed: int) -> Corpus:
+def load_corpus(table: Table, seed: int) -> DataSplits:
     if table.path is None:
         raise SettingsError("data.path: name the table, or a folder of one table a site")
     if not table.path.exists():
@@ -47,12 +47,12 @@ def load_corpus(table: Table, seed: int) -> Corpus:
             raise SettingsError(
                 "data.test_path: the table has test rows of its own, and no sites to keep them"
             )
-        return Corpus(train, test or own_test, description, labels, keys=keys)
+        return DataSplits(train, test or own_test, description, labels, keys=keys)
     names = [name for site in sites.values() for name in site.owners[1]]
     owners = np.concatenate([site.owners[0] + number for number, site in enumerate(sites.values())])
     held = np.concatenate([site.held for site in sites.values()])
     local_test = Population.by_owner(own_test, owners[held], len(names), names) if own_test else None
-    return Corpus(train, test, description, labels, owners[~held], names, local_test, keys)
+    return DataSplits(train, test, description, labels, owners[~held], names, local_test, keys)
 
 
 def own_file(path: Path) -> Path:

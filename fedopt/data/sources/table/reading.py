@@ -11,11 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from fedopt.core.errors import InputError, describe
 from fedopt.data.sources.table.delimited import read_delimited
 from fedopt.data.sources.table.header import SEARCHED_ROWS, widest_row
 from fedopt.data.sources.table.sheet import Request, Sheet
 from fedopt.data.sources.table.words import listed, name_key, tidy
-from fedopt.errors import InputError, describe
 
 LARGEST_FILE = 2 << 30  # also once unpacked
 MOST_WORKBOOK_CELLS = 50_000_000

@@ -6,14 +6,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from fedopt import seeds
+from fedopt.core import seeds
+from fedopt.core.errors import InputError
 from fedopt.data.keys import content_keys
 from fedopt.data.sources.table import disclosure
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.sheet import Sheet
 from fedopt.data.sources.table.words import name_key
-from fedopt.errors import InputError
 
 
 def person_column(sheet: Sheet, features: Collection[str]) -> str | None:

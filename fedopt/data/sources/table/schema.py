@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
+from fedopt.core.errors import InputError
+from fedopt.core.parts import Settings
 from fedopt.data.description import Description
 from fedopt.data.sources.table.words import Text
-from fedopt.errors import InputError
-from fedopt.parts import Settings
 
 MOST_COLUMNS = 50_000
 MOST_CATEGORIES = 1_000  # of one column, and classes of the label

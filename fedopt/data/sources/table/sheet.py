@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedopt.core.errors import InputError, suggest
+from fedopt.core.threads import Done, Job
 from fedopt.data.sites import Misfit
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.header import Header, find_header
@@ -20,8 +22,6 @@ from fedopt.data.sources.table.numerals import decimal_marks, joined
 from fedopt.data.sources.table.schema import MOST_CELLS, MOST_COLUMNS
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.words import GAP_SPELLINGS, LONGEST_NAME, listed, name_key
-from fedopt.errors import InputError, suggest
-from fedopt.threads import Done, Job
 
 _GAPS = pa.array(GAP_SPELLINGS)
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # as pandas and R save an index

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
 from fedopt.data.inputs import Inputs
 from fedopt.data.sites import Site, Summary
-from fedopt.data.source import Corpus
+from fedopt.data.source import DataSplits
 from fedopt.data.sources.table import agreement
 from fedopt.data.sources.table.schema import Schema
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.words import name_key
-from fedopt.errors import InputError
 
 if TYPE_CHECKING:
     from fedopt.losses.base import Loss
@@ -29,7 +29,7 @@ class Table(TableSettings, name="table"):
 
     default_model = "linear"  # a network overfits the few hundred rows that sites often have
 
-    def load(self, seed: int) -> Corpus:
+    def load(self, seed: int) -> DataSplits:
         from fedopt.data.sources.table.corpus import load_corpus
 
         return load_corpus(self, seed)

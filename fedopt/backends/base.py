@@ -1,0 +1,162 @@
+"""The contract between the training loop and whatever computes gradients."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedopt.core.layout import Slot, Weights
+from fedopt.core.messages import Tensors, weighted_sum
+from fedopt.data.examples import Batch
+
+if TYPE_CHECKING:
+    from fedopt.backends.problem import Problem
+
+
+# From each row's gradient norm, `[rows, 1]`, and loss to its rate, `[rows, 1]`.
+Rate = Callable[[Tensor, Tensor], Tensor]
+# The parameters that got no gradient, which torch's optimizers would skip. None if the rows differ in that.
+Unused = tuple[Slot, ...] | None
+
+
+class MustSplitError(Exception):
+    """These clients cannot share a stack."""
+
+
+class Pass(NamedTuple):
+    loss: Tensor  # [clients]
+    scores: Any  # [clients, batch, ...]
+    unused: Unused = ()
+
+
+def if_alike(unused: Sequence[Unused]) -> Unused:
+    return unused[0] if unused.count(unused[0]) == len(unused) else None
+
+
+class Pieces(NamedTuple):
+    """A stack's numbers as `[1, capacity * P]`, tensor by tensor, each in any fixed order."""
+
+    x: Tensor
+    gradient: Tensor
+    capacity: int
+    places: dict[Slot, slice]
+
+    def part(self, slot: Slot, rows: int, vector: Tensor) -> Tensor:
+        """One tensor's first rows in a vector like `x`, as `[rows, numbers]`."""
+        return vector[0, self.places[slot]].view(self.capacity, slot.stop - slot.start)[:rows]
+
+    @classmethod
+    def empty(cls, slots: Collection[Slot], capacity: int, like: Tensor) -> Pieces:
+        places, used = {}, 0
+        # Odd sizes last, so that the others start on a cache line.
+        for slot in sorted(slots, key=lambda slot: (slot.stop - slot.start) % 16 > 0):
+            places[slot] = slice(used, used := used + capacity * (slot.stop - slot.start))
+        return cls(like.new_empty(1, used), like.new_empty(1, used), capacity, places)
+
+
+class ModelStack(ABC):
+    """Working copies of the model, a row for each client of a stack. One thread reuses them all run."""
+
+    def __init__(self, problem: Problem, capacity: int) -> None:
+        self._layout = problem.layout
+        self._weights = problem.layout.empty(capacity, device=problem.device)
+        self._gradients = torch.empty_like(self._weights.parameters)
+        self._start, self._count = self._weights.rows(0), 0
+
+    def load(self, start: Weights, count: int) -> None:
+        self._start, self._count = start, count
+        for rows, vector in zip(self.weights, start, strict=True):
+            rows.copy_(vector)
+
+    @abstractmethod
+    def load_module_state(self, dumps: Sequence[Tensor | None]) -> None:
+        """After `load`: what each client's module held outside its weights. Empty if none has any."""
+
+    @abstractmethod
+    def dump_module_state(self) -> list[Tensor | None]: ...
+
+    @property
+    def weights(self) -> Weights:
+        """May be changed in place between passes."""
+        return self._weights.rows(slice(self._count))
+
+    @property
+    def gradients(self) -> Tensor:
+        return self._gradients[: self._count]
+
+    def views(self, names: Collection[str]) -> Tensors:
+        """Some of the model's tensors, to read or change before the next pass. Cheaper than all `weights`."""
+        return {name: view for name, view in self._layout.views(self.weights).items() if name in names}
+
+    def pieces(self) -> Pieces | None:
+        """In place of `weights` and `gradients`, if passes are quicker on tensors that lie apart."""
+        return None
+
+    @abstractmethod
+    def backward(self, batch: Batch) -> Pass:
+        """Write the gradient of the batch's rows to `gradients` or `pieces`, whichever was asked for."""
+
+    @abstractmethod
+    def descend(self, batch: Batch, lr: float) -> Pass:
+        """Take a plain SGD step on the batch's rows."""
+
+    def descend_by_norm(self, batch: Batch, rate: Rate) -> Pass:
+        """The same, at a rate that depends on the gradient's norm."""
+        result = self.backward(batch)
+        gradients = self.gradients[batch.rows]
+        norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
+        self.weights.parameters[batch.rows].addcmul_(gradients, rate(norms, result.loss), value=-1)
+        return result
+
+    def expect(self, examples: int) -> None:  # noqa: B027
+        """A hint: the first client is about to take steps on so many examples."""
+
+    def pull(self, share: float, active: int, unused: Collection[Slot]) -> None:
+        """Move the first rows' parameters, but for the `unused`, this share of the way back to the start."""
+        rows = self.weights.parameters[:active]
+        for slot in self._layout.parameters:
+            if slot not in unused:
+                slot.view(rows).lerp_(slot.view(self._start.parameters), share)
+
+    def starting_point(self) -> Tensor:
+        """The parameters before the first step: a row for each client, or one for all."""
+        return self.weights.parameters
+
+    def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
+        """Add each row's gradient times its share to `total`: to its own row, or all to a single one."""
+        result = self.backward(batch)
+        gradients = self.gradients[batch.rows]
+        if len(total) == self._count:
+            total[batch.rows].addcmul_(gradients, shares.unsqueeze(1))
+        else:
+            total.addmm_(shares.unsqueeze(0), gradients)
+        return result
+
+    def buffer_changes(self) -> tuple[Tensor, Tensor]:
+        """Start minus end, of float buffers and of counters."""
+        start, end = self._start, self._weights.rows(slice(self._count))
+        if not any(self._layout.sizes[1:]):
+            return end.buffers, end.counters
+        # A constant mask of infinities has not changed, although inf - inf is NaN.
+        buffers = (start.buffers - end.buffers).masked_fill_(start.buffers == end.buffers, 0)
+        return buffers, start.counters - end.counters
+
+    def delta(self, weights: Tensor | None = None) -> Tensor:
+        """Start minus end for each client or, with `weights`, one row of their weighted sum."""
+        if weights is None:
+            return self._start.parameters - self.weights.parameters
+        torch.sub(self._start.parameters, self.weights.parameters, out=self.gradients)
+        return weighted_sum(self.gradients, weights).unsqueeze(0)
+
+    def squared_change(self) -> Tensor:
+        """The squared length of each client's `delta`."""
+        return squared_norms(torch.sub(self._start.parameters, self.weights.parameters, out=self.gradients))
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    squares: Tensor = torch.linalg.vector_norm(rows, dim=1).square_()
+    return squares

@@ -1,0 +1,137 @@
+"""Stacked forms of arithmetic, means, dropout and embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedopt.backends.stacked.graph import Node, NotStackableError, Value
+from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+
+
+class Arithmetic(Operation):
+    """A sum, difference or product of two tensors."""
+
+    NAMES = ("add", "sub", "mul")
+    fresh = light = True
+
+    def __init__(self, node: Node, in_place: bool) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._name, self.hands_on, result = node.name, node.name != "mul", node.outputs[0].shape
+        self._shapes = [value.shape for value in node.inputs]
+        in_place = in_place and self._shapes[0] == result and node.name != "mul"
+        self._function = getattr(Tensor, f"{node.name}_" if in_place else node.name)
+        # Broadcasting adds its axes after the clients'.
+        self._aligned = [None if s == result else (*[1] * (len(result) - len(s)), *s) for s in self._shapes]
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        a, b = (x.view(-1, *shape) if shape else x for x, shape in zip(inputs, self._aligned, strict=True))
+        return (a, b) if self._name == "mul" else None, self._function(a, b)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        return [self._gradient(side, saved, gradients[0]) if self.needs[side] else None for side in (0, 1)]
+
+    def _gradient(self, side: int, factors: Any, gradient: Tensor) -> Tensor:
+        if self._name == "mul":
+            gradient = gradient * factors[1 - side]
+        if aligned := self._aligned[side]:
+            gradient = gradient.sum_to_size(len(gradient), *aligned).reshape(-1, *self._shapes[side])
+        return -gradient if self._name == "sub" and side else gradient
+
+
+class WithNumber(Operation):
+    """A sum, product or quotient, as in BatchNorm's count of batches and attention's scale."""
+
+    light = hands_on = True
+    NAMES = ("add", "mul", "div")
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._function, self._number, self._scales = node.function, node.args[1], node.name != "add"
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        return None, self._function(inputs[0], self._number)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        return [self._function(gradients[0], self._number)] if self._scales else gradients
+
+
+class Mean(Operation):
+    light = hands_on = True
+
+    def __init__(self, node: Node, axes: Sequence[int]) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._before, self._after = node.inputs[0].shape, node.outputs[0].shape
+        self._axes = [axis % len(self._before) + 1 for axis in axes]
+        self._kept = [1 if axis in self._axes else size for axis, size in enumerate(self._before, 1)]
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        return None, inputs[0].mean(self._axes).view(-1, *self._after)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        gradient = gradients[0].reshape(-1, *self._kept) * (self._after.numel() / self._before.numel())
+        return [gradient.expand(-1, *self._before)]
+
+
+class Dropout(Operation):
+    def __init__(self, node: Node) -> None:
+        x, chance = node.bind("input", p=0.5)
+        super().__init__([x], node.outputs)
+        self._kept = 1 - chance
+        self._shape, self._part = node.kwargs.get("part", (x.shape, ()))  # see `narrowing`
+        self._strides = node.outputs[0].strides
+        if node.name != "dropout":  # whole channels
+            unbatched = node.name != "dropout2d" and len(x.shape) == int(node.name[-2]) + 1
+            axes = 1 if unbatched else 2
+            self._shape = torch.Size([*x.shape[:axes], *[1] * (len(x.shape) - axes)])
+            self._strides = torch.empty(self._shape, device="meta").stride()
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        (x,) = inputs
+        masks = x.new_empty_strided((len(x), *self._shape), (self._shape.numel(), *self._strides))
+        if self._kept:
+            assert run.masks is not None
+            run.masks.fill(masks, self._kept)
+        else:
+            masks.zero_()
+        masks = masks[:, *self._part] if self._part else masks
+        return masks, x * masks
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        return [gradients[0] * saved]
+
+
+class Embedding(Operation):
+    """A table that nothing else reads takes plain SGD's step itself, on only the rows that were read."""
+
+    def __init__(self, node: Node, exclusive: Collection[Value]) -> None:
+        defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False}
+        tokens, table, padding, max_norm, _, by_frequency = node.bind("input", "weight", **defaults)
+        if max_norm or by_frequency:
+            raise NotStackableError("an embedding has max_norm or scale_grad_by_freq")
+        super().__init__([tokens, table], node.outputs)
+        self._padding = None if padding is None else padding % table.shape[0]
+        self._exclusive = table in exclusive
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        tokens, tables = inputs
+        vectors = [torch.embedding(table, own) for table, own in zip(tables, tokens, strict=True)]
+        return inputs, torch.stack(vectors)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        (tokens, tables), (gradient,) = saved, gradients
+        if self._padding is not None:
+            gradient = gradient.masked_fill((tokens == self._padding).unsqueeze(-1), 0)
+        alpha = run.alpha if self._exclusive else None
+        total = tables.new_zeros(tables.shape) if alpha is None else tables
+        for table, own, vectors in zip(total, tokens, gradient, strict=True):
+            table.index_add_(
+                0, own.flatten(), vectors.reshape(-1, table.shape[1]), alpha=1 if alpha is None else alpha
+            )
+        if alpha is None:
+            return [None, total]
+        run.stepped.add(self.inputs[1])
+        return [None, None]

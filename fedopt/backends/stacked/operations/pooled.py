@@ -1,0 +1,117 @@
+"""A first convolution and the 2 x 2 max-pooling after it, as one matrix product.
+
+A convolution over one or three channels leaves most of a vector's lanes empty. Here the four convolutions
+under a pooled pixel read one patch, a pixel larger than the kernel, with four shifted copies of the weights.
+The batch is the innermost axis, so that patches are copied in long runs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedopt.backends.stacked.graph import Node
+from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.convolution import convolution_arguments
+from fedopt.backends.stacked.operations.images import merge_channels, split_channels
+from fedopt.backends.stacked.operations.pooling import pooling_arguments
+from fedopt.backends.stacked.products import product
+from fedopt.backends.stacked.reorder import contiguous
+
+NAME, WITH_RELU = "pooled_conv2d", "pooled_conv2d_relu"
+LARGEST_PATCH = 3 * 6 * 6
+
+
+def suits(convolution: Node, pool: Node) -> bool:
+    if (arguments := convolution_arguments(convolution)) is None:
+        return False
+    (x, weight, *_), (stride, _, dilation), groups = arguments
+    _, channels, height, width = weight.shape
+    return (
+        (stride, dilation, groups) == ([1, 1], [1, 1], 1)
+        and pooling_arguments(pool)[1:] == ([2, 2], [2, 2], [0, 0], [1, 1], False)
+        and not x.needs_gradient
+        and width % 2 == 1
+        and channels * (height + 1) * (width + 1) <= LARGEST_PATCH
+    )
+
+
+class PooledConvolution(Operation):
+    def __init__(self, node: Node) -> None:
+        arguments = convolution_arguments(node)
+        assert arguments is not None
+        tensors, (_, padding, _), _ = arguments
+        super().__init__(tensors, node.outputs)
+        self._with_relu = node.name == WITH_RELU
+        self._padding = [padding[1], padding[1], padding[0], padding[0]]
+        self._weight_shape, self._sides = tensors[1].shape, node.outputs[0].shape[2:]
+        outputs, channels, height, width = self._weight_shape
+        self._shifted_shape = (4 * outputs, channels * (height + 1) * (width + 1))
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        x, weight, *bias = inputs
+        clients, batch = x.shape[:2]
+        patches, shifted = self._patches(x), weight.new_zeros(clients, *self._shifted_shape)
+        runs = self._corners(shifted)
+        padded = torch.zeros_like(runs[:, 0, 0])
+        self._kernels(padded).copy_(weight)
+        runs.copy_(padded[:, None, None])
+        corners = product(shifted, patches).view(clients, 2, 2, -1)
+        rows = torch.maximum(*corners.unbind(2))
+        y = torch.maximum(*rows.unbind(1)).view(clients, weight.shape[1], *self._sides, batch)
+        if bias:
+            y.add_(bias[0][:, :, None, None, None])
+        if self._with_relu:
+            y.relu_()
+        return (patches, corners, rows, y), split_channels(merge_channels(y.movedim(4, 1)), clients)
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        (patches, corners, rows, y), gradient = saved, contiguous(gradients[0].movedim(1, 4))
+        if self._with_relu:
+            gradient = torch.ops.aten.threshold_backward.default(gradient, y, 0)
+        results: list[Tensor | None] = [None] * len(self.needs)
+        if self.needs[1]:
+            _to_the_winner(gradient.flatten(1), *rows.unbind(1))
+            _to_the_winner(rows, *corners.unbind(2))
+            shifted = product(corners.view(len(patches), -1, patches.shape[2]), patches.mT)
+            # Two additions, because torch's sum is slow over such strides.
+            results[1] = self._kernels(torch.add(*torch.add(*self._corners(shifted).unbind(1)).unbind(1)))
+        if len(results) == 3 and self.needs[2]:
+            results[2] = gradient.flatten(2).sum(2)
+        return results
+
+    def _patches(self, x: Tensor) -> Tensor:
+        """`[clients, patch, pooled pixels * batch]`"""
+        (clients, batch), (_, channels, height, width) = x.shape[:2], self._weight_shape
+        down, across = self._sides
+        x = F.pad(x, self._padding) if any(self._padding) else x
+        # Even and odd columns apart, so that every other column is one run.
+        x = x[..., : 2 * across + width - 1].unflatten(4, (-1, 2)).permute(0, 2, 3, 5, 4, 1).contiguous()
+        parity = x.shape[4] * batch
+        row, channel = 2 * parity, 2 * parity * x.shape[2]
+        windows = x.as_strided(
+            (clients, channels, height + 1, (width + 1) // 2, 2, down, across * batch),
+            (channels * channel, channel, row, batch, parity, 2 * row, 1),
+        )
+        return windows.contiguous().view(clients, self._shifted_shape[1], -1)
+
+    def _corners(self, shifted: Tensor) -> Tensor:
+        """`[clients, 2, 2, numbers]`: each corner's weights from its first to its last, with the gaps."""
+        corner, row = self._weight_shape[0] * self._shifted_shape[1], self._weight_shape[3] + 1
+        shape = (shifted.shape[0], 2, 2, corner - row - 1)
+        return shifted.as_strided(shape, (4 * corner, 2 * corner + row, corner + 1, 1))
+
+    def _kernels(self, corner: Tensor) -> Tensor:
+        """The weights among one corner's numbers."""
+        (_, _, height, width), patch = self._weight_shape, self._shifted_shape[1]
+        strides = (corner.stride(0), patch, (height + 1) * (width + 1), width + 1, 1)
+        return corner.as_strided((corner.shape[0], *self._weight_shape), strides)
+
+
+def _to_the_winner(gradient: Tensor, first: Tensor, second: Tensor) -> None:
+    """Overwrites two rivals with their gradients. As in torch, a tie goes to the first."""
+    torch.ops.aten.threshold_backward.grad_input(gradient, second.sub_(first), 0, grad_input=second)
+    torch.sub(gradient, second, out=first)

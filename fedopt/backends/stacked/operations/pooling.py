@@ -1,0 +1,83 @@
+"""Stacked forms of pooling and resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedopt.backends.stacked.graph import Node
+from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.images import merge_channels, per_axis, split_channels
+from fedopt.backends.stacked.replay import as_one_call
+
+aten = torch.ops.aten
+_grad = as_one_call(torch.autograd.grad)
+
+
+def pooling_arguments(node: Node) -> tuple[Any, ...]:
+    """The input, then the rest in the form that torch's kernel takes."""
+    x, kernel, stride, padding, dilation, ceil = node.bind(
+        "input", "kernel_size", stride=None, padding=0, dilation=1, ceil_mode=False
+    )
+    return x, per_axis(kernel), per_axis(stride or kernel), per_axis(padding), per_axis(dilation), ceil
+
+
+class MaxPool(Operation):
+    fresh = True
+
+    def __init__(self, node: Node) -> None:
+        x, *self._geometry = pooling_arguments(node)
+        super().__init__([x], node.outputs)
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        x = merge_channels(inputs[0])
+        y, winners = aten.max_pool2d_with_indices.default(x, *self._geometry)
+        return (x, winners), split_channels(y, inputs[0].shape[0])
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        (x, winners), (gradient,) = saved, gradients
+        back = aten.max_pool2d_with_indices_backward.default(
+            merge_channels(gradient), x, *self._geometry, winners
+        )
+        return [split_channels(back, gradient.shape[0])]
+
+
+class Channelwise(Operation):
+    """Any call that treats each channel by itself takes the clients' channels together, under autograd."""
+
+    NAMES = frozenset(
+        ["interpolate", "max_pool3d"]
+        + [f"{kind}_pool{axes}d" for kind in ("avg", "adaptive_avg", "adaptive_max") for axes in (2, 3)]
+    )
+    uses_autograd = hands_on = True
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._function = lambda x: node.function(x, *node.args[1:], **node.kwargs)
+
+    @classmethod
+    def suits(cls, node: Node) -> bool:
+        (x, *others), (_, *more) = node.inputs, node.outputs
+        batched = len(x.shape) >= (5 if node.name.endswith("3d") else 4)
+        return node.name in cls.NAMES and batched and node.args[:1] == (x,) and not (others or more)
+
+    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+        x, y = _with_graph(
+            self._function, merge_channels(inputs[0]), self.differentiable and run.with_gradients
+        )
+        return (x, y), split_channels(y.detach(), inputs[0].shape[0])
+
+    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+        (x, y), (gradient,) = saved, gradients
+        (back,) = _grad(y, x, merge_channels(gradient))
+        return [split_channels(back, gradient.shape[0])]
+
+
+@as_one_call
+def _with_graph(function: Callable[[Tensor], Tensor], x: Tensor, wanted: bool) -> tuple[Tensor, Tensor]:
+    x = x.detach().requires_grad_(wanted)
+    with torch.enable_grad():
+        return x, function(x)

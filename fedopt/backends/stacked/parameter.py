@@ -1,0 +1,96 @@
+"""One of the model's tensors, for every client of a stack."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedopt.backends.base import Pieces, squared_norms
+from fedopt.backends.stacked.reorder import contiguous, in_order
+from fedopt.core.layout import Slot
+from fedopt.core.messages import weighted_sum
+
+
+class Parameter:
+    """It may lie apart from the flat vectors, dense and in the order that its layer's kernel likes.
+
+    `value` and `gradient` are `[capacity, *shape]`, and become views of the flat vectors on `lend`.
+    """
+
+    def __init__(
+        self,
+        slot: Slot,
+        values: Tensor,
+        gradients: Tensor,
+        pieces: Pieces | None,
+        order: Sequence[int] | None,
+    ) -> None:
+        """`values` and `gradients` are the flat vectors.
+
+        Given `pieces`, it lies there instead, with its axes in any `order`, from the outermost in.
+        """
+        self.slot = slot
+        # `.data` gives each view its own version, so that a step on one does not alarm autograd.
+        self.flat = self._apart = (slot.view(values).data, slot.view(gradients).data)
+        order = order if order and pieces is not None else range(len(slot.shape))
+        self._axes = [0, *(axis + 1 for axis in order)]
+        if pieces is not None:
+            like = torch.empty_permuted(self.flat[0].shape, self._axes, device="meta")
+            value, gradient = (
+                pieces.part(slot, len(values), vector).as_strided(like.shape, like.stride())
+                for vector in pieces[:2]
+            )
+            self._apart = (value.data, gradient.data)
+        self.value, self.gradient = self._apart
+        self.start, self._count = self.value[0], 0
+        self.deferred = False  # whether `value` is still to be filled in
+
+    def reset(self, start: Tensor, count: int) -> None:
+        self.start, self._count, self.deferred = start, count, True
+        self.value, self.gradient = self._apart
+
+    def materialize(self) -> None:
+        if self.deferred:
+            self.deferred = False
+            self.value[: self._count] = self._ordered_start()
+
+    def lend(self) -> None:
+        before, (self.value, self.gradient) = self.value, self.flat
+        if self.deferred:
+            self.materialize()
+        elif before is not self.value:
+            self.value[: self._count] = before[: self._count]
+
+    def pull(self, share: float, active: int) -> None:
+        if not self.deferred:
+            self.value[:active].lerp_(self._ordered_start(), share)
+
+    def write_delta(self, delta: Tensor, weights: Tensor | None) -> None:
+        """Start minus end, for each client or as one row of their weighted sum."""
+        if self.deferred:
+            delta.zero_()
+            return
+        start, end, scratch = self._ordered_start(), self.value[: self._count], self._apart[1][: self._count]
+        if weights is None and delta.stride()[1:] == end.stride()[1:]:
+            torch.sub(start, end, out=delta)
+            return
+        torch.sub(start, end, out=scratch)
+        if weights is not None:
+            scratch = weighted_sum(self._rows(scratch), weights).as_strided(delta.shape, scratch.stride())
+        delta.copy_(contiguous(scratch))
+
+    def squared_change(self) -> Tensor:
+        if self.deferred:
+            return self.value.new_zeros(self._count)
+        scratch = self._apart[1][: self._count]
+        torch.sub(self._ordered_start(), self.value[: self._count], out=scratch)
+        return squared_norms(self._rows(scratch))
+
+    def _ordered_start(self) -> Tensor:
+        if self.start.stride() != self.value.stride()[1:]:
+            lent = self.value is self.flat[0]
+            self.start = contiguous(self.start) if lent else in_order(self.start[None], self._axes)[0]
+        return self.start
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        return tensor[: self._count].permute(self._axes).reshape(self._count, -1)

@@ -1,0 +1,298 @@
+"""A stack of model copies, run by a program."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedopt.backends.autograd import AutogradStack, client_batch
+from fedopt.backends.base import ModelStack, Pass, Pieces, Rate, if_alike
+from fedopt.backends.effects.state import Effects, UnexpectedEffectError
+from fedopt.backends.stacked.graph import Graph
+from fedopt.backends.stacked.kernels import flags
+from fedopt.backends.stacked.operations.base import Run
+from fedopt.backends.stacked.operations.dense import DenseWeight, deferral_limit, gram
+from fedopt.backends.stacked.operations.masks import QuickMasks, TorchMasks
+from fedopt.backends.stacked.outputs import own_losses
+from fedopt.backends.stacked.parameter import Parameter
+from fedopt.backends.stacked.program import Program, Tape
+from fedopt.backends.stacked.programs import Programs, remember
+from fedopt.backends.stacked.replay import Replayed, as_one_call
+from fedopt.core.layout import Slot, Weights
+from fedopt.core.messages import Tensors
+from fedopt.data.examples import Batch, tensors_in
+from fedopt.losses.base import Loss
+
+if TYPE_CHECKING:
+    from fedopt.backends.problem import Problem
+
+APART_ON = ("cpu",)  # a GPU takes any strides, and prefers one call on a flat vector to many
+
+
+class _Binding(NamedTuple):
+    """A program's stored tensors and constants, as views for some rows."""
+
+    values: list[Any]
+    gradients: dict[str, Tensor]
+    loose: list[tuple[Slot, int]]  # the parameters other than dense weights, with their value's index
+
+
+class TracedStack(ModelStack):
+    def __init__(self, problem: Problem, programs: Programs, capacity: int) -> None:
+        super().__init__(problem, capacity)
+        self._problem, self._programs = problem, programs
+        first, flat = programs.first, (self._weights.parameters, self._gradients)
+        slots = problem.layout.parameters
+        self._pieces = Pieces.empty(slots, capacity, flat[0]) if problem.device.type in APART_ON else None
+        self._parameters = [
+            (DenseWeight if slot.name in first.dense else Parameter)(
+                slot, *flat, self._pieces, first.orders.get(slot.name)
+            )
+            for slot in slots
+        ]
+        self._dense = {each.slot.name: each for each in self._parameters if isinstance(each, DenseWeight)}
+        self._bindings: dict[object, _Binding] = {}
+        self._replays: dict[object, Replayed] = {}
+        self.masks = QuickMasks if problem.device.type == "cpu" else TorchMasks
+        self._lent = False  # whether a caller holds `weights`, and so expects each step to show in them
+        self._edited = False  # whether a caller may have changed some since `load`
+        self._plain: AutogradStack | None = None
+
+    def load(self, start: Weights, count: int) -> None:
+        self._start, self._count, self._lent, self._edited = start, count, False, False
+        for parameter in self._parameters:
+            parameter.reset(parameter.slot.view(start.parameters), count)
+            if parameter.slot.name not in self._dense:
+                parameter.materialize()
+        self._weights.buffers[:count], self._weights.counters[:count] = start.buffers, start.counters
+
+    def load_module_state(self, dumps: Sequence[Tensor | None]) -> None:
+        if any(dumped is not None for dumped in dumps):
+            raise UnexpectedEffectError("its module keeps state")
+
+    def dump_module_state(self) -> list[Tensor | None]:
+        self.load_module_state(self._plain.dump_module_state() if self._plain else ())
+        return []
+
+    @property
+    def weights(self) -> Weights:
+        if not self._lent:
+            self._lent = True
+            for parameter in self._parameters:
+                parameter.lend()
+        return super().weights
+
+    def views(self, names: Collection[str]) -> Tensors:
+        self._edited = True
+        views = self._layout.views(self._weights.rows(slice(self._count)))
+        for parameter in self._parameters:
+            if parameter.slot.name in names:
+                parameter.materialize()
+                views[parameter.slot.name] = parameter.value[: self._count]
+        return {name: views[name] for name in names}
+
+    def pieces(self) -> Pieces | None:
+        if self._lent or self._pieces is None:
+            return None
+        for parameter in self._parameters:
+            parameter.materialize()
+        return self._pieces
+
+    def backward(self, batch: Batch) -> Pass:
+        return self._pass(batch, Run(batch.rows, self._dense))
+
+    def descend(self, batch: Batch, lr: float) -> Pass:
+        return self._pass(batch, Run(batch.rows, self._dense, alpha=-lr))
+
+    def descend_by_norm(self, batch: Batch, rate: Rate) -> Pass:
+        if self._programs.get(batch.inputs) is None:
+            return super().descend_by_norm(batch, rate)
+        return self._pass(batch, Run(batch.rows, self._dense, held=[]), rate=rate)
+
+    def expect(self, examples: int) -> None:
+        for weight in self._dense.values():
+            if examples > 2 * deferral_limit(weight.slot.shape):
+                weight.materialize()
+
+    def pull(self, share: float, active: int, unused: Collection[Slot]) -> None:
+        for parameter in self._parameters:
+            if parameter.slot not in unused:
+                parameter.pull(share, active)
+
+    def starting_point(self) -> Tensor:
+        return self.weights.parameters if self._lent or self._edited else self._start.parameters.unsqueeze(0)
+
+    def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
+        if self._programs.get(batch.inputs) is None:
+            return super().accumulate(batch, shares, total)
+        rows = total[batch.rows] if len(total) == self._count else total
+        targets = {slot.name: slot.view(rows) for slot in self._problem.layout.parameters}
+        return self._pass(batch, Run(batch.rows, self._dense, targets=targets, adding=True), shares)
+
+    def scores(self, inputs: Any, count: int) -> Tensor | None:
+        """A forward pass of the first `count` rows, if there is a program for it."""
+        if (program := self._programs.get(inputs)) is None:
+            return None
+        run = Run(slice(0, count), self._dense, with_gradients=False)
+        values, _ = self._forward(program, self._bind(program, run.rows), run, tensors_in(inputs))
+        result: Tensor = values[program.graph.results[0].index]
+        return result
+
+    def delta(self, weights: Tensor | None = None) -> Tensor:
+        start = self._start.parameters
+        weights = None if weights is None else weights.to(start)
+        delta = start.new_empty(self._count if weights is None else 1, len(start))
+        for parameter in self._parameters:
+            parameter.write_delta(parameter.slot.view(delta), weights)
+        return delta
+
+    def squared_change(self) -> Tensor:
+        return torch.stack([parameter.squared_change() for parameter in self._parameters]).sum(0)
+
+    def _bind(self, program: Program, rows: slice) -> _Binding:
+        key = (program, rows.start, rows.stop, self._lent)
+        if key not in self._bindings:
+            graph, layout, count = program.graph, self._problem.layout, rows.stop - rows.start
+            values = [
+                None if v.constant is None else v.constant.expand(count, *v.shape) for v in graph.values
+            ]
+            views = {name: view.data for name, view in layout.views(self._weights.rows(rows)).items()}
+            views |= {each.slot.name: each.value[rows] for each in self._parameters}
+            for name, view in views.items():
+                values[graph.stored[name].index] = view
+            gradients = {each.slot.name: each.gradient[rows] for each in self._parameters}
+            loose = [
+                (s, graph.stored[s.name].index) for s in layout.parameters if s.name not in program.dense
+            ]
+            remember(self._bindings, key, _Binding(values, gradients, loose))
+        return self._bindings[key]
+
+    def _forward(
+        self, program: Program, binding: _Binding, run: Run, inputs: Sequence[Tensor]
+    ) -> tuple[list[Any], Tape]:
+        values = binding.values.copy()
+        for value, tensor in zip(program.graph.inputs, inputs, strict=True):
+            values[value.index] = tensor
+        for slot in self._problem.layout.counters:
+            if slot.dtype != torch.int64:
+                index = program.graph.stored[slot.name].index
+                values[index] = values[index].to(slot.dtype)
+        with program.dispatch():
+            return values, program.forward(run, values)
+
+    def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None, rate: Rate | None = None) -> Pass:
+        if (program := self._programs.get(batch.inputs)) is None:
+            return self._pass_by_autograd(batch, None if run.alpha is None else -run.alpha)
+        inputs, rows = tensors_in(batch.inputs), batch.rows
+        if program.draws:
+            run.masks = self.masks(batch.seeds, self._problem.device)
+        # Which outputs a user's loss reads can differ from step to step, so such a pass is not replayed.
+        several = len(program.graph.results) > 1
+        if run.adding or several or any(weight.deferred for weight in self._dense.values()):
+            return Pass(*self._sweep(program, run, batch, inputs, shares, rate))
+        arguments = (batch, run.alpha, rate, run.masks, *inputs)
+        kind = (program, rows.start, rows.stop, self._lent, run.alpha is None, rate is None)
+        key = (kind, flags.alone, flags.bf16, *[(tensor.dtype, tensor.stride()) for tensor in inputs])
+        if (replayed := self._replays.get(key)) is None:
+            remember(self._replays, key, replayed := Replayed())
+        return Pass(
+            *replayed.run(lambda *_: self._sweep(program, run, batch, inputs, None, rate), *arguments)
+        )
+
+    def _sweep(
+        self,
+        program: Program,
+        run: Run,
+        batch: Batch,
+        inputs: Sequence[Tensor],
+        shares: Tensor | None,
+        rate: Rate | None,
+    ) -> tuple[Tensor, Tensor, tuple[Slot, ...]]:
+        """Forward and back. It follows the rules of `replay` once no weight is deferred."""
+        binding, graph = self._bind(program, run.rows), program.graph
+        run.targets = run.targets or binding.gradients
+        values, tape = self._forward(program, binding, run, inputs)
+        scores = values[graph.results[0].index]
+        loss, *slopes = _losses(self._problem.loss, graph, batch, *(values[v.index] for v in graph.results))
+        if shares is not None:
+            slopes = [g if g is None else g * shares.view(-1, *[1] * (g.ndim - 1)) for g in slopes]
+        with program.dispatch():
+            found = program.backward(run, tape, slopes)
+
+        unused = tuple(slot for slot, index in binding.loose if not (index in found or index in run.stepped))
+        used = [(slot.name, index) for slot, index in binding.loose if index in found]
+        gradients = [found[index] for _, index in used]
+        if rate is not None:
+            _step_by_norm(run, [(values[index], found[index]) for _, index in used], rate, loss)
+        elif run.alpha is not None and used:
+            torch._foreach_add_([values[index] for _, index in used], gradients, alpha=run.alpha)
+        elif run.adding:
+            for (name, _), own in zip(used, gradients, strict=True):
+                run.targets[name].add_(own if len(run.targets[name]) == len(own) else own.sum(0))
+        elif run.alpha is None:
+            if used:
+                torch._foreach_copy_([run.targets[name] for name, _ in used], gradients)
+            for slot in unused:
+                run.targets[slot.name].zero_()
+        if graph.updated:
+            # Cloned first, because one buffer's new value may be another's old one.
+            updated = [values[value.index].clone() for value in graph.updated.values()]
+            torch._foreach_copy_(
+                [binding.values[graph.stored[name].index] for name in graph.updated], updated
+            )
+        return loss, scores, unused
+
+    def _pass_by_autograd(self, batch: Batch, lr: float | None) -> Pass:
+        plain = self._plain = self._plain or AutogradStack(self._problem, Effects(has_code=True), "both")
+        passes = []
+        for place, row in enumerate(range(batch.rows.start, batch.rows.stop)):
+            own, single = self._weights.rows(row), client_batch(batch, place)
+            for each in self._parameters:
+                each.materialize()
+                each.flat[0][row] = each.value[row]
+            plain.load(own, 1)
+            passes.append(plain.backward(single) if lr is None else plain.descend(single, lr))
+            torch._foreach_copy_([*own, self._gradients[row]], [*plain.weights.rows(0), plain.gradients[0]])
+            for each in self._parameters:
+                each.value[row], each.gradient[row] = (tensor[row] for tensor in each.flat)
+        losses, scores, unused = zip(*passes, strict=True)
+        return Pass(torch.cat(losses), torch.cat(scores), if_alike(unused))
+
+
+@as_one_call
+def _losses(loss: Loss, graph: Graph, batch: Batch, *results: Tensor) -> tuple[Any, ...]:
+    """Each client's loss, then its gradient by each result."""
+    if loss.user_code() is not None:
+        return own_losses(loss, graph, batch, results)
+    values, gradient = loss.stacked(results[0], batch)
+    return values, gradient.contiguous()
+
+
+@as_one_call
+def _rates(rate: Rate, norms: Tensor, loss: Tensor) -> Tensor:
+    return rate(norms, loss).contiguous()
+
+
+def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, loss: Tensor) -> None:
+    """`explicit` pairs parameters with their gradients. Wide dense layers never form theirs."""
+    factored = []
+    for weight, x, gradient in run.held or ():
+        if (pair := weight.spell_out(x, gradient, run.rows)) is None:
+            factored.append((weight, x, gradient))
+        else:
+            explicit.append(pair)
+    # The squared norm of G^T X is the inner product of the two Gram matrices.
+    whole = [gradient.reshape(loss.shape[0], -1) for _, gradient in explicit]
+    left = [gram(x) for _, x, _ in factored] + whole
+    right = [gram(gradient) for _, _, gradient in factored] + whole
+    squares = torch.cat(left, 1).mul_(torch.cat(right, 1)).sum(1, keepdim=True)
+    rates = _rates(rate, squares.clamp_(min=0).sqrt_(), loss)
+    shaped = {axes: rates.view(-1, *[1] * (axes - 1)) for axes in {3, *(each.ndim for each, _ in explicit)}}
+    for weight, x, gradient in factored:
+        weight.descend(x, gradient * shaped[3], run.rows, -1)
+    if explicit:
+        parameters, gradients = zip(*explicit, strict=True)
+        torch._foreach_addcmul_(parameters, gradients, [shaped[each.ndim] for each in parameters], -1)

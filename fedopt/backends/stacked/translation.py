@@ -1,0 +1,162 @@
+"""Chooses the stacked operation for each call of a traced graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torch.nn import functional as F
+
+from fedopt.backends.stacked.graph import Graph, Node, NotStackableError, Value
+from fedopt.backends.stacked.operations import (
+    activations,
+    attention,
+    convolution,
+    images,
+    layers,
+    norms,
+    pooled,
+    pooling,
+    recurrent,
+    views,
+    winograd,
+)
+from fedopt.backends.stacked.operations.base import Operation
+from fedopt.backends.stacked.operations.dense import Linear
+from fedopt.backends.stacked.operations.mapped import Mapped
+from fedopt.backends.stacked.trace import DROPOUTS
+
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+WIDE_OUTPUTS = 32
+
+
+class Translation:
+    def __init__(self, graph: Graph, with_winograd: bool) -> None:
+        self._graph, self._with_winograd = graph, with_winograd
+        self.dense: set[str] = set()  # the weights that their linear layer alone reads
+        self.orders: dict[str, tuple[int, ...]] = {}  # of the axes in memory, where a kernel has a liking
+        self._uses = graph.uses()
+        self._names = {value: name for name, value in graph.stored.items()}
+        self._exclusive = {value for value in self._names if self._uses[value] == 1 and value.needs_gradient}
+        self._fresh: set[Value] = set()
+        self._shared = set(graph.stored.values())  # and whatever may be a view of them
+        self.operations: list[Operation] = []
+        waiting: list[Node] = []
+        for node in graph.nodes:
+            operation = self._hand_written(node)
+            if not (operation and operation.fresh) and not self._shared.isdisjoint(node.inputs):
+                self._shared.update(node.outputs)
+            if operation is None or (waiting and operation.light):
+                waiting.append(node)
+                continue
+            self._add_mapped(waiting)
+            waiting = []
+            self.operations.append(operation)
+            if operation.fresh:
+                self._fresh.update(node.outputs)
+        self._add_mapped(waiting)
+
+    def _add_mapped(self, nodes: list[Node]) -> None:
+        if nodes:
+            inside = Counter(value for node in nodes for value in node.inputs)
+            outputs = [value for node in nodes for value in node.outputs if self._uses[value] > inside[value]]
+            self.operations.append(Mapped(nodes, outputs))
+
+    def _hand_written(self, node: Node) -> Operation | None:
+        first = node.inputs[0]
+        in_place = first in self._fresh and self._uses[first] == 1
+        if node.name == "relu":
+            return activations.ReLU(node, in_place)
+        if node.name == "linear":
+            return self._linear(node)
+        if node.function is F.embedding:
+            return layers.Embedding(node, self._exclusive)
+        if node.name in convolution.CONVOLUTIONS and (arguments := convolution.convolution_arguments(node)):
+            return self._convolution(node, *arguments)
+        return _layer(node, in_place)
+
+    def _convolution(
+        self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int
+    ) -> Operation:
+        with_winograd = self._with_winograd and node.name == "conv2d"
+        tile = winograd.best_tile(tensors, geometry, groups, node.outputs[0]) if with_winograd else None
+        if (weight := tensors[1]) in self._names:
+            order = winograd.WEIGHT_ORDER if tile else images.channels_last(len(weight.shape))
+            self.orders[self._names[weight]] = order
+        if tile:
+            return winograd.Winograd(node, tensors, geometry[1], tile)
+        return convolution.Convolution(node, tensors, geometry, groups)
+
+    def _linear(self, node: Node) -> Operation | None:
+        x, weight, bias = node.bind("input", "weight", bias=None)
+        if len(weight.shape) != 2 or (bias and bias.shape != weight.shape[:1]):
+            return None
+        name = self._names[weight] if weight in self._exclusive and self._reaches_scores(node) else None
+        if name:
+            self.dense.add(name)
+            if not x.needs_gradient and weight.shape[0] >= WIDE_OUTPUTS:
+                self.orders[name] = (1, 0)  # only x W^T reads it, which then needs no transposing
+        return Linear(node, [x, weight, *([bias] if bias else [])], name, x in self._shared)
+
+    def _reaches_scores(self, start: Node) -> bool:
+        """Whether a gradient flows back to this call, with no `detach` in the way."""
+        reached = set(start.outputs)
+        for node in self._graph.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(value for value in node.outputs if value.needs_gradient)
+        return self._graph.results[0] in reached
+
+
+def _layer(node: Node, in_place: bool) -> Operation | None:
+    """The operations that need to know only whether they may overwrite their first input."""
+    name, function, first, output = node.name, node.function, node.inputs[0], node.outputs[0]
+    if name in _RECURRENT:
+        raise NotStackableError(f"torch's fused {name} has no stacked form")
+    if function is recurrent.gru_states:
+        return recurrent.GRU(node)
+    if name in DROPOUTS:
+        return layers.Dropout(node)
+    if function is F.batch_norm:
+        return norms.BatchNorm(node)
+    if function is F.layer_norm and len(node.inputs) == 3:
+        return norms.LayerNorm(node)
+    if function is F.group_norm and (len(node.inputs) == 1 or node.kwargs.get("weight")):
+        return norms.GroupNorm(node)
+    if name in (pooled.NAME, pooled.WITH_RELU):
+        return pooled.PooledConvolution(node)
+    if name == "max_pool2d" and len(first.shape) == 4:
+        return pooling.MaxPool(node)
+    if pooling.Channelwise.suits(node):
+        return pooling.Channelwise(node)
+    if any(value.dtype != output.dtype for value in node.inputs) or not output.shape.numel():
+        return None
+    if name in views.Join.NAMES and "axis" not in node.kwargs and all(v.shape.numel() for v in node.inputs):
+        return views.Join(node)
+    return _arithmetic(node, in_place) if node.args[:1] == (first,) else None
+
+
+def _arithmetic(node: Node, in_place: bool) -> Operation | None:
+    """For calls that keep the type, and have a tensor as their first argument."""
+    name, first, rest = node.name, node.inputs[0], [*node.args[1:], *node.kwargs.values()]
+    if name in views.RESHAPES:
+        return views.Reshape(node)
+    if name in views.PERMUTATIONS:
+        return views.Permute(node)
+    if name == views.PARTS:
+        return views.Parts(node)
+    if name in activations.KINDS:
+        return activations.Activation(node)
+    if name in ("softmax", "log_softmax", "_safe_softmax", "mean") and first.shape:
+        (axes,) = node.bind("input", dim=None)[1:]
+        if isinstance(axes, int) and name != "mean":
+            return attention.Softmax(node, axes)
+        axes = [axes] if isinstance(axes, int) else axes
+        return layers.Mean(node, axes) if axes and name == "mean" else None
+    if len(node.args) != 2 or node.kwargs:
+        return None
+    if name in layers.WithNumber.NAMES and isinstance(rest[0], int | float):
+        return layers.WithNumber(node)
+    if name in layers.Arithmetic.NAMES and isinstance(rest[0], Value):
+        return layers.Arithmetic(node, in_place)
+    if name == "matmul" and min(len(first.shape), len(rest[0].shape)) >= 2:
+        return attention.MatrixProduct(node) if first.shape[:-2] == rest[0].shape[:-2] else None
+    return None

@@ -1,0 +1,86 @@
+"""Compression by sending only the largest numbers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pydantic
+import torch
+from torch import Tensor
+
+from fedopt.compression.base import Compression
+from fedopt.core.messages import Field, Tensors
+
+if TYPE_CHECKING:
+    from fedopt.training.work import LocalWork
+
+PAGE_BITS = 8  # a position travels as one byte within its page, beside a count for each page
+PAGE = 1 << PAGE_BITS
+
+
+class TopK(Compression, name="top-k"):
+    """Sends the `fraction` of coordinates with the largest magnitude, as bfloat16: 3 bytes each.
+
+    With `error_feedback` a client adds what it did not send to its next update.
+    """
+
+    fraction: float = pydantic.Field(default=0.05, gt=0, le=1)
+    error_feedback: bool = True
+
+    def _kept(self, size: int) -> int:
+        return max(1, round(self.fraction * size))
+
+    def packed(self, delta: Field) -> dict[str, Field]:
+        kept, pages = self._kept(delta.shape[0]), -(-delta.shape[0] // PAGE)
+        return {
+            "delta_values": Field((kept,), torch.bfloat16),
+            "delta_offsets": Field((kept,), torch.uint8),
+            "delta_counts": Field((pages,), torch.int16),
+        }
+
+    def pack(self, rows: Tensor, work: LocalWork) -> Tensors:
+        if "residual" in work.memory:
+            rows += work.memory["residual"]
+        size = rows.shape[1]
+        positions = _largest(rows, self._kept(size))
+        values = rows.gather(1, positions).bfloat16()
+        if self.error_feedback:
+            work.memory["residual"] = rows.scatter_add_(1, positions, -values.to(rows.dtype))
+        counts = positions.new_zeros(len(rows), -(-size // PAGE))
+        counts.scatter_add_(1, positions >> PAGE_BITS, torch.ones_like(positions))
+        return {
+            "delta_values": values,
+            "delta_offsets": (positions & (PAGE - 1)).to(torch.uint8),
+            "delta_counts": counts.to(torch.int16),
+        }
+
+    def unpack(self, packed: Tensors, delta: Field) -> Tensor:
+        values, counts = packed["delta_values"], packed["delta_counts"].long()
+        if (counts < 0).any() or (counts.sum(1) != values.shape[1]).any():
+            raise ValueError("its top-k counts do not add up to its values")
+        starts = torch.arange(0, delta.shape[0], PAGE, device=counts.device).repeat(len(counts))
+        positions = (
+            starts.repeat_interleave(counts.flatten()).view(values.shape).add_(packed["delta_offsets"])
+        )
+        if (positions.diff() <= 0).any() or (positions[:, -1] >= delta.shape[0]).any():
+            raise ValueError("its top-k positions are repeated, out of order or outside the model")
+        rows = torch.zeros(len(values), *delta.shape, dtype=delta.dtype, device=values.device)
+        return rows.scatter_(1, positions, values.to(delta.dtype))
+
+
+def _largest(rows: Tensor, count: int) -> Tensor:
+    """The rising positions of each row's `count` largest magnitudes. NaN is the largest of all."""
+    if rows.device.type != "cpu":
+        return rows.abs().topk(count, sorted=False).indices.sort().values
+    # numpy selects with SIMD instructions, many times faster than torch.
+    return torch.from_numpy(np.stack([_largest_in(row, count) for row in rows.numpy()]))
+
+
+def _largest_in(row: np.ndarray, count: int) -> np.ndarray:
+    magnitudes = np.abs(row).view(f"i{row.itemsize}")  # ordered as the floats are
+    least = np.partition(magnitudes, -count)[-count]
+    positions = np.flatnonzero(magnitudes >= least)
+    if spare := len(positions) - count:
+        positions = np.delete(positions, np.flatnonzero(magnitudes[positions] == least)[-spare:])
+    return positions

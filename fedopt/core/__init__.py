@@ -1,0 +1,1 @@
+"""What every layer uses: the layout, messages, seeds, errors, files and the registry of parts."""

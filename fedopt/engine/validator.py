@@ -1,0 +1,132 @@
+"""The one place where updates are checked."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from fedopt.backends.problem import Problem
+from fedopt.core.messages import Failure, FailureKind, Field, Reply, Task, Tensors, Updates
+
+MOST_EXAMPLES = 10**10
+
+
+class UpdateValidator:
+    """Admits one round's replies. Whoever is kept out is in `failures`."""
+
+    def __init__(self, problem: Problem, task: Task, cohort: Iterable[int]) -> None:
+        self._problem, self._task = problem, task
+        self._awaited = set(cohort)
+        self.failures: list[Failure] = []
+        self.accepted: list[int] = []
+        # Plain numbers: a small tensor kept from each reply would stop the heap from reusing its memory.
+        self.examples: list[int] = []
+        self.losses: list[float] = []
+
+    @property
+    def refused(self) -> dict[int, str]:
+        return {failure.client: failure.reason for failure in self.failures}
+
+    @property
+    def faults(self) -> list[Failure]:
+        """The failures that were not simulated drop-outs."""
+        return [failure for failure in self.failures if failure.kind != FailureKind.DROPPED_OUT]
+
+    def admit(self, reply: Reply) -> Updates | None:
+        """The usable part of a reply, decoded and on the problem's device."""
+        if (updates := self._usable(reply)) is not None:
+            self.accepted += updates.clients
+            self.examples += updates.examples.tolist()
+            self.losses += updates.stats["loss"].tolist()
+        return updates
+
+    def _usable(self, reply: Reply) -> Updates | None:
+        if isinstance(reply, Failure):
+            self.refuse([reply.client], reply.reason, reply.kind, reply.error)
+            return None
+        try:
+            updates = self._decode(reply)
+        except ValueError as error:
+            self.refuse(reply.clients, str(error), error=error)
+            return None
+        rows = []
+        for row, (client, examples, is_finite) in enumerate(
+            zip(updates.clients, updates.examples.tolist(), _finite(updates), strict=True)
+        ):
+            if not 0 < examples <= MOST_EXAMPLES:
+                self.refuse([client], f"it claims {examples} examples")
+            elif not is_finite:
+                self.refuse([client], "its update is not finite", FailureKind.NOT_FINITE)
+            elif client in self._awaited:
+                self._awaited.remove(client)
+                rows.append(row)
+        if len(rows) == len(updates.clients):
+            return updates
+        if updates.summed:
+            reason = "it came in a sum with a refused update"
+            self.failures += (Failure(updates.clients[row], reason) for row in rows)
+            return None
+        return updates.select(rows) if rows else None
+
+    def close(self) -> None:
+        self.refuse(list(self._awaited), "no update came")
+
+    def refuse(
+        self,
+        clients: Iterable[int],
+        reason: str,
+        kind: FailureKind = FailureKind.ERROR,
+        error: BaseException | None = None,
+    ) -> None:
+        for client in clients:
+            if client in self._awaited:
+                self._awaited.remove(client)
+                self.failures.append(Failure(client, reason, kind, error))
+
+    def _decode(self, updates: Updates) -> Updates:
+        problem, count = self._problem, len(updates.clients)
+        if updates.round != self._task.round:
+            raise ValueError(f"its update is for round {updates.round}")
+        if updates.summed and not self._task.summed:
+            raise ValueError("it sent a sum, and single updates are needed")
+        stages = [problem.config.algorithm.fields(problem.layout)]
+        for transform in problem.config.transforms:
+            stages.append(transform.fields(stages[-1]))
+        if updates.summed:
+            stages[-1]["counters"] = stages[-1]["counters"]._replace(dtype=torch.float64)
+        stats = ["loss", *(["accuracy"] if problem.config.server.aggregator.needs_accuracy else [])]
+        _check(updates.tensors, stages.pop(), 1 if updates.summed else count)
+        _check(updates.stats, dict.fromkeys(stats, Field((), problem.layout.dtype)), count)
+        _check({"examples": updates.examples}, {"examples": Field((), torch.int64)}, count)
+        # Counters are averaged in float64, which not every device has.
+        tensors = {
+            name: t.to("cpu" if name == "counters" else problem.device) for name, t in updates.tensors.items()
+        }
+        for transform in reversed(problem.config.transforms):
+            tensors = transform.decode(tensors, stages.pop(), self._task)
+        return replace(
+            updates, tensors=tensors, stats={name: updates.stats[name].to(problem.device) for name in stats}
+        )
+
+
+def _finite(updates: Updates) -> list[bool]:
+    """For each client. A sum finds out in one pass, and plain numbers spare many small torch calls."""
+    repeats = len(updates.clients) if updates.summed else 1
+    columns = [values.tolist() for values in updates.stats.values()]
+    for tensor in updates.tensors.values():
+        if tensor.numel() and tensor.is_floating_point():
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            columns.append(tensor.reshape(len(tensor), -1).sum(1, dtype=wide).tolist() * repeats)
+    return [all(map(math.isfinite, row)) for row in zip(*columns, strict=True)]
+
+
+def _check(tensors: Tensors, fields: dict[str, Field], rows: int) -> None:
+    if tensors.keys() != fields.keys():
+        raise ValueError(f"its update holds {sorted(tensors)}, not {sorted(fields)}")
+    for name, (shape, dtype) in fields.items():
+        tensor = tensors[name]
+        if tensor.shape != (rows, *shape) or tensor.dtype != dtype:
+            raise ValueError(
+                f"its '{name}' is {list(tensor.shape)} {tensor.dtype}, not {[rows, *shape]} {dtype}"
+            )

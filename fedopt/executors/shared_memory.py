@@ -1,0 +1,102 @@
+"""Shared memory that carries tensors between a process and its forks. The rest of a message is pickled."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import pickle
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ALIGNMENT = 64
+
+Block = tuple[int, int]  # offset and size, in bytes
+
+
+class Arena:
+    """One process puts, and others get. A tensor's room stays taken until that one frees or clears it."""
+
+    def __init__(self) -> None:
+        self._file = os.memfd_create("fedopt")
+        self._bytes = np.empty(0, np.uint8)
+        self._end = 0
+        self._free: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by size
+
+    def put(self, message: object) -> bytes:
+        stream = io.BytesIO()
+        _Packer(stream, self).dump(message)
+        return stream.getvalue()
+
+    def get(self, packed: bytes, on_drop: Callable[[Block], object] | None = None) -> Any:
+        """The tensors are not copied. `on_drop` hears of each room once nothing refers to it."""
+        return _Unpacker(io.BytesIO(packed), self, on_drop).load()
+
+    def free(self, rooms: Iterable[Block]) -> None:
+        for offset, size in rooms:
+            self._free[size].append(offset)
+
+    def clear(self) -> None:
+        self._end = 0
+        self._free.clear()
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def allocate(self, needed: int) -> Block:
+        """A power of two, so that it suits later tensors. Pages that stay untouched cost nothing."""
+        size = max(ALIGNMENT, 1 << (needed - 1).bit_length())
+        if self._free[size]:
+            return self._free[size].pop(), size
+        self._end += size
+        return self._end - size, size
+
+    def tensor(
+        self,
+        room: Block,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        on_drop: Callable[[Block], object] | None = None,
+    ) -> Tensor:
+        offset, size = room
+        if offset + size > len(self._bytes):
+            if offset + size > os.fstat(self._file).st_size:
+                os.ftruncate(self._file, 2 * (offset + size))
+            self._bytes = np.frombuffer(mmap.mmap(self._file, 0), np.uint8)
+        # Every view of the tensor keeps this array alive.
+        held = self._bytes[offset : offset + size]
+        if on_drop is not None:
+            weakref.finalize(held, on_drop, room)
+        return torch.frombuffer(held, dtype=dtype, count=shape.numel()).view(shape)
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, tray: Arena) -> None:
+        super().__init__(stream)
+        self._tray = tray
+
+    def persistent_id(self, item: object) -> object:
+        if not isinstance(item, Tensor):
+            return None
+        room = self._tray.allocate(item.nbytes) if item.nbytes else None
+        if room is not None:
+            self._tray.tensor(room, item.shape, item.dtype).copy_(item)
+        return room, item.shape, item.dtype
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, tray: Arena, on_drop: Callable[[Block], object] | None) -> None:
+        super().__init__(stream)
+        self._tray, self._on_drop = tray, on_drop
+
+    def persistent_load(self, place: Any) -> Tensor:
+        room, shape, dtype = place
+        if room is None:
+            return torch.empty(shape, dtype=dtype)
+        return self._tray.tensor(room, shape, dtype, self._on_drop)

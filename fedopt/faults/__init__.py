@@ -1,0 +1,1 @@
+"""Simulated clients that drop out, lag, mislabel or lie."""

@@ -1,0 +1,195 @@
+"""Applies a finished run to new input."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedopt.backends.problem import choose_device
+from fedopt.config.files import anchor, read_file
+from fedopt.core.errors import FedoptError, InputError, describe
+from fedopt.core.files import read_tensors
+from fedopt.core.usercode import forget_edited, load_file
+from fedopt.core.validation import validate
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples, tensors_in
+from fedopt.data.source import Source
+from fedopt.losses.base import Loss
+from fedopt.losses.outputs import scores
+from fedopt.models.base import Model, call, clone
+from fedopt.runs.folder import CONFIG, MODEL, read_manifest
+from fedopt.runs.session import Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+BATCH_BYTES = 1 << 19
+MOST_PROBABILITIES = 1_000  # with more classes, only the predicted one's is given
+Run = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class _Trained:
+    source: Source
+    description: Description
+    model: nn.Module
+    loss: Loss | None  # None where the run's loss does not say what scores mean
+
+
+def load_model(run: Run, model: Any = None) -> nn.Module:
+    """The model in a run folder, on the CPU and in evaluation mode.
+
+    Args:
+        run: the run folder.
+        model: what builds the network, if the run got it from Python or its file has moved.
+    """
+    return _open(Path(run).expanduser(), model).model
+
+
+def predict(run: Run | Result, inputs: Any, *, model: Any = None, device: str = "auto") -> pd.DataFrame:
+    """A row for each example, with its `prediction` and, for classes, a `probability_NAME` for each.
+
+    Args:
+        run: a run folder, or what `fedopt.simulate` returned.
+        inputs: a path or data in memory, of the kind that the run trained on.
+        model: what builds the network, if the run got it from Python or its file has moved.
+        device: where to compute.
+    """
+    import pandas as pd
+
+    place = choose_device(device)
+    if isinstance(run, Result):
+        network = clone(run.model).eval()
+        trained = _Trained(run.config.data, run.description, network, _telling(run.config.loss))
+    else:
+        trained = _open(Path(run).expanduser(), model)
+    new = trained.source.read_inputs(inputs, trained.description)
+    if not len(new.examples):
+        raise InputError("the input holds no examples")
+    batches = [_interpret(batch, trained) for batch in _scores(trained.model, new.examples, place)]
+    predictions, probabilities = zip(*batches, strict=True)
+    answers = _columns(predictions, probabilities, trained)
+    shown = dict(new.shown)
+    for name in shown.keys() & answers.keys():
+        shown = {f"input_{key}" if key == name else key: values for key, values in shown.items()}
+    frame = pd.DataFrame({**shown, **answers})
+    return frame.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else frame
+
+
+def _open(folder: Path, given_model: Any) -> _Trained:
+    """Only the data, model and loss are read, so that the rest need not be installed here."""
+    description = validate(Description, read_manifest(folder).get("description"), "description")
+    settings = read_file(folder / CONFIG)
+    if not (folder / MODEL).exists():
+        raise InputError(f"{folder} has no {MODEL} yet: it is written when the run ends or is stopped")
+    forget_edited()
+    for plugin in settings.get("plugins") or ():
+        if Path(plugin).exists():  # if a part from a lost one is needed, it is reported as unknown
+            load_file(plugin)
+    source = validate(Source, settings.get("data", {}), "data")
+    loss = _telling(settings.get("loss"))
+    recipe = settings.get("model", {})
+    if isinstance(given_model, str):
+        moved = ".py:" in given_model and ".py:" in recipe["name"]  # so the run's arguments still apply
+        recipe = anchor({**(recipe if moved else {}), "name": given_model}, Path.cwd())
+    elif given_model is not None:
+        recipe = given_model
+    outputs = description.outputs if loss is None else loss.outputs(description)
+    with torch.random.fork_rng(devices=[]):
+        model = validate(Model, recipe, "model").build(description.model_copy(update={"outputs": outputs}))
+    try:
+        model.load_state_dict(read_tensors(folder / MODEL)[0])
+    except RuntimeError as error:
+        raise InputError(f"{folder / MODEL} does not fit this model: {error!s:.600}") from None
+    return _Trained(source, description, model.cpu().eval(), loss)
+
+
+def _telling(loss: Loss | Mapping[str, Any] | None) -> Loss | None:
+    """The run's loss, unless it is the user's own, which is neither needed nor run."""
+    settings = loss.dump() if isinstance(loss, Loss) else loss
+    if settings is None or settings["name"] in ("python", "file", "model") or ".py:" in settings["name"]:
+        return None
+    return validate(Loss, {key: value for key, value in settings.items() if key != "class_weights"}, "loss")
+
+
+def _scores(model: nn.Module, examples: Examples, device: torch.device) -> Iterator[Tensor]:
+    model.to(device)
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    first = tensors_in(examples.take(torch.zeros(1, dtype=torch.int64)).inputs)
+    # A token takes few bytes and a great deal of work.
+    most = 8192 if all(tensor.is_floating_point() for tensor in first) else 32
+    size = max(8, min(most, BATCH_BYTES // max(1, sum(tensor.nbytes for tensor in first))))
+    examples = examples.to(device, dtype)
+    for rows in torch.arange(len(examples)).split(size):
+        inputs = examples.take(rows).inputs
+        try:
+            with torch.no_grad():
+                outputs = scores(call(model, inputs))
+        except FedoptError:
+            raise
+        except Exception as error:
+            raise InputError(f"the model cannot take this input: {describe(error)}") from error
+        if outputs.shape[:1] != rows.shape:
+            raise InputError(f"the model gave shape {list(outputs.shape)} for {len(rows)} examples")
+        if (undefined := outputs.isnan().reshape(len(rows), -1).any(1).cpu()).any():
+            raise InputError(f"the model gives NaN for example {int(rows[undefined][0]) + 1}; has it a gap?")
+        yield outputs.to("cpu", torch.promote_types(outputs.dtype, torch.float32))
+
+
+def _interpret(batch: Tensor, trained: _Trained) -> tuple[np.ndarray, np.ndarray | None]:
+    """A batch's predictions and probabilities."""
+    classes, single = trained.description.classes, batch[0].numel() == 1
+    usual = "squared" if not classes else "logistic" if single and len(classes) == 2 else "cross-entropy"
+    loss = (trained.loss or validate(Loss, usual)).bind(trained.description, torch.device("cpu"))
+    if batch.ndim > 2 and classes:  # a label for each position, too many to give probabilities
+        last = batch.shape[-1] == len(classes) or batch.shape[1] != len(classes)
+        return loss.predictions(batch if last else batch.movedim(1, -1)).numpy(), None
+    probabilities = loss.probabilities(batch)
+    several_labels = not (classes or single) and loss.name in ("logistic", "hinge")
+    predictions = (batch > 0).long() if several_labels else loss.predictions(batch)
+    if probabilities is not None and classes and probabilities.shape[1] > MOST_PROBABILITIES:
+        probabilities = probabilities.amax(1)
+    return predictions.numpy(), None if probabilities is None else probabilities.numpy()
+
+
+def _columns(
+    predictions: tuple[np.ndarray, ...], probabilities: tuple[np.ndarray | None, ...], trained: _Trained
+) -> dict[str, Any]:
+    one_class = trained.loss is not None and trained.loss.name == "one-class-svm"
+    names = ("outlier", "inlier") if one_class else trained.description.classes
+    if predictions[0].dtype.kind == "f" or not names:
+        values = np.concatenate(predictions)
+        if values.dtype.kind == "f":
+            values = trained.source.restore_targets(values, trained.description)
+        by_output = enumerate(values.reshape(len(values), -1).T, 1)
+        columns = {"prediction" if number == 1 else f"prediction_{number}": own for number, own in by_output}
+    else:
+        labels = _labels(names, 1 + max(int(batch.max()) for batch in predictions))
+        if predictions[0].ndim == 1:
+            columns = {"prediction": labels[np.concatenate(predictions)]}
+        else:
+            rows = (row for batch in predictions for row in labels[batch].tolist())
+            columns = {"prediction": np.array([json.dumps(row, ensure_ascii=False) for row in rows], object)}
+    if probabilities[0] is None:
+        return columns
+    shares = np.concatenate([batch for batch in probabilities if batch is not None])
+    if shares.ndim == 1:
+        return columns | {"probability": shares}
+    labels = _labels(names, shares.shape[1])
+    return columns | {f"probability_{label}": own for label, own in zip(labels, shares.T, strict=False)}
+
+
+def _labels(names: tuple[str, ...], count: int) -> np.ndarray:
+    """Whole numbers stay numbers. A model may have more outputs than the data had classes."""
+    names = (*names, *map(str, range(len(names), count)))
+    digits = [name.removeprefix("-") for name in names]
+    whole = all(each.isdecimal() and len(each) < 18 and str(int(each)) == each for each in digits)
+    return np.array(list(map(int, names))) if whole else np.array(names, object)

@@ -1,0 +1,147 @@
+"""Which examples each client of a stack sees at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedopt.core.seeds import scramble
+from fedopt.data.examples import Batch, Sample, map_tensors, tensors_in
+from fedopt.data.population import Population
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What the model and the loss allow."""
+
+    padding: bool = False  # short batches may be filled up with examples that weigh nothing
+    smallest: int = 1  # 2 where a batch of one fails, as under BatchNorm
+    prefetch: int = 1  # how many examples are worth gathering in one call
+
+
+def batches_per_epoch(sizes: np.ndarray, batch_size: int | str, smallest: int = 1) -> np.ndarray:
+    """A last batch below `smallest` sits that epoch out."""
+    if isinstance(batch_size, str):
+        return np.ones_like(sizes)
+    return np.maximum(1, sizes // batch_size + (sizes % batch_size >= smallest))
+
+
+class Batches:
+    """Iterates over steps, each a list of batches that cover the clients still training.
+
+    `steps` must not increase along the stack, so that those clients are always its first rows.
+    """
+
+    def __init__(
+        self,
+        population: Population,
+        clients: np.ndarray,
+        steps: np.ndarray,
+        batch_size: int | str,
+        seeds: np.ndarray,
+        shuffle: bool,
+        batching: Batching,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self._examples, self._batching, self._dtype = population.examples, batching, dtype
+        counts = population.sizes(clients)
+        width = int(counts.max() if isinstance(batch_size, str) else min(batch_size, counts.max()))
+        per_epoch = batches_per_epoch(counts, batch_size, batching.smallest)
+        epochs = -(-steps // per_epoch)
+        order = _visiting_order(population, clients, epochs, seeds if shuffle else None)
+
+        number = np.arange(steps[0])[:, None]
+        epoch, place = np.divmod(number, per_epoch)
+        self.sizes = np.minimum(width, counts - place * width) * (number < steps)  # [steps, clients]
+        first = _starts(counts * epochs) + epoch * counts + place * width
+        within = np.arange(width)
+        real = within < self.sizes[..., None]
+        # Padding repeats the batch's first example, so it is finite wherever the batch is.
+        positions = (first * (self.sizes > 0))[..., None] + within * real
+        self._index = torch.from_numpy(order[positions]).to(self._examples.stored_on)
+        self._seeds = scramble(~seeds, number) >> np.uint64(1)
+        self._real = torch.from_numpy(real).to(device)
+        self._sizes = torch.from_numpy(self.sizes).to(device, dtype)
+
+    def weights(self) -> torch.Tensor:
+        """`[steps, clients]`: each batch's share of all the examples that its client sees."""
+        return self._sizes / self._sizes.sum(0)
+
+    def __iter__(self) -> Iterator[list[Batch]]:
+        if not self._examples.uniform:
+            yield from map(self._read_by_client, range(len(self.sizes)))
+            return
+        changes = np.flatnonzero((self.sizes[1:] != self.sizes[:-1]).any(1)) + 1
+        for first, stop in zip([0, *changes.tolist()], [*changes.tolist(), len(self.sizes)], strict=True):
+            runs = self._runs(self.sizes[first])
+            ahead = max(1, self._batching.prefetch // int(self.sizes[first].sum()))
+            for start in range(first, stop, ahead):
+                steps = slice(start, min(start + ahead, stop))
+                yield from map(list, zip(*(self._gather(steps, rows) for rows in runs), strict=True))
+
+    def _runs(self, sizes: np.ndarray) -> list[slice]:
+        active = int(np.count_nonzero(sizes))
+        if self._batching.padding:
+            return [slice(0, active)]
+        edges = [0, *(np.flatnonzero(np.diff(sizes[:active])) + 1).tolist(), active]
+        return list(map(slice, edges, edges[1:]))
+
+    def _gather(self, steps: slice, rows: slice) -> list[Batch]:
+        sizes = self.sizes[steps.start, rows]
+        width = int(sizes.max())
+        index = self._index[steps, rows, :width]
+        gathered = self._examples.take(index.flatten())
+        inputs, targets, weights = gathered.map(lambda tensor: tensor.unflatten(0, index.shape))
+        if sizes.min() < width:
+            scale = self._real[steps, rows, :width] * (width / self._sizes[steps, rows, None])
+            weights = scale if weights is None else scale * weights
+        parts = (_unbind(part, len(index)) for part in (inputs, targets, weights))
+        steps_ahead = zip(*parts, self._seeds[steps, rows], strict=True)
+        return [Batch(rows, x, y, w, sizes, seeds) for x, y, w, seeds in steps_ahead]
+
+    def _read_by_client(self, step: int) -> list[Batch]:
+        sizes, seeds = self.sizes[step], self._seeds[step]
+        samples = [
+            self._examples.take(self._index[step, row, : sizes[row]], int(seeds[row]) >> 1)
+            for row in range(np.count_nonzero(sizes))
+        ]
+        batches, start = [], 0
+        for _, group in groupby(samples, key=lambda sample: [t.shape for t in tensors_in(sample)]):
+            alike: list[Sample] = list(group)
+            rows = slice(start, start + len(alike))
+            inputs, targets, weights = map_tensors(lambda *tensors: torch.stack(tensors), *alike)
+            batches.append(Batch(rows, inputs, targets, weights, sizes[rows], seeds[rows]))
+            start = rows.stop
+        return batches
+
+
+def _unbind(tree: Any, count: int) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return tree.unbind()
+    return [map_tensors(lambda tensor, step=step: tensor[step], tree) for step in range(count)]
+
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    return np.asarray(np.cumsum(lengths) - lengths)
+
+
+def _visiting_order(
+    population: Population, clients: np.ndarray, epochs: np.ndarray, seeds: np.ndarray | None
+) -> np.ndarray:
+    """Each client's examples once for each of its epochs. A client's order depends on its seed alone."""
+    owner = np.repeat(np.arange(len(clients)), epochs)
+    lengths = population.sizes(clients)[owner]
+    lap = np.repeat(np.arange(len(owner)), lengths)
+    place = np.arange(len(lap)) - _starts(lengths)[lap]
+    if seeds is not None:
+        lap_seeds = scramble(seeds[owner], np.arange(len(owner)) - _starts(epochs)[owner])
+        # One sort shuffles all laps: the lap is in the high bits of the key.
+        keys = lap.astype(np.uint64) << np.uint64(40) | scramble(lap_seeds[lap], place) >> np.uint64(24)
+        place = place[np.argsort(keys, kind="stable")]
+    return np.asarray(population.order[population.starts(clients)[owner][lap] + place])

@@ -1,0 +1,72 @@
+"""The `client` section: how each client trains."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from fedopt.algorithms.fedsgd import FedSGD
+from fedopt.core.errors import SettingsError
+from fedopt.core.parts import Settings
+from fedopt.optim.base import Side
+from fedopt.optim.schedules import Constant, Timed
+from fedopt.optim.settings import Switch, Training
+
+if TYPE_CHECKING:
+    from fedopt.config.schema import Config
+
+
+class SVRG(Settings):
+    """Steps use g(y) - g(z) + the client's full gradient at z, a snapshot (Johnson and Zhang 2013)."""
+
+    snapshot_every: PositiveInt | None = None  # local steps. None: once, at the start of the round
+
+
+class ClientSettings(Training):
+    epochs: PositiveInt | None = Field(default=None, le=10**5)
+    steps: PositiveInt | None = Field(default=None, le=10**6)
+    batch_size: PositiveInt | Literal["full"] = 32
+    shuffle: bool = True
+    clip: PositiveFloat | None = None  # the largest L2 norm of a mini-batch gradient
+    precision: Literal["bf16"] | None = None  # None: the model's own
+    svrg: Annotated[SVRG | None, Switch] = None
+
+    side: ClassVar[Side] = "client"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _epochs_or_steps(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        lengths = [key for key in ("epochs", "steps") if given.get(key) is not None]
+        if len(lengths) == 2:
+            raise ValueError("give `epochs` or `steps`, not both")
+        return given if lengths else {**given, "epochs": 1}
+
+    def check(self, config: Config) -> None:
+        clock = self.schedule.clock if isinstance(self.schedule, Timed) else "round"
+        if clock == "step" and self.steps is None:
+            raise SettingsError(
+                "client.schedule.clock: `step` needs client.steps, because an epoch is a different number "
+                "of steps for each client. Or count by `round` or `local-step`."
+            )
+        lengths = {
+            "round": config.rounds,
+            "step": config.rounds * (self.steps or 0),
+            "local-step": self.steps,
+        }
+        self._check_optimizer(lengths[clock])
+        if isinstance(config.algorithm, FedSGD):
+            for_local_steps = {
+                "optimizer": not self.optimizer.plain,
+                "schedule": not isinstance(self.schedule, Constant),
+                "clip": self.clip,
+                "svrg": self.svrg,
+            }
+            for key, is_set in for_local_steps.items():
+                if is_set:
+                    raise SettingsError(
+                        f"client.{key}: it would do nothing, because {config.algorithm.name}'s clients take "
+                        "no steps. The step is server.optimizer's."
+                    )

@@ -1,0 +1,267 @@
+"""The settings that a server sends, and the allow-list by which a client takes them.
+
+Only text can name a file or an import. So a client takes numbers, booleans, the names of parts that it has
+registered itself, the fixed choices of a setting, and the text of `PLAIN_TEXT`. It refuses all other text,
+before anything is built from it. A new setting is therefore refused until it is listed here.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, ClassVar, get_args
+
+from fedopt.aggregators.base import Aggregator
+from fedopt.backends.problem import choose_device
+from fedopt.config.files import override
+from fedopt.config.schema import Config
+from fedopt.core.errors import SettingsError, suggest
+from fedopt.core.parts import KINDS, Part, Settings
+from fedopt.core.usercode import load_function
+from fedopt.core.validation import validate
+from fedopt.transport.contents import read_object
+from fedopt.transport.host import site_source
+
+# Each machine's own business.
+NOT_SHARED = ("device", "executor", "trackers", "plugins", "deployment", "checkpoint_seconds")
+# Settings of built-in parts whose text only picks a figure, or columns and labels of the site's own data.
+PLAIN_TEXT = {
+    "data": (
+        *("label", "classes", "inputs", "features", "ignore", "categorical", "missing", "weight", "names"),
+        *("client", "site_column", "split_column", "split", "test_split", "subset", "sheet"),
+        *("delimiter", "encoding", "group", "alphabet"),
+    ),
+    "loss": ("class_weights",),
+    "schedule": ("monitor",),
+}
+HUB_NAMES = ("dataset", "tokenizer")  # sites need neither: the description holds the tokenizer
+CODE_KINDS = ("model", "loss")
+# What a client acts on, and its own user may therefore set.
+CLIENT_SECTIONS = (
+    "seed",
+    "data",
+    "partition",
+    "model",
+    "loss",
+    "algorithm",
+    "client",
+    "compression",
+    "stack",
+)
+SERVERS_DATA = ("test_path", "test_examples")
+OWN_OPTIONS = {"device": "--device", "plugins": "--plugin FILE.py", "data.path": "--data PATH"}
+ADDED_UP = ("data.ignore", "data.categorical")  # a site's list adds to the server's
+
+
+@dataclass(frozen=True)
+class Own:
+    """What a client's own user has named."""
+
+    data: Path | None = None
+    partition: int | None = None
+    model: str | None = None
+    loss: str | None = None
+    device: str = "auto"
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # by dotted path
+
+    def __post_init__(self) -> None:
+        for key in self.overrides:
+            section, _, inner = key.partition(".")
+            if option := OWN_OPTIONS.get(key):
+                raise SettingsError(f"{key}: a client takes this as {option}")
+            if section not in Config.model_fields:
+                raise SettingsError(f"{key}: unknown setting. {suggest(section, CLIENT_SECTIONS)}")
+            if section not in CLIENT_SECTIONS or (section == "data" and inner in ("", "name", *SERVERS_DATA)):
+                raise SettingsError(
+                    f"{key}: the server applies this setting, so it would do nothing at a client. "
+                    "Ask for it in the study's config."
+                )
+
+    @property
+    def data_settings(self) -> dict[str, Any]:
+        """The `data` section as far as this site itself has given it."""
+        return dict(override({}, self.overrides).get("data", {}))
+
+    def check(self) -> None:
+        """Find what can be found wrong before a server answers."""
+        validate(Config, {"device": self.device})
+        choose_device(self.device)
+        for reference in (self.model, self.loss):
+            if reference is not None and ".py:" in reference:
+                load_function(reference)
+
+
+def own_settings(words: Iterable[str], read: Callable[[str, str], Any]) -> dict[str, Any]:
+    """KEY=VALUE words by dotted path, with each value from `read(key, text)`."""
+    overrides: dict[str, Any] = {}
+    for word in words:
+        key, equals, text = (part.strip() for part in word.partition("="))
+        if not equals:
+            raise SettingsError(f"--set: expected KEY=VALUE, not {word!r}")
+        value = read(key, text)
+        # A mapping refines the server's data, so that nothing else in it is lost.
+        whole = key == "data" and isinstance(value, Mapping)
+        for path, item in ((f"data.{k}", v) for k, v in value.items()) if whole else [(key, value)]:
+            overrides[path] = _joined(overrides.get(path), item) if path in ADDED_UP else item
+    return overrides
+
+
+def _joined(*lists: Any) -> list[Any]:
+    return [
+        item for each in lists if each is not None for item in (each if isinstance(each, list) else [each])
+    ]
+
+
+class _OwnText(str):
+    pass
+
+
+class _ServersAggregator(Aggregator):
+    """All that a client needs to know of a rule that is one of the server's plugins."""
+
+    name: ClassVar[str] = "plugin"
+    accuracy: bool
+
+    @property
+    def needs_accuracy(self) -> bool:
+        return self.accuracy
+
+
+def shared_settings(config: Config) -> str:
+    """JSON without the server's paths."""
+    settings = {key: value for key, value in config.dump().items() if key not in NOT_SHARED}
+    data = settings["data"]
+    if data.get("test_path") and data.get("test_fraction", 0) is None:
+        data["test_fraction"] = 0  # as its default is, where the server has test data
+    for key, value in config.data:
+        if isinstance(value, PurePath) or (key in HUB_NAMES and site_source(config)):
+            data.pop(key, None)
+    for kind in CODE_KINDS:
+        if (part := getattr(config, kind)) is not None:
+            settings[kind] = {**part.dump(), "name": part.name}
+            settings[kind].pop("function", None)
+    settings["server"] = {
+        key: settings["server"][key] for key in ("clients_per_round", "quorum", "aggregator")
+    }
+    if not _built_in(type(aggregator := config.server.aggregator)):
+        del settings["server"]["aggregator"]
+        settings["needs_accuracy"] = aggregator.needs_accuracy
+    return json.dumps(settings)
+
+
+def client_config(text: str, own: Own) -> Config:
+    """Runs and reads nothing that `text` names."""
+    try:
+        settings = {key: value for key, value in read_object(text).items() if key not in NOT_SHARED}
+        accuracy = settings.pop("needs_accuracy", None)
+        for kind in CODE_KINDS:
+            settings[kind] = _with_own_code(kind, settings.get(kind), getattr(own, kind))
+        named = {**own.overrides, **({"data.path": str(own.data)} if own.data else {})}
+        if own.data and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:
+            raise SettingsError("--data: the server's data comes from no file. Give --partition INDEX alone.")
+        theirs = settings["data"] if isinstance(settings.get("data"), dict) else {}
+        for key in named.keys() & ADDED_UP:
+            named[key] = _joined(theirs.get(key.removeprefix("data.")), named[key])
+        if all(type(count) is int for count in (theirs.get("min_count"), named.get("data.min_count"))):
+            named["data.min_count"] = max(theirs["min_count"], named["data.min_count"])
+        settings = override(settings, {**_marked(named), "device": _OwnText(own.device)})
+        settings = _vet_group(Config, settings, "")
+        if accuracy is not None:
+            settings = override(settings, {"server.aggregator": _ServersAggregator(accuracy=accuracy)})
+    except SettingsError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"the server's settings are malformed: {error}") from None
+    config = validate(Config, settings)
+    if any(key.startswith("client") for key in own.overrides):
+        config.client.check(config)
+    if "partition.local_test" in own.overrides and config.data.held_fraction:
+        raise SettingsError("partition.local_test: this site holds out rows already. Set data.test_fraction.")
+    return config.model_copy(update={"data": config.data.suited_to(config.loss)})
+
+
+def _with_own_code(kind: str, given: Any, reference: str | None) -> Any:
+    """The site's own function, with the numbers that the server passes to its counterpart."""
+    name = given.get("name") if isinstance(given, dict) else given
+    if reference is None:
+        if name in ("file", "python"):
+            raise SettingsError(
+                f"the server's {kind} is its own code, and a client runs no code that the server names. "
+                f"Give this site's copy with --{kind} FILE.py:FUNCTION."
+            )
+        return given
+    part = _marked(KINDS[kind].expand({"name": reference}))
+    return {**given, **part} if isinstance(given, dict) and name == part["name"] else part
+
+
+def _marked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _marked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_marked(item) for item in value]
+    return _OwnText(value) if isinstance(value, str) else value
+
+
+def _vet_group(group: type[Settings], given: Any, path: str) -> Any:
+    if isinstance(given, str) and issubclass(group, Part):
+        given = {"name": given}
+    if not isinstance(given, dict):
+        return _vet(Any, given, path)
+    vetted: dict[str, Any] = {}
+    plain: tuple[str, ...] = ()
+    if issubclass(group, Part):
+        group = _part(group, given, path)
+        vetted["name"], plain = group.name, PLAIN_TEXT.get(group.kind, ()) if _built_in(group) else ()
+    for key, value in given.items():
+        if key not in vetted:
+            known = group.model_fields.get(key)
+            inner = f"{path}.{key}".lstrip(".")
+            vetted[key] = value if key in plain else _vet(known.annotation if known else Any, value, inner)
+    return vetted
+
+
+def _vet(annotation: Any, value: Any, path: str) -> Any:
+    """`value`, if the allow-list has it."""
+    choices = list(_choices(annotation))
+    types = [choice for choice in choices if isinstance(choice, type)]
+    if value is None or (isinstance(value, str) and value in choices):
+        return value
+    if isinstance(value, list):
+        return [_vet(annotation, item, path) for item in value]
+    if group := next((each for each in types if issubclass(each, Settings)), None):
+        return _vet_group(group, value, path)
+    if isinstance(value, _OwnText):
+        return str(value)
+    if isinstance(value, dict) and all(str(key).isidentifier() for key in value):
+        return {key: _vet(Any, item, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(value, bool | int | float) and not any(issubclass(each, PurePath) for each in types):
+        return value
+    raise SettingsError(
+        f"{path!s:.80}: the server asks for {value!r:.80}, and a client takes no such text from a server. "
+        f"If it is right for this site, pass it yourself with --set {path!s:.80}=VALUE."
+    )
+
+
+def _part(kind: type[Part], given: Any, path: str) -> type[Part]:
+    name = given.get("name", kind.default_name) if isinstance(given, dict) else given
+    if not isinstance(name, str) or name not in kind.registered():
+        raise SettingsError(
+            f"{path}: the server's {kind.kind} {name!r:.80} is not built in, and a client runs no code that "
+            "the server names. Load this site's copy with --plugin FILE.py."
+        )
+    return kind.registered()[name]
+
+
+def _built_in(part: type[Part]) -> bool:
+    return part.__module__.startswith("fedopt.")
+
+
+def _choices(annotation: Any) -> Iterator[Any]:
+    """The types and literal values inside an annotation."""
+    if arguments := get_args(annotation):
+        for argument in arguments:
+            yield from _choices(argument)
+    else:
+        yield annotation
