@@ -9,15 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from fedopt.core.errors import suggest
-
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
 
 KINDS: dict[str, type[Part]] = {}
 _registry: dict[str, dict[str, type[Part]]] = {}
@@ -31,6 +28,19 @@ class Formerly:
     """
 
     value: Any
+
+
+@dataclass(frozen=True)
+class Incidental:
+    """Marks a setting that says how long or where a run goes on, so that it may change on resume.
+
+    Args:
+        sent: whether a server sends it to its clients. Otherwise each machine has its own.
+        in_sweep_key: whether a sweep keeps runs that differ in it in separate folders.
+    """
+
+    sent: bool = False
+    in_sweep_key: bool = False
 
 
 class Settings(BaseModel):
@@ -63,7 +73,7 @@ class Settings(BaseModel):
         cls._refuse_unknown_keys(given)
         return validate(given)
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Any) -> None:
         """Raise SettingsError if these settings make no sense beside the rest of `config`."""
 
     def walk(self) -> Iterator[Settings]:
@@ -73,6 +83,17 @@ class Settings(BaseModel):
             for item in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, Settings):
                     yield from item.walk()
+
+    @classmethod
+    @functools.cache
+    def incidental(cls) -> Mapping[str, Incidental]:
+        """The marks of the incidental settings here and in the groups inside, by dotted path."""
+        marks: dict[str, Incidental] = {}
+        for key, field in cls.model_fields.items():
+            marks |= {key: mark for mark in field.metadata if isinstance(mark, Incidental)}
+            if isinstance(group := field.annotation, type) and issubclass(group, Settings):
+                marks |= {f"{key}.{inner}": mark for inner, mark in group.incidental().items()}
+        return marks
 
     def departures(self) -> set[str]:
         """The keys that are set to something else than a run without them would have had."""
