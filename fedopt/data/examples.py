@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fedopt.core.devices import free_bytes
 
+IGNORED = -100  # torch's mark for a position without a label
 DEVICE_SHARE = 1 / 3  # of an accelerator's free memory, which one collection may take
 
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,9 +19,6 @@ from fedopt.data.holdout import split_clients, split_local_test
 from fedopt.data.keys import hashed, input_bytes
 from fedopt.data.population import Population
 from fedopt.data.source import Source
-
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +82,7 @@ class SiteSource(Source):
 
 
 def site_populations(
-    site: Site, description: Description, config: Config, name: str, number: int, tested: Path | None
+    site: Site, description: Description, config: Any, name: str, number: int, tested: Path | None
 ) -> tuple[Population, Population | None]:
     """A deployed site's training and test examples. It notes the latter in the file `tested`."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -15,8 +15,14 @@ from fedopt.data.examples import Examples
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.population import Population
 
-if TYPE_CHECKING:
-    from fedopt.losses.base import Loss
+# What the choice of a built-in loss says about the targets.
+LOSS_TASKS = {
+    "squared": "regression",
+    "huber": "regression",
+    "cross-entropy": "classification",
+    "logistic": "classification",
+    "hinge": "classification",
+}
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class Source(Part, kind="data", default="digits"):
         """These settings, encoding new data as an earlier run did. Raises InputError if they cannot."""
         return self
 
-    def suited_to(self, loss: Loss | None) -> Source:
+    def suited_to(self, loss: Part | None) -> Source:
         """These settings, with what the choice of loss says about the targets."""
         return self
 

@@ -14,11 +14,10 @@ from torch.utils import data as torch_data
 
 from fedopt.core import seeds
 from fedopt.core.errors import FedoptError, InputError, describe
-from fedopt.data.examples import Examples, Sample, map_tensors, tensors_in
+from fedopt.data.examples import IGNORED, Examples, Sample, map_tensors, tensors_in
 from fedopt.data.reading.arrays import unpack
 from fedopt.data.reading.outline import Task
 from fedopt.data.reading.records import Records, outline_of, read_targets
-from fedopt.losses.outputs import IGNORED
 
 PROBED, SCAN_BATCH = 8, 256
 

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from fedopt.core.errors import InputError
 from fedopt.data.description import Description
-from fedopt.data.examples import Examples, tensors_in
+from fedopt.data.examples import IGNORED, Examples, tensors_in
 from fedopt.data.reading.outline import MOST_CLASSES, SiteSchema, Task
-from fedopt.losses.outputs import IGNORED
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from fedopt.core.errors import InputError, describe
-from fedopt.data.examples import Examples, Sample
+from fedopt.data.examples import IGNORED, Examples, Sample
 from fedopt.data.population import offsets_of
 from fedopt.data.reading.datasets import shifted
-from fedopt.losses.outputs import IGNORED
 
 CHUNK = 4096
 

@@ -6,13 +6,14 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveInt, field_validator
 
 from fedopt.core.errors import InputError, SettingsError
+from fedopt.core.parts import Part
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.inputs import Inputs
@@ -22,18 +23,8 @@ from fedopt.data.reading.arrays import as_tensors, common_length, unpack
 from fedopt.data.reading.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
 from fedopt.data.reading.outline import MOST_CLASSES, Task, describe_targets
 from fedopt.data.reading.records import Records, outline_of, read_targets
-from fedopt.data.source import DataSplits, Source
+from fedopt.data.source import LOSS_TASKS, DataSplits, Source
 
-if TYPE_CHECKING:
-    from fedopt.losses.base import Loss
-
-TASKS: dict[str, Task] = {
-    "squared": "regression",
-    "huber": "regression",
-    "cross-entropy": "classification",
-    "logistic": "classification",
-    "hinge": "classification",
-}
 # What `Description.undeclared` may ask for.
 CLASSES, TOKENS = "data.classes", "data.tokens"
 SHAPES, COLUMNS = "examples of one shape", "every client the same columns in one order"
@@ -55,10 +46,10 @@ class Labelled(Source):
             raise ValueError("name each class once")
         return list(map(str, given))
 
-    def suited_to(self, loss: Loss | None) -> Source:
+    def suited_to(self, loss: Part | None) -> Source:
         if self.task != "auto" or loss is None:
             return self
-        return self.model_copy(update={"task": TASKS.get(loss.name, "raw")})
+        return self.model_copy(update={"task": LOSS_TASKS.get(loss.name, "raw")})
 
 
 class Given(Labelled, name="python"):

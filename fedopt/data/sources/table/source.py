@@ -5,23 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from fedopt.core.errors import InputError
+from fedopt.core.parts import Part
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
 from fedopt.data.inputs import Inputs
 from fedopt.data.sites import Site, Summary
-from fedopt.data.source import DataSplits
+from fedopt.data.source import LOSS_TASKS, DataSplits
 from fedopt.data.sources.table import agreement
 from fedopt.data.sources.table.schema import Schema
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.words import name_key
-
-if TYPE_CHECKING:
-    from fedopt.losses.base import Loss
 
 
 class Table(TableSettings, name="table"):
@@ -34,15 +32,10 @@ class Table(TableSettings, name="table"):
 
         return load_corpus(self, seed)
 
-    def suited_to(self, loss: Loss | None) -> Table:
-        from fedopt.losses.classification import Classification
-        from fedopt.losses.regression import Regression
-
-        if self.wanted_task != "auto" or not isinstance(loss, Classification | Regression):
+    def suited_to(self, loss: Part | None) -> Table:
+        if self.wanted_task != "auto" or loss is None or loss.name not in LOSS_TASKS:
             return self
-        return self.model_copy(
-            update={"task": "regression" if isinstance(loss, Regression) else "classification"}
-        )
+        return self.model_copy(update={"task": LOSS_TASKS[loss.name]})
 
     def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
         from fedopt.data.sources.table.corpus import own_file
