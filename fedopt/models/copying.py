@@ -1,14 +1,17 @@
-"""ModelStack of a module that behave as it does, where `copy.deepcopy` alone would not."""
+"""Copies of a module that behave as it does, where `copy.deepcopy` alone would not."""
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fedopt.core.torch_internals import gradient_hooks
 
 _originals: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
 _changing_frozen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -46,14 +49,40 @@ def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:
             own.detach_().requires_grad_(original.requires_grad)
     for own, copied in zip(model.parameters(), twin.parameters(), strict=True):
         if copied is not own:  # deepcopy drops gradient hooks, such as pruning masks
-            for hook in (own._backward_hooks or {}).values():
-                copied.register_hook(_hook_of(hook, memo))
-            for hook in (own._post_accumulate_grad_hooks or {}).values():
-                copied.register_post_accumulate_grad_hook(_hook_of(hook, memo))
+            hooks = [[_hook_of(hook, memo) for hook in kind] for kind in hooks_of(own)]
+            add_hooks(copied, hooks)
     for layer in twin.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # or cuDNN packs the weights anew at each call
     return twin
+
+
+def move(model: nn.Module, device: torch.device) -> nn.Module:
+    """`model.to(device)` that keeps tied weights and gradient hooks.
+
+    For an accelerator from outside torch, `to` makes new parameters, which are untied and have no hooks.
+    """
+    before, moved = dict(model.named_parameters(remove_duplicate=False)), dict[int, nn.Parameter]()
+    for name, new in dict(model.to(device).named_parameters(remove_duplicate=False)).items():
+        if new is not (old := before[name]):
+            add_hooks(new, hooks_of(old))
+            holder, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(holder), attribute, moved.setdefault(id(old), new))
+    return model
+
+
+def hooks_of(parameter: Tensor) -> list[list[Any]]:
+    """Its gradient hooks, in the form that `add_hooks` takes. Copying and pickling both drop them."""
+    return [list(kind.values()) for kind in gradient_hooks(parameter)]
+
+
+def add_hooks(parameter: Tensor, hooks: Sequence[Sequence[Any]]) -> None:
+    """Register on `parameter` the `hooks` that `hooks_of` gave for another."""
+    on_gradient, after_accumulation = hooks
+    for hook in on_gradient:
+        parameter.register_hook(hook)
+    for hook in after_accumulation:
+        parameter.register_post_accumulate_grad_hook(hook)
 
 
 def _hook_of(hook: Any, memo: dict[int, Any]) -> Any:
@@ -70,8 +99,7 @@ def _members(model: nn.Module) -> Iterator[Any]:
             if isinstance(value, dict | list | tuple):
                 yield from value.values() if isinstance(value, dict) else value
     for parameter in model.parameters():
-        yield from (parameter._backward_hooks or {}).values()
-        yield from (parameter._post_accumulate_grad_hooks or {}).values()
+        yield from chain(*hooks_of(parameter))
 
 
 def _copy_closures(members: list[Any], memo: dict[int, Any]) -> list[tuple[Any, CellType]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedopt.core.layout import Layout
 from fedopt.core.messages import Tensors
+from fedopt.core.torch_internals import fused_adagrad_, fused_adam_, fused_adamw_
 from fedopt.optim.base import Decay, Optimizer, Step
 
 
@@ -44,7 +45,7 @@ class AdaGrad(_Adaptive, name="adagrad"):
             gradient = self._decayed(gradient, x)
             x.addcdiv_(gradient, square.addcmul_(gradient, gradient).sqrt().add_(self.eps), value=-step.lr)
             return
-        torch._fused_adagrad_(
+        fused_adagrad_(
             [x],
             [gradient],
             [square],
@@ -130,7 +131,7 @@ class Adam(_Moments, name="adam"):
         return super().init(x, layout) | ({"largest": torch.zeros_like(x)} if self.amsgrad else {})
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        kernel = torch._fused_adamw_ if self.decoupled else torch._fused_adam_
+        kernel = fused_adamw_ if self.decoupled else fused_adam_
         kernel(
             [x],
             [gradient],

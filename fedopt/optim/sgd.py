@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedopt.core.layout import Layout
 from fedopt.core.messages import Tensors
+from fedopt.core.torch_internals import fused_sgd_
 from fedopt.optim.base import Decay, Optimizer, Step
 
 
@@ -29,7 +30,7 @@ class SGD(Optimizer, name="sgd"):
         return {"velocity": torch.zeros_like(x)} if self.momentum else {}
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        torch._fused_sgd_(
+        fused_sgd_(
             [x],
             [gradient],
             [state["velocity"]] if self.momentum else [],

@@ -5,7 +5,8 @@ from torch import nn
 import fedopt
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
-from fedopt.models.base import Model, clone
+from fedopt.models.base import Model
+from fedopt.models.copying import clone
 from tests.support import assert_same_state, random_clients
 
 NET = """

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fedopt.backends.stacked.graph import NotStackableError
 from fedopt.backends.stacked.operations.images import per_axis
 from fedopt.backends.stacked.operations.recurrent import gru_states
+from fedopt.core.torch_internals import safe_softmax
 
 LONGEST_ATTENTION = 512  # beyond it, the written-out form takes too much memory
 
@@ -35,7 +36,7 @@ def _attention(
     if attn_mask is not None:
         masked = attn_mask.dtype == torch.bool
         logits = logits.masked_fill(~attn_mask, -math.inf) if masked else logits + attn_mask
-        softmax = torch._safe_softmax  # zeros, not NaN, for a row that is masked whole
+        softmax = safe_softmax
     return F.dropout(softmax(logits, -1), dropout_p) @ value
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from fedopt.backends.stacked.kernels import flags, rounded
 from fedopt.backends.stacked.replay import as_one_call
+from fedopt.core.torch_internals import get_fp32_precision, onednn_linear, set_fp32_precision
 
 Result = TypeVar("Result")
 
@@ -53,7 +54,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim == 2:
         # With gaps between its rows, oneDNN takes a reference kernel that is a hundred times slower.
         right = right if right.T.is_contiguous() else right.contiguous()
-        result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+        result: Tensor = onednn_linear(left, right.T, None, "none", [], "")
         return result
     products = [product(*pair) for pair in zip(left.contiguous(), right, strict=True)]
     return torch.stack(products) if len(products) > 1 else products[0].unsqueeze(0)
@@ -149,10 +150,9 @@ def _is_dense(stack: Tensor) -> bool:
 @as_one_call
 def switched(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     """With torch's products sent to oneDNN. `can_batch` says when that is safe."""
-    # These are `torch.backends.mkldnn.matmul.fp32_precision`, without the property's microseconds.
-    before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
-    torch._C._set_fp32_precision_setter("mkldnn", "matmul", "bf16")
+    before = get_fp32_precision("mkldnn", "matmul")
+    set_fp32_precision("mkldnn", "matmul", "bf16")
     try:
         return function(*args, **kwargs)
     finally:
-        torch._C._set_fp32_precision_setter("mkldnn", "matmul", before)
+        set_fp32_precision("mkldnn", "matmul", before)

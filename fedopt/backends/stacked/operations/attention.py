@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node
 from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
 from fedopt.backends.stacked.products import product
+from fedopt.core.torch_internals import log_softmax_backward, softmax_backward
 
 
 class MatrixProduct(Operation):
@@ -45,7 +45,7 @@ class Softmax(Operation):
         super().__init__(node.inputs, node.outputs)
         self._function, self._axis = node.function, axis + (axis >= 0)
         logarithmic = node.name == "log_softmax"
-        self._backward = torch._log_softmax_backward_data if logarithmic else torch._softmax_backward_data
+        self._backward = log_softmax_backward if logarithmic else softmax_backward
 
     def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
         y = self._function(inputs[0], self._axis)
