@@ -17,6 +17,19 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from fedopt.config.files import dump, read_file
 from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.files import claim, read_tensors, write_model, write_tensors, write_text, writing
+from fedopt.core.run_files import (
+    CHECKPOINT,
+    CLIENTS,
+    CONFIG,
+    FORMAT,
+    MANIFEST,
+    METRICS,
+    MODEL,
+    parse_rows,
+    read_manifest,
+    read_rows,
+)
+from fedopt.core.run_files import PARTITION as PARTITION
 from fedopt.runs.resume import FREE_ON_RESUME, check_same_run
 
 if TYPE_CHECKING:  # reports read runs, and do not wait for torch
@@ -24,11 +37,6 @@ if TYPE_CHECKING:  # reports read runs, and do not wait for torch
 
     from fedopt.backends.problem import Problem
     from fedopt.core.messages import Tensors
-
-FORMAT = 1
-CONFIG, MANIFEST = "config.yaml", "run.json"
-MODEL, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
-METRICS, CLIENTS, PARTITION = "metrics.jsonl", "clients.jsonl", "partition.json"
 
 
 class RunFolder:
@@ -84,7 +92,7 @@ class RunFolder:
                 raise SettingsError(f"rounds: the run in {self.path} has already done {done}")
             kept = {name: self._checkpointed_part(name, metadata) for name in kept}
             restore(state)
-        history = _parse_rows(kept[METRICS], self.path / METRICS)
+        history = parse_rows(kept[METRICS], self.path / METRICS)
         self._manifest = {"format": FORMAT, "versions": _versions(), "payload": problem.payload(), **identity}
         self._write_manifest(checkpointed)
         write_text(self.path / CONFIG, dump(config.dump()))
@@ -176,35 +184,6 @@ class RunFolder:
         if json.loads(metadata.get("checksums", "{}")).get(name) not in (None, zlib.crc32(content)):
             raise InputError(f"{path} is damaged: it is not what the checkpoint was written with")
         return content
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format"] > FORMAT:
-            raise InputError(
-                f"{folder} was written by a later fedopt ({manifest['versions']['fedopt']}); upgrade"
-            )
-        for key in ("versions", "description", "tensors"):
-            manifest[key] = dict(manifest[key])
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"{folder} is not a run folder: cannot read its {MANIFEST} ({reason})") from None
-    return manifest
-
-
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a .jsonl file, which may still be growing."""
-    return _parse_rows(path.read_bytes(), path)
-
-
-def _parse_rows(content: bytes, path: Path) -> list[dict[str, Any]]:
-    try:
-        return [json.loads(line) for line in content.split(b"\n")[:-1]]
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
 
 
 @functools.cache
