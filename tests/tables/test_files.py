@@ -77,9 +77,9 @@ VARIANTS = {
 
 @pytest.fixture(params=["small", "large"])
 def any_size(request, monkeypatch):
-    """Large files are mapped, and their numbers parsed at once, after a look at their first rows."""
+    """Large files are mapped, and parsed in several blocks."""
     if request.param == "large":
-        monkeypatch.setattr(delimited, "LONGEST_ROW", 400)
+        monkeypatch.setattr(delimited, "BLOCK_BYTES", 400)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

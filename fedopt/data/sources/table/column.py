@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -197,19 +197,14 @@ class Column:
         return pc.if_else(pc.is_in(cells, self._no_number), None, cells)
 
     def _parsed(self) -> pa.Array:
-        mark = self._usual_mark
-        for cells in self._ever_cleaner():
-            with suppress(pa.ArrowInvalid):
-                if mark == ".":
-                    return _cast(cells)
-                if not pc.any(pc.match_substring(cells, ".")).as_py():
-                    return _cast(pc.replace_substring(cells, ",", ".") if mark == "," else cells)
+        """Most columns hold bare numbers, perhaps with gaps, and need no more than a cast."""
+        with suppress(pa.ArrowInvalid):
+            return numerals.cast(self._cells, self._usual_mark)
+        with suppress(pa.ArrowInvalid):
+            return numerals.cast(self._without_gaps(self._cells), self._usual_mark)
+        with suppress(pa.ArrowInvalid):
+            return numerals.cast(self._without_gaps(pc.ascii_trim_whitespace(self._cells)), self._usual_mark)
         return self._parsed_with_care()
-
-    def _ever_cleaner(self) -> Iterator[pa.Array]:
-        yield self._cells
-        yield self._without_gaps(self._cells)
-        yield self._without_gaps(pc.ascii_trim_whitespace(self._cells))
 
     def _parsed_with_care(self) -> pa.Array:
         cells = self._without_gaps(numerals.cleaned(self._dictionary.dictionary))
@@ -244,8 +239,3 @@ class Column:
 
     def _first_row(self, among_distinct: pa.Array) -> int:
         return int(np.asarray(among_distinct.take(self._dictionary.indices).fill_null(False)).argmax())
-
-
-def _cast(cells: pa.Array) -> pa.Array:
-    cells[:SAMPLED].cast(pa.float64())  # a cast that fails is slow, so fail on a few cells if at all
-    return cells.cast(pa.float64())

@@ -1,34 +1,36 @@
-"""CSV and its relatives."""
+"""Reads CSV and its relatives as text: with Arrow, or with the slower `csv` module if the file is untidy."""
 
 from __future__ import annotations
 
 import csv
 import io
 import mmap
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedopt.data.sources.table.header import SEARCHED_ROWS, widest_row
 from fedopt.data.sources.table.sheet import Request, Sheet
-from fedopt.data.sources.table.words import GAP_SPELLINGS
 
 DELIMITERS = "\t;|,"  # the comma is last because it may also stand inside a number
-LONGEST_ROW = 4 << 20
-PROBED_LINES = 1_000
+BLOCK_BYTES = 4 << 20  # that Arrow parses at a time. The header must lie in the first block.
+BLOCK_ROWS = 1_000
+HEAD_LINES = 1_000  # searched for the header
 
 Bytes = bytes | mmap.mmap
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Dialect:
     delimiter: str
     names: list[str]
-    lines_above: int  # the first row of data
+    lines_above: int  # how many lines come before the first row of data
 
 
 def read_delimited(path: Path, request: Request) -> Sheet:
@@ -45,53 +47,29 @@ def read_delimited(path: Path, request: Request) -> Sheet:
 
 
 def _mapped(path: Path) -> Bytes:
-    if path.stat().st_size <= LONGEST_ROW:
+    if path.stat().st_size <= BLOCK_BYTES:
         return path.read_bytes()
     with path.open("rb") as file:  # a copy would take a quarter as long as the parsing
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _read(data: Bytes, request: Request) -> Sheet:
-    large = len(data) > LONGEST_ROW
-    head = list(islice(io.StringIO(data[:LONGEST_ROW].decode(errors="ignore"), newline=""), PROBED_LINES))
-    form = _find_form([line.removeprefix("\ufeff") for line in head], request)
-    request.check_size(0, len(form.names))
-    above = "".join(head[: form.lines_above]).encode()
+    head = list(islice(io.StringIO(data[:BLOCK_BYTES].decode(errors="ignore"), newline=""), HEAD_LINES))
+    dialect = _find_dialect([line.removeprefix("\ufeff") for line in head], request)
+    request.check_size(0, len(dialect.names))
+    above = "".join(head[: dialect.lines_above]).encode()
     if data[: len(above)] != above:
         raise UnicodeError
     body, quoted = memoryview(data)[len(above) :], data.find(b'"', len(above)) >= 0
+    columns = _parse_with_arrow(body, dialect, quoted) or _as_columns(_rows(body, dialect, request), dialect)
 
-    columns = probe = None
-    if (
-        large
-        and request.labelled
-        and (first := _parse("".join(head[form.lines_above : -1]).encode(), form, quoted))
-    ):
-        # Columns that start with plain numbers most likely go on so, and need never be held as text.
-        probe = Sheet(request, form.names, first, form.delimiter)
-        if probe.usual_mark is not None:
-            columns = _parse(body, form, quoted, probe.plain_numbers(), probe.usual_mark)
-    columns = columns or _parse(body, form, quoted)
-    # Arrow wants even rows, and lets an unclosed quote swallow the lines below it.
-    if columns is None or (quoted and any(map(_spans_lines, columns))):
-        evened = io.StringIO()
-        csv.writer(evened, delimiter=form.delimiter).writerows(
-            row for _, row in _records(body, form, request)
-        )
-        columns = _parse(evened.getvalue().encode(), form, quoted)
-    if columns is None:
-        raise request.refusal(f"a row is longer than {LONGEST_ROW >> 20} MiB")
+    def locate(row: int) -> str:
+        return f"line {next(islice(_rows(body, dialect, request), row, None), ['?'])[0]}"
 
-    def place(row: int) -> str:
-        return f"line {next(islice(_records(body, form, request), row, None), ['?'])[0]}"
-
-    sheet = Sheet(request, form.names, columns, form.delimiter)
-    if probe is not None:
-        sheet.decimal_marks = probe.decimal_marks
-    return sheet.without_blank_rows(place)
+    return Sheet(request, dialect.names, columns, dialect.delimiter).without_blank_rows(locate)
 
 
-def _find_form(lines: list[str], request: Request) -> _Form:
+def _find_dialect(lines: list[str], request: Request) -> _Dialect:
     """By the delimiter that gives the widest header."""
     found, seen = [], []
     for delimiter in request.settings.delimiter or DELIMITERS:
@@ -103,49 +81,52 @@ def _find_form(lines: list[str], request: Request) -> _Form:
         except csv.Error:
             pass  # an enormous cell: the wrong delimiter, or a fault that the full reading names
         if header := request.find_header(rows):
-            found.append(_Form(delimiter, header.names, ends[header.start]))
+            found.append(_Dialect(delimiter, header.names, ends[header.start]))
         seen.append(rows)
     if not found:
         raise request.no_header(max(map(widest_row, seen), key=len))
-    return max(found, key=lambda form: len(form.names))
+    return max(found, key=lambda dialect: len(dialect.names))
 
 
-def _spans_lines(cells: pa.ChunkedArray) -> bool:
-    texts = (bytes(chunk.buffers()[2] or b"") for chunk in cells.chunks if pa.types.is_string(chunk.type))
-    return any(b"\n" in text or b"\r" in text for text in texts)
+def _parse_with_arrow(body: memoryview, dialect: _Dialect, quoted: bool) -> list[pa.Array] | None:
+    """Every column as text, since a guess at types would lose `007` and `None`.
 
-
-def _parse(
-    body: bytes | memoryview, form: _Form, quoted: bool, numbers: Collection[str] = (), mark: str = "."
-) -> list[pa.Array] | None:
-    """As text but for the columns `numbers`, since a guess at types would lose `007` and `None`.
-
-    None if the rows are uneven, or a cell is not what it should be.
+    None for uneven rows, which Arrow refuses, and for cells that span lines, which may hide an unclosed quote.
     """
-    types = {str(n): pa.float64() if name in numbers else pa.string() for n, name in enumerate(form.names)}
+    types = {str(number): pa.string() for number in range(len(dialect.names))}
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(body if len(body) else b"\n"),
-            pyarrow.csv.ReadOptions(column_names=list(types), block_size=LONGEST_ROW),
-            pyarrow.csv.ParseOptions(delimiter=form.delimiter, newlines_in_values=quoted),
-            pyarrow.csv.ConvertOptions(
-                column_types=types,
-                null_values=GAP_SPELLINGS if numbers else [""],
-                strings_can_be_null=not numbers,
-                decimal_point=mark,
-            ),
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=list(types), block_size=BLOCK_BYTES),
+            pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=quoted),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True),
         )
     except pa.ArrowInvalid:
         return None
-    return list(table.columns)
+    return None if quoted and any(map(_spans_lines, table.columns)) else list(table.columns)
 
 
-def _records(body: memoryview, form: _Form, request: Request) -> Iterator[tuple[int, list[str]]]:
+def _spans_lines(cells: pa.ChunkedArray) -> bool:
+    texts = (bytes(chunk.buffers()[2] or b"") for chunk in cells.chunks)
+    return any(b"\n" in text or b"\r" in text for text in texts)
+
+
+def _as_columns(rows: Iterator[tuple[int, list[str]]], dialect: _Dialect) -> list[pa.Array]:
+    """A few rows at a time, since Python's strings take ten times the memory of Arrow's."""
+    blocks = [pa.array([], pa.string())]
+    while cells := [cell for _, row in islice(rows, BLOCK_ROWS) for cell in row]:
+        blocks.append(pa.array(cells, pa.string()))
+    flat, width = pa.chunked_array(blocks), len(dialect.names)
+    flat = pc.if_else(pc.equal(flat, ""), None, flat).combine_chunks()
+    return [flat.take(np.arange(column, len(flat), width)) for column in range(width)]
+
+
+def _rows(body: memoryview, dialect: _Dialect, request: Request) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds anything, with its line. Slow, so only for untidy files and for messages."""
     lines = io.TextIOWrapper(io.BytesIO(body), "utf-8-sig")
-    reader = csv.reader(lines, delimiter=form.delimiter, skipinitialspace=True, strict=True)
-    line, width = form.lines_above + 1, len(form.names)
-    named = max(place for place, name in enumerate(form.names, 1) if name)
+    reader = csv.reader(lines, delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
+    line, width = dialect.lines_above + 1, len(dialect.names)
+    named = max(place for place, name in enumerate(dialect.names, 1) if name)
     try:
         for row in reader:
             if "".join(row).strip():
@@ -153,10 +134,10 @@ def _records(body: memoryview, form: _Form, request: Request) -> Iterator[tuple[
                     if len(row) < named or "".join(row[width:]).strip():
                         raise request.refusal(
                             f"line {line} has {len(row)} cells, where the table has {named} columns. Delete "
-                            f"it if it is a note; put quotes round a value with {form.delimiter!r} in it"
+                            f"it if it is a note; put quotes round a value with {dialect.delimiter!r} in it"
                         )
                     row = [*row, *[""] * width][:width]
                 yield line, row
-            line = form.lines_above + reader.line_num + 1
+            line = dialect.lines_above + reader.line_num + 1
     except csv.Error as error:
         raise request.refusal(f"line {line} has a stray or unclosed quote ({error})") from None

@@ -13,6 +13,26 @@ _GAP = "[ '\u2019\u00a0\u202f]"  # between thousands
 _DECORATED = r"^[<>≤≥~=(]*\s*[-+]?\p{Sc}?\s*[-+]?[.,]?\d[\d.,' ]*\s*(%|\p{Sc}|[a-zµ°][a-z/²]{0,7}|[-+)])?$"
 
 
+def cast(cells: pa.Array, mark: str | None) -> pa.Array:
+    """Bare numbers as float64. Raises ArrowInvalid for any other text, or for any mark if `mark` is None."""
+    if mark != ".":
+        # Arrow reads only points. Swapping bytes is several times as quick as its `replace_substring`.
+        swap = bytes.maketrans(b".,", b",." if mark else b",,")
+        cells = pa.chunked_array([_translated(chunk, swap) for chunk in _chunks(cells)], pa.string())
+    cells[:1000].cast(pa.float64())  # a cast that fails is slow, so fail on a few cells if at all
+    return cells.cast(pa.float64())
+
+
+def _translated(cells: pa.Array, table: bytes) -> pa.Array:
+    validity, offsets, text = cells.buffers()
+    buffers = [validity, offsets, pa.py_buffer(bytes(text or b"").translate(table))]
+    return pa.Array.from_buffers(cells.type, len(cells), buffers, offset=cells.offset)
+
+
+def _chunks(cells: pa.Array) -> list[pa.Array]:
+    return getattr(cells, "chunks", [cells])
+
+
 def cleaned(cells: pa.Array) -> pa.Array:
     trimmed = pc.utf8_trim(cells, ' \t\n"\u00a0\u202f\u200b\ufeff')
     return pc.replace_substring(pc.utf8_lower(trimmed), "\N{MINUS SIGN}", "-")
@@ -32,9 +52,7 @@ def parse(cells: pa.Array, mark: str) -> pa.Array:
 
 def joined(parts: Iterable[pa.Array]) -> pa.Array:
     """Short runs of text cells as one array."""
-    return pa.concat_arrays(
-        [pa.array([], pa.string()), *(c for part in parts for c in getattr(part, "chunks", [part]))]
-    )
+    return pa.concat_arrays([pa.array([], pa.string()), *(chunk for part in parts for chunk in _chunks(part))])
 
 
 def decimal_marks(cells: pa.Array) -> set[str]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -50,9 +51,10 @@ def row_keys(sheet: Sheet, person: str | None, features: Iterable[str], owners: 
     if people.all():
         return people
     hashes = np.zeros_like(people)
-    for name in sorted(features, key=name_key):
+    columns = [sheet.column(name) for name in sorted(features, key=name_key)]
+    for cell_hashes in sheet.map(partial(_cell_hashes, sheet.request.settings), columns):
         hashes *= np.uint64(0x9E3779B97F4A7C15)
-        hashes += _cell_hashes(sheet.request.settings, sheet.column(name))
+        hashes += cell_hashes
     return np.where(people, people, content_keys(hashes, owners))
 
 

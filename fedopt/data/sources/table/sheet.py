@@ -21,9 +21,8 @@ from fedopt.data.sources.table.header import Header, find_header
 from fedopt.data.sources.table.numerals import decimal_marks, joined
 from fedopt.data.sources.table.schema import MOST_CELLS, MOST_COLUMNS
 from fedopt.data.sources.table.settings import TableSettings
-from fedopt.data.sources.table.words import GAP_SPELLINGS, LONGEST_NAME, listed, name_key
+from fedopt.data.sources.table.words import LONGEST_NAME, listed, name_key
 
-_GAPS = pa.array(GAP_SPELLINGS)
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # as pandas and R save an index
 
 
@@ -163,22 +162,6 @@ class Sheet:
         if self.request.settings.decimal or len(marks) == 1:
             return self.request.settings.decimal or min(marks)
         return "." if self.delimiter == "," or (not marks and self.delimiter != ";") else None
-
-    def plain_numbers(self) -> set[str]:
-        """The names of the columns that hold only numbers and gaps, and whose spelling does not matter."""
-        settings, found = self.request.settings, set()
-        spelt = [*settings.categorical, *settings.roles.values(), *settings.ignore]
-        spelt += [
-            key
-            for key, said in settings.declarations.items()
-            if said == "category" or isinstance(said, tuple)
-        ]
-        number = rf"^ *-?\d*[{self.usual_mark}]?\d+([eE][-+]?\d+)? *$"
-        for key in self.names.keys() - map(name_key, spelt) - self.repeated:
-            values = self._cells[key].filter(pc.invert(pc.is_in(self._cells[key], _GAPS)))
-            if pc.all(pc.match_substring_regex(values, number)).as_py():
-                found.add(self.names[key])
-        return found
 
 
 def _empty(cells: pa.Array) -> pa.Array:
