@@ -52,15 +52,19 @@ def federate(
     corpus = corpus or source.load(seed)
     if not len(corpus.train):
         raise InputError("no client has any training examples")
-    description = _counted(corpus)
+    description = _with_class_counts(corpus.description, corpus.labels)
     partition = (partition or Partition.model_validate({})).suited_to(corpus)
     if (own := corpus.local_test) is not None and not isinstance(partition, Natural):
         # The data's clients are dissolved, so what they held out becomes the server's.
         corpus = replace(corpus, test=corpus.test or own.examples.select(own.order), local_test=None)
     corpus, validation = _hold_back(_subset(corpus, source, seed), source, seed)
-    # Local test examples that are drawn by position follow from who holds what.
-    rng = seeds.generator(seed if partition.local_test else run_seed, "partition")
-    train, local_test = partition.split(corpus, rng), corpus.local_test
+    # With local tests the data's seed draws the partition too: who holds an example decides its side.
+    partition_seed = seed if partition.local_test else run_seed
+    with seeds.seeded(seeds.derive(partition_seed, "partition")):  # a user's own may ignore its `rng`
+        train = partition.population(corpus, seeds.generator(partition_seed, "partition"))
+    if corpus.labels is not None and len(train.order) < len(corpus.train):
+        description = _with_class_counts(description, corpus.labels[train.order])
+    local_test = corpus.local_test
     if share := partition.local_test:
         if local_test is not None:
             raise SettingsError(
@@ -88,11 +92,11 @@ def limit_test(test: Examples | None, source: Source, seed: int) -> Examples | N
     return test.select(_draw(len(test), source.test_examples, seed, "test subset"))
 
 
-def _counted(corpus: DataSplits) -> Description:
-    if corpus.labels is None:
-        return corpus.description
-    counts = np.bincount(corpus.labels, minlength=len(corpus.description.classes))
-    return corpus.description.model_copy(update={"class_counts": tuple(counts.tolist())})
+def _with_class_counts(description: Description, labels: np.ndarray | None) -> Description:
+    if labels is None:
+        return description
+    counts = np.bincount(labels, minlength=len(description.classes))
+    return description.model_copy(update={"class_counts": tuple(counts.tolist())})
 
 
 def _subset(corpus: DataSplits, source: Source, seed: int) -> DataSplits:

@@ -26,18 +26,14 @@ class Population:
     first: int = 0
 
     @classmethod
-    def of(
-        cls, examples: Examples, shares: Sequence[np.ndarray], names: Sequence[str] | None = None
-    ) -> Population:
-        offsets = offsets_of(np.array([len(share) for share in shares]))
-        return cls(examples, np.concatenate(shares).astype(np.int64), offsets, names)
+    def single(cls, examples: Examples, name: str = "", number: int = 0) -> Population:
+        """One client that holds all of `examples`."""
+        return cls(examples, np.arange(len(examples)), np.array([0, len(examples)]), [name], number)
 
     @classmethod
-    def by_owner(
-        cls, examples: Examples, owners: np.ndarray, clients: int, names: Sequence[str] | None = None
-    ) -> Population:
+    def by_owner(cls, examples: Examples, owners: np.ndarray, names: Sequence[str]) -> Population:
         """From a client number for each example."""
-        return cls(examples, grouped(owners), offsets_of(np.bincount(owners, minlength=clients)), names)
+        return cls(examples, grouped(owners), offsets_of(np.bincount(owners, minlength=len(names))), names)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -85,12 +85,9 @@ def site_populations(
     site: Site, description: Description, config: Any, name: str, number: int, tested: Path | None
 ) -> tuple[Population, Population | None]:
     """A deployed site's training and test examples. It notes the latter in the file `tested`."""
-
-    def alone(examples: Examples) -> Population:
-        return Population(examples, np.arange(len(examples)), np.array([0, len(examples)]), [name], number)
-
     own, source = site.split(description), config.data
-    train, test = alone(own.train), None if own.test is None else alone(own.test)
+    train = Population.single(own.train, name, number)
+    test = None if own.test is None else Population.single(own.test, name, number)
     if test is None and config.partition and (fraction := config.partition.local_test):
         if own.keys is None:
             train, test = split_local_test(train, fraction, own.labels, source.seed_or(config.seed))

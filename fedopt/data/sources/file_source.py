@@ -117,7 +117,7 @@ class FileSource(Labelled, SiteSource):
         owners = np.repeat(numbers, [len(share.train) for share in shares])
         if local is not None:
             testers = np.repeat(numbers, [len(share.test or ()) for share in shares])
-            local = Population.by_owner(local, testers, len(names), names)
+            local = Population.by_owner(local, testers, names)
         labels = _joined([share.labels for share in shares])
         keys = _joined([share.keys for share in shares])
         return DataSplits(train, server, description, labels, owners, names, local, keys)
@@ -153,7 +153,7 @@ class FileSource(Labelled, SiteSource):
         ids, owners = np.unique(holding.owners, return_inverse=True)
         names = [str(each) for each in ids.tolist()]
         examples, labels = self.encode(holding.train, description)
-        whole = Population.by_owner(examples, owners, len(names), names)
+        whole = Population.by_owner(examples, owners, names)
         fraction, keys = self._fraction(test is not None), self._keys(holding, owners)
         if keys is None:
             kept, held = split_local_test(whole, fraction, labels, seed)
@@ -162,7 +162,7 @@ class FileSource(Labelled, SiteSource):
         tests = [examples.select(held.order) if len(held.order) else None, self._encoded(test, description)]
         train, local, server = self.deliver(examples.select(kept.order), tests, description)
         if local is not None:
-            local = Population.by_owner(local, held.owners(), len(names), names)
+            local = Population.by_owner(local, held.owners(), names)
         labels, keys = (None if each is None else each[kept.order] for each in (labels, keys))
         return DataSplits(train, server, description, labels, kept.owners(), names, local, keys)
 
@@ -175,7 +175,7 @@ class FileSource(Labelled, SiteSource):
         rows, fraction = np.arange(len(examples)), self._fraction(tested)
         if keys is None:
             own_seed = seeds.derive(seed, f"site {name}")
-            held = split_local_test(Population.of(examples, [rows]), fraction, labels, own_seed)[1].order
+            held = split_local_test(Population.single(examples), fraction, labels, own_seed)[1].order
         else:
             held = rows[held_out(keys, fraction, self, seed, "test", pooled=not name)]
         if not len(held):

@@ -51,7 +51,7 @@ def load_corpus(table: Table, seed: int) -> DataSplits:
     names = [name for site in sites.values() for name in site.owners[1]]
     owners = np.concatenate([site.owners[0] + number for number, site in enumerate(sites.values())])
     held = np.concatenate([site.held for site in sites.values()])
-    local_test = Population.by_owner(own_test, owners[held], len(names), names) if own_test else None
+    local_test = Population.by_owner(own_test, owners[held], names) if own_test else None
     return DataSplits(train, test, description, labels, owners[~held], names, local_test, keys)
 
 

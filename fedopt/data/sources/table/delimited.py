@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedopt.data.sources.table.header import SEARCHED_ROWS, widest_row
@@ -20,7 +19,7 @@ from fedopt.data.sources.table.sheet import Request, Sheet
 
 DELIMITERS = "\t;|,"  # the comma is last because it may also stand inside a number
 BLOCK_BYTES = 4 << 20  # that Arrow parses at a time. The header must lie in the first block.
-BLOCK_ROWS = 1_000
+BLOCK_CELLS = 1 << 16
 HEAD_LINES = 1_000  # searched for the header
 
 Bytes = bytes | mmap.mmap
@@ -91,7 +90,7 @@ def _find_dialect(lines: list[str], request: Request) -> _Dialect:
 def _parse_with_arrow(body: memoryview, dialect: _Dialect, quoted: bool) -> list[pa.Array] | None:
     """Every column as text, since a guess at types would lose `007` and `None`.
 
-    None for uneven rows, which Arrow refuses, and for cells that span lines, which may hide an unclosed quote.
+    None for uneven rows, which Arrow refuses, and for cells that span lines: a quote may be unclosed.
     """
     types = {str(number): pa.string() for number in range(len(dialect.names))}
     try:
@@ -112,12 +111,11 @@ def _spans_lines(cells: pa.ChunkedArray) -> bool:
 
 
 def _as_columns(rows: Iterator[tuple[int, list[str]]], dialect: _Dialect) -> list[pa.Array]:
-    """A few rows at a time, since Python's strings take ten times the memory of Arrow's."""
-    blocks = [pa.array([], pa.string())]
-    while cells := [cell for _, row in islice(rows, BLOCK_ROWS) for cell in row]:
-        blocks.append(pa.array(cells, pa.string()))
-    flat, width = pa.chunked_array(blocks), len(dialect.names)
-    flat = pc.if_else(pc.equal(flat, ""), None, flat).combine_chunks()
+    """Converts a block at a time, since Python's strings take ten times the memory of Arrow's."""
+    cells, blocks = (cell or None for _, row in rows for cell in row), []
+    while block := list(islice(cells, BLOCK_CELLS)):
+        blocks.append(pa.array(block, pa.string()))
+    flat, width = pa.chunked_array(blocks, pa.string()).combine_chunks(), len(dialect.names)
     return [flat.take(np.arange(column, len(flat), width)) for column in range(width)]
 
 

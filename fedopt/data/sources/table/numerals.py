@@ -52,7 +52,9 @@ def parse(cells: pa.Array, mark: str) -> pa.Array:
 
 def joined(parts: Iterable[pa.Array]) -> pa.Array:
     """Short runs of text cells as one array."""
-    return pa.concat_arrays([pa.array([], pa.string()), *(chunk for part in parts for chunk in _chunks(part))])
+    return pa.concat_arrays(
+        [pa.array([], pa.string()), *(chunk for part in parts for chunk in _chunks(part))]
+    )
 
 
 def decimal_marks(cells: pa.Array) -> set[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,12 +10,12 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from fedopt.core.errors import SettingsError
-from fedopt.data.examples import Examples, Sample, map_tensors, tensors_in
-from fedopt.data.partition import IID
+from fedopt.data.examples import Examples, Sample, Wrapped, map_tensors, tensors_in
+from fedopt.data.partition.pooled import IID
 from fedopt.data.population import Population
 from fedopt.data.source import DataSplits
 
-STARTS = 1 << 20
+STARTS = 1 << 20  # places in the noise bank at which an example's noise may begin
 
 
 class Noise(IID, name="noise"):
@@ -23,38 +23,28 @@ class Noise(IID, name="noise"):
 
     sigma: PositiveFloat = 0.1
 
-    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
-        dealt = super().split(corpus, rng)
-        inputs = tensors_in(corpus.train.take(torch.zeros(1, dtype=torch.int64)).inputs)
+    def population(self, data: DataSplits, rng: np.random.Generator) -> Population:
+        clean = super().population(data, rng)
+        inputs = tensors_in(data.train.take(torch.zeros(1, dtype=torch.int64)).inputs)
         if not (sizes := [tensor.numel() for tensor in inputs if tensor.is_floating_point()]):
             raise SettingsError("partition: noise needs inputs that are floats, and these are integers")
-        deviations = np.empty(len(dealt.order))
-        deviations[dealt.order] = self.sigma * (dealt.owners() + 1) / self.clients
+        deviations = np.empty(len(clean.order))
+        deviations[clean.order] = self.sigma * (clean.owners() + 1) / self.clients
         bank = rng.standard_normal(2 * STARTS + sum(sizes), np.float32)
         starts = rng.integers(STARTS, size=len(deviations))
-        noisy = NoisyExamples(corpus.train, *map(torch.from_numpy, (deviations, starts, bank)))
-        return replace(dealt, examples=noisy)
+        noisy = NoisyExamples(data.train, *map(torch.from_numpy, (deviations, starts, bank)))
+        return replace(clean, examples=noisy)
 
 
-@dataclass(frozen=True)
-class NoisyExamples(Examples):
-    """An example's noise is a fixed stretch of one long draw, so no noisy copy of the data is kept."""
+class NoisyExamples(Wrapped):
+    """An example's noise is a fixed slice of one long random vector, so no noisy copy of the data is kept."""
 
-    clean: Examples
-    deviations: Tensor
-    starts: Tensor
-    bank: Tensor
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "uniform", self.clean.uniform)
-        object.__setattr__(self, "forkable", self.clean.forkable)
-        object.__setattr__(self, "stored_on", self.clean.stored_on)
-
-    def __len__(self) -> int:
-        return len(self.clean)
+    def __init__(self, clean: Examples, deviations: Tensor, starts: Tensor, bank: Tensor) -> None:
+        super().__init__(clean)
+        self.deviations, self.starts, self.bank = deviations, starts, bank
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        sample = self.clean.take(index, seed)
+        sample = self._source.take(index, seed)
         index, bank = index.to(self.bank.device), self.bank
         starts, deviations = self.starts[index], self.deviations[index].unsqueeze(1)
 
@@ -70,7 +60,7 @@ class NoisyExamples(Examples):
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
         return NoisyExamples(
-            self.clean.to(device, dtype),
+            self._source.to(device, dtype),
             self.deviations.to(device, self.bank.dtype),
             self.starts.to(device),
             self.bank.to(device),

@@ -1,36 +1,34 @@
 """Partitions that give clients different mixes of labels."""
 
-from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from fedopt.core.errors import SettingsError
-from fedopt.data.partition import Dealt, dirichlet_counts, even_edges
-from fedopt.data.population import Population, grouped
-from fedopt.data.source import DataSplits
+from fedopt.data.partition.base import Shares
+from fedopt.data.partition.pooled import PooledPartition, dirichlet_counts, even_offsets
+from fedopt.data.population import grouped, offsets_of
 
 
-class LabelSkew(Dealt):
-    def split(self, corpus: DataSplits, rng: np.random.Generator) -> Population:
-        if corpus.labels is None:
+class LabelSkew(PooledPartition):
+    minimum_setting: ClassVar[str] = "per_client"  # the one that gives a client's fewest examples
+
+    def split(self, count: int, labels: np.ndarray | None, rng: np.random.Generator) -> Shares:
+        if labels is None:
             raise SettingsError(
                 f"partition: {self.name} needs one class label for each example, which this data lacks. "
                 "Use iid, quantity or the data's own clients."
             )
-        self.check_size(corpus)
-        shuffled = rng.permutation(len(corpus.labels))
-        labels = corpus.labels[shuffled]
+        self.require_enough(count, self.minimum_setting)
+        shuffled = rng.permutation(count)
+        labels = labels[shuffled]
         counts = np.bincount(labels)
-        owners = np.empty(len(labels), np.int64)
-        owners[grouped(labels)] = self.deal(counts[counts > 0], rng)
-        dealt = Population.by_owner(corpus.train, owners, self.clients)
-        return replace(dealt, order=shuffled[dealt.order])
+        owners = np.empty(count, np.int64)
+        owners[grouped(labels)] = self.assign(counts[counts > 0], rng)
+        return Shares(shuffled[grouped(owners)], offsets_of(np.bincount(owners, minlength=self.clients)))
 
-    def check_size(self, corpus: DataSplits) -> None:
-        self.require(corpus)
-
-    def deal(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def assign(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A client for each example, where examples are sorted by class and class c has `counts[c]`."""
         raise NotImplementedError
 
@@ -42,10 +40,9 @@ class Dirichlet(LabelSkew, name="dirichlet"):
     min_size: PositiveInt = 1
     balance: bool = False  # NIID-Bench's rule: a client that holds its even share gets no further class
 
-    def check_size(self, corpus: DataSplits) -> None:
-        self.require(corpus, self.min_size, "min_size")
+    minimum_setting = "min_size"
 
-    def deal(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def assign(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         sizes, takers = np.zeros(self.clients, np.int64), np.arange(self.clients)
         pieces = []
         for count in counts:
@@ -81,12 +78,9 @@ class Shards(LabelSkew, name="shards"):
 
     per_client: PositiveInt = 2
 
-    def check_size(self, corpus: DataSplits) -> None:
-        self.require(corpus, self.per_client, "per_client")
-
-    def deal(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def assign(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         shards = self.clients * self.per_client
-        return np.repeat(rng.permutation(shards) % self.clients, np.diff(even_edges(counts.sum(), shards)))
+        return np.repeat(rng.permutation(shards) % self.clients, np.diff(even_offsets(counts.sum(), shards)))
 
 
 class Classes(LabelSkew, name="classes"):
@@ -94,10 +88,7 @@ class Classes(LabelSkew, name="classes"):
 
     per_client: PositiveInt = 2
 
-    def check_size(self, corpus: DataSplits) -> None:
-        self.require(corpus, self.per_client, "per_client")
-
-    def deal(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def assign(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         classes = len(counts)
         if not classes / self.clients <= self.per_client <= classes:
             raise SettingsError(
@@ -111,7 +102,7 @@ class Classes(LabelSkew, name="classes"):
                 f"partition.clients: a class of {counts[short][0]:,} examples cannot be shared by the "
                 f"{holders[short][0]:,} clients that drew it. Use fewer clients, or dirichlet."
             )
-        shares = np.concatenate([np.diff(even_edges(*pair)) for pair in zip(counts, holders, strict=True)])
+        shares = np.concatenate([np.diff(even_offsets(*pair)) for pair in zip(counts, holders, strict=True)])
         return np.repeat(grouped(picks) // self.per_client, shares)
 
     def _pick(self, classes: int, rng: np.random.Generator) -> np.ndarray:

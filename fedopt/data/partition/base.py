@@ -1,0 +1,105 @@
+"""The contract of a partition, and the checks on what a user's own returns."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field
+
+from fedopt.core.errors import SettingsError
+from fedopt.core.parts import Part
+from fedopt.data.population import Population, offsets_of
+from fedopt.data.source import DataSplits
+
+
+class Partition(Part, kind="partition", default="auto"):
+    """Decides which client holds which training examples. Implement `split`."""
+
+    local_test: float = Field(default=0, ge=0, lt=1)  # the fraction that each client keeps for testing
+
+    def split(self, count: int, labels: np.ndarray | None, rng: np.random.Generator) -> Iterable[ArrayLike]:
+        """Each client's example indices. No client may be empty, and no example go to two.
+
+        Args:
+            count: how many training examples there are. Any that no client gets are not used.
+            labels: the class index of each, read-only; None unless every example has one class.
+            rng: seeded by the run, so that the server and every client compute the same split.
+        """
+        raise SettingsError(f"partition: {self.name} must define split(self, count, labels, rng)")
+
+    def population(self, data: DataSplits, rng: np.random.Generator) -> Population:
+        """The clients with their examples. Overridden by partitions that need more than the labels."""
+        labels = None if data.labels is None else np.broadcast_to(data.labels, data.labels.shape)  # read-only
+        shares = self.split(len(data.train), labels, rng)
+        if not isinstance(shares, Shares):
+            shares = _validated(shares, len(data.train), f"partition: {self.name}")
+        return Population(data.train, shares.order, shares.offsets)
+
+    @property
+    def keeps_clients(self) -> bool:
+        """Whether data that has clients of its own stays with them."""
+        return False
+
+    def suited_to(self, data: DataSplits) -> "Partition":
+        """The partition that this one amounts to for such data."""
+        return self
+
+
+class Shares(Sequence[np.ndarray]):
+    """What a built-in `split` returns: client i has `order[offsets[i]:offsets[i + 1]]`.
+
+    A list would need an array for each of a million clients.
+    """
+
+    def __init__(self, order: np.ndarray, offsets: np.ndarray) -> None:
+        self.order, self.offsets = order, offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(client := range(len(self))[index], range):
+            return [self[each] for each in client]
+        return self.order[self.offsets[client] : self.offsets[client + 1]]
+
+
+def _validated(returned: Any, count: int, who: str) -> Shares:
+    if isinstance(returned, Mapping) or not isinstance(returned, Iterable):
+        kind = type(returned).__name__
+        raise SettingsError(f"{who} must return a list with each client's example indices, not {kind}")
+    arrays = [_indices(share, f"{who} gives client {client}") for client, share in enumerate(returned)]
+    if not arrays:
+        raise SettingsError(f"{who} returns no clients")
+    order, offsets = np.concatenate(arrays, dtype=np.int64), offsets_of(np.array(list(map(len, arrays))))
+
+    def holders(example: int) -> np.ndarray:
+        return np.searchsorted(offsets, np.flatnonzero(order == example), side="right") - 1
+
+    if len(outside := order[(order < 0) | (order >= count)]):
+        raise SettingsError(
+            f"{who} gives client {holders(outside[0])[0]} the index {outside[0]}, "
+            f"and the examples are numbered from 0 to {count - 1}"
+        )
+    if len(repeated := np.flatnonzero(np.bincount(order) > 1)):
+        first, second = holders(repeated[0])[:2]
+        whom = (
+            f"twice to client {first}" if first == second else f"to both client {first} and client {second}"
+        )
+        raise SettingsError(f"{who} gives example {repeated[0]} {whom}")
+    return Shares(order, offsets)
+
+
+def _indices(share: Any, gives: str) -> np.ndarray:
+    try:
+        indices = np.asarray(share)
+    except ValueError:  # nested lists of different lengths
+        raise SettingsError(f"{gives} nested lists. Join them, as np.concatenate does") from None
+    if not indices.size:
+        raise SettingsError(f"{gives} no examples")
+    if indices.ndim != 1 or indices.dtype.kind not in "iu":
+        hint = ". np.flatnonzero turns a mask into indices" if indices.dtype == bool else ""
+        raise SettingsError(
+            f"{gives} {indices.dtype} of shape {list(indices.shape)}, not a flat list of integers{hint}"
+        )
+    return indices
