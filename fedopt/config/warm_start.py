@@ -11,19 +11,19 @@ from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.files import read_tensors
 from fedopt.core.layout import Weights, named_tensors
 from fedopt.core.messages import Tensors, is_finite
+from fedopt.core.run_files import CONFIG, MANIFEST, MODEL, read_manifest
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
 from fedopt.data.holdout import MOVED_ROWS
 from fedopt.data.sites import SiteSource
 from fedopt.data.source import Source
-from fedopt.runs.folder import CONFIG, MANIFEST, MODEL, read_manifest
 
 # Settings of the data that shape its encoding. Unless they are given, they stay as they were.
 ENCODING = ("features", "categorical", "missing", "group", "white", "length")
 
 
 def continued(config: Config) -> Config:
-    """With the encoding of the run that it starts from, and testing on nothing that trained there."""
+    """`config` with the earlier run's encoding and split, so that it tests on nothing that trained there."""
     if (folder := _run_folder(config)) is None or (path := config.server.warm_start) is None:
         return config
     try:
@@ -36,12 +36,12 @@ def continued(config: Config) -> Config:
         unset = type(source).model_fields.keys() - source.model_fields_set
         kept = {key: data[key] for key in (*ENCODING, "classes") if key in unset and key in data}
         if source.seed is None:
-            if source.name != "python":  # nothing says that it is the same data
+            if source.name != "python":  # data passed in Python may be entirely new
                 _check_held_out(config, earlier, (stored.get("partition") or {}).get("local_test", 0))
             by_position = earlier.holdout == "by-position" or data.get("split_seed") is not None
             kept["holdout"] = "by-position" if by_position else earlier.holdout
             kept["seed"] = earlier.seed_or(stored.get("seed", 0))
-        if path.name == MODEL and source.name != "table":  # its classes may be others
+        if path.name == MODEL and source.name != "table":  # a bare model may be trained on new classes
             kept.pop("classes", None)
             description = description.model_copy(update={"classes": ()})
         given = {key: getattr(source, key) for key in source.model_fields_set}
@@ -52,7 +52,7 @@ def continued(config: Config) -> Config:
 
 
 def _run_folder(config: Config) -> Path | None:
-    """None also for a stored run that took only the weights, as all did before `data.seed`."""
+    """The earlier run's folder, if any. A stored run without `data.seed` took only the weights from it."""
     path, source = config.server.warm_start, config.data
     if path is None or (source.holdout == "by-position" and source.seed is None):
         return None
@@ -67,7 +67,7 @@ def _check_held_out(config: Config, earlier: Source, local_test: float) -> None:
         "data.validation": (earlier.validation, source.validation),
         "partition.local_test": (local_test, config.partition.local_test if config.partition else 0),
     }
-    # A smaller share is part of a larger only where it is drawn by key.
+    # A smaller held-out set is a subset of a larger one only if both are drawn by key.
     changed: list[tuple[str, object, object]] = [
         (key, old, new) for key, (old, new) in shares.items() if new > old or (0 < new < old and not keyed)
     ]

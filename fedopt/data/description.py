@@ -13,8 +13,8 @@ class Description(Settings):
     outputs: int = 1  # how many numbers the model should give for an example
     tokens: int = 0  # where inputs are integers, one more than the largest; else 0
     per_position: bool = False  # whether each position of a sequence has its own target
-    encoding: dict[str, Any] = {}  # the source's own recipe for turning raw input into tensors
+    encoding: dict[str, Any] = {}  # how the source turns raw input into tensors
     # The training examples of each class, where one process sees them all. They are not dumped or sent.
     class_counts: tuple[int, ...] = Field(default=(), exclude=True)
-    # The settings that would have declared what was read from the training rows instead. Not dumped or sent.
+    # The settings that the user left out, so that they were inferred from the examples. Not dumped or sent.
     undeclared: tuple[str, ...] = Field(default=(), exclude=True)

@@ -41,7 +41,7 @@ class Batch:
     rows: slice
     inputs: Any
     targets: Any
-    weights: Tensor | None  # a client's loss is mean(weights * values); padding weighs nothing
+    weights: Tensor | None  # a client's loss is mean(weights * values); padding has weight 0
     sizes: np.ndarray  # each client's examples, less padding
     seeds: np.ndarray  # for each client's dropout and the like
 
@@ -54,11 +54,11 @@ class Examples(ABC):
 
     # Whether `take` ignores its seed and gives one shape, so that one call can serve a whole stack.
     uniform = False
-    stored_on = torch.device("cpu")  # and so where `take` needs its index
+    stored_on = torch.device("cpu")  # the device on which `take` wants its index
 
     @cached_property
     def forkable(self) -> bool:
-        """Whether forked processes may read it too. They would share the position in any open file."""
+        """Whether forked processes may read it. Not if it has a file open: they share its offset."""
         return self.uniform
 
     @abstractmethod
@@ -69,15 +69,15 @@ class Examples(ABC):
         """The examples at `index`, in new tensors. Augmentation draws on `seed`, and is off without one."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        """The same examples, delivered on `device` with floats as `dtype`."""
-        return _Delivered(self, device, dtype)
+        """The same examples, taken on `device` with floats as `dtype`."""
+        return _Transferred(self, device, dtype)
 
     def select(self, rows: np.ndarray) -> Examples:
         """Only the examples at `rows`, in that order."""
         return _Selected(self, torch.from_numpy(rows))
 
     def keep(self, rows: np.ndarray) -> Examples:
-        """Only the examples at `rows`, under their old numbers. Any other number gives the first of them."""
+        """Frees all but the examples at `rows`, which keep their indices. Others give the first kept one."""
         places = torch.zeros(len(self), dtype=torch.int64)
         places[rows] = torch.arange(len(rows))
         return _Kept(self.select(rows), places)
@@ -99,7 +99,7 @@ class TensorExamples(Examples):
         return self.whole.map(lambda tensor: tensor.index_select(0, index.to(tensor.device)))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        whole = _stored(self.whole, device, dtype)
+        whole = _moved_if_it_fits(self.whole, device, dtype)
         return super().to(device, dtype) if whole is None else TensorExamples(whole)
 
     def select(self, rows: np.ndarray) -> Examples:
@@ -110,7 +110,7 @@ class TensorExamples(Examples):
 
 
 class PixelExamples(Examples):
-    """Images kept as bytes, a quarter of the memory to read, and delivered in [0, 1]."""
+    """Images stored as uint8, a quarter of the memory of floats, and taken as floats in [0, 1]."""
 
     uniform = True
 
@@ -127,9 +127,9 @@ class PixelExamples(Examples):
         return Sample(images, self._targets.index_select(0, index))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        if whole := _stored(Sample(self._pixels, self._targets), device, dtype):
+        if whole := _moved_if_it_fits(Sample(self._pixels, self._targets), device, dtype):
             return PixelExamples(whole.inputs, whole.targets, dtype)
-        return _Delivered(PixelExamples(self._pixels, self._targets, dtype), device, dtype)
+        return _Transferred(PixelExamples(self._pixels, self._targets, dtype), device, dtype)
 
     def select(self, rows: np.ndarray) -> Examples:
         index = torch.from_numpy(rows)
@@ -140,7 +140,7 @@ class PixelExamples(Examples):
 
 
 class Wrapped(Examples):
-    """Another collection's examples, changed on their way out."""
+    """Another collection's examples, changed as they are taken."""
 
     def __init__(self, source: Examples) -> None:
         self._source, self.uniform, self.forkable = source, source.uniform, source.forkable
@@ -176,7 +176,7 @@ class _Kept(_Selected):
         return _Kept(self._source.to(device, dtype), self._rows)
 
 
-class _Delivered(Wrapped):
+class _Transferred(Wrapped):
     """Examples that stay on the host, and are sent to the device as they are taken."""
 
     def __init__(self, source: Examples, device: torch.device, dtype: torch.dtype) -> None:
@@ -191,12 +191,12 @@ class _Delivered(Wrapped):
         return self._source.to(device, dtype)
 
     def _send(self, tensor: Tensor) -> Tensor:
-        if self._device.type == "cuda" and tensor.is_cpu:  # the host gathers on while the GPU computes
+        if self._device.type == "cuda" and tensor.is_cpu:  # the host gathers the next batch meanwhile
             return tensor.pin_memory().to(self._device, non_blocking=True)
         return tensor.to(self._device)
 
 
-def _stored(whole: Sample, device: torch.device, dtype: torch.dtype) -> Sample | None:
+def _moved_if_it_fits(whole: Sample, device: torch.device, dtype: torch.dtype) -> Sample | None:
     """`whole` on `device`, unless that would leave too little room to train."""
     moving = (tensor for tensor in tensors_in(whole) if tensor.device.type != device.type)
     size = sum(t.numel() * (dtype if t.is_floating_point() else t.dtype).itemsize for t in moving)
@@ -207,7 +207,7 @@ def _stored(whole: Sample, device: torch.device, dtype: torch.dtype) -> Sample |
 
 
 def map_tensors(change: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Apply `change` to each tensor in nested tuples, lists and mappings, and to its twins in `others`."""
+    """Apply `change` to each tensor in nested tuples, lists and mappings, and its matches in `others`."""
     if tree is None:  # common, and slow to fall through the checks below
         return None
     if isinstance(tree, Tensor):
@@ -215,7 +215,7 @@ def map_tensors(change: Callable[..., Any], tree: Any, *others: Any) -> Any:
     if isinstance(tree, Mapping):
         return {key: map_tensors(change, tree[key], *(other[key] for other in others)) for key in tree}
     if isinstance(tree, tuple | list):
-        items = [map_tensors(change, *twins) for twins in zip(tree, *others, strict=True)]
+        items = [map_tensors(change, *each) for each in zip(tree, *others, strict=True)]
         return tuple(items) if isinstance(tree, tuple) else items
     return tree
 

@@ -1,4 +1,4 @@
-"""All the data of a simulated run, dealt out to clients."""
+"""All the data of a simulated run, split among its clients."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fedopt.core import seeds
 from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.data.holdout import held_out, sides, split_clients, split_local_test
+from fedopt.data.holdout import held_out, split_by_mask, split_clients, split_local_test
 from fedopt.data.partition import Natural, Partition
 from fedopt.data.population import Population
 from fedopt.data.source import DataSplits, Source
@@ -26,7 +26,7 @@ class Federation:
     test: Examples | None = None
     validation: Examples | None = None
     labels: np.ndarray | None = None  # the class of each of `train.examples`, where there is one
-    natural: bool = False  # whether the data has clients of its own, however it was dealt
+    natural: bool = False  # whether the data has clients of its own, whatever the partition
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Federation:
         train, local_test = self.train.to(device, dtype), self.local_test
@@ -45,51 +45,57 @@ class Federation:
 
 
 def federate(
-    source: Source, partition: Partition | None, seed: int, corpus: DataSplits | None = None
+    source: Source, partition: Partition | None, seed: int, data: DataSplits | None = None
 ) -> Federation:
-    """`corpus` is what `source.load` gives, where that is at hand. It is left unchanged."""
+    """Load the data, hold out validation and test examples, and partition the rest.
+
+    Args:
+        source: the run's `data`.
+        partition: the run's `partition`; None for `auto`.
+        seed: the run's seed.
+        data: what `source.load` gives, if it is already loaded. It is left unchanged.
+    """
     run_seed, seed = seed, source.seed_or(seed)
-    corpus = corpus or source.load(seed)
-    if not len(corpus.train):
+    data = data or source.load(seed)
+    if not len(data.train):
         raise InputError("no client has any training examples")
-    description = _with_class_counts(corpus.description, corpus.labels)
-    partition = (partition or Partition.model_validate({})).suited_to(corpus)
-    if (own := corpus.local_test) is not None and not isinstance(partition, Natural):
-        # The data's clients are dissolved, so what they held out becomes the server's.
-        corpus = replace(corpus, test=corpus.test or own.examples.select(own.order), local_test=None)
-    corpus, validation = _hold_back(_subset(corpus, source, seed), source, seed)
+    description = _with_class_counts(data.description, data.labels)
+    partition = (partition or Partition.model_validate({})).suited_to(data)
+    if (own := data.local_test) is not None and not isinstance(partition, Natural):
+        # The data's own clients are pooled, so their test examples become the server's.
+        data = replace(data, test=data.test or own.examples.select(own.order), local_test=None)
+    data, validation = _split_validation(_subset(data, source, seed), source, seed)
     # With local tests the data's seed draws the partition too: who holds an example decides its side.
     partition_seed = seed if partition.local_test else run_seed
     with seeds.seeded(seeds.derive(partition_seed, "partition")):  # a user's own may ignore its `rng`
-        train = partition.population(corpus, seeds.generator(partition_seed, "partition"))
-    if corpus.labels is not None and len(train.order) < len(corpus.train):
-        description = _with_class_counts(description, corpus.labels[train.order])
-    local_test = corpus.local_test
+        train = partition.population(data, seeds.generator(partition_seed, "partition"))
+    if data.labels is not None and len(train.order) < len(data.train):
+        description = _with_class_counts(description, data.labels[train.order])
+    local_test = data.local_test
     if share := partition.local_test:
         if local_test is not None:
             raise SettingsError(
                 "partition.local_test: these clients hold out test examples already. See data.test_fraction."
             )
-        if corpus.keys is None:
-            train, local_test = split_local_test(train, share, corpus.labels, seed)
+        if data.keys is None:
+            train, local_test = split_local_test(train, share, data.labels, seed)
         elif isinstance(partition, Natural):
-            train, local_test = split_clients(train, share, source, seed, corpus.keys, "local test")
-        else:  # a person's examples may have been dealt to several clients
-            train, local_test = sides(
-                train, held_out(corpus.keys[train.order], share, source, seed, "local test")
+            train, local_test = split_clients(train, share, source, seed, data.keys, "local test")
+        else:  # a person's examples may have gone to several clients
+            train, local_test = split_by_mask(
+                train, held_out(data.keys[train.order], share, source, seed, "local test")
             )
         if not len(local_test.order):
             raise SettingsError("partition.local_test: the clients are too small to spare an example")
-    natural = corpus.owners is not None
-    return Federation(
-        description, partition, train, local_test, corpus.test, validation, corpus.labels, natural
-    )
+    natural = data.owners is not None
+    return Federation(description, partition, train, local_test, data.test, validation, data.labels, natural)
 
 
 def limit_test(test: Examples | None, source: Source, seed: int) -> Examples | None:
+    """At most `data.test_examples` of them."""
     if test is None or (source.test_examples or len(test)) >= len(test):
         return test
-    return test.select(_draw(len(test), source.test_examples, seed, "test subset"))
+    return test.select(_sample_rows(len(test), source.test_examples, seed, "test subset"))
 
 
 def _with_class_counts(description: Description, labels: np.ndarray | None) -> Description:
@@ -99,24 +105,24 @@ def _with_class_counts(description: Description, labels: np.ndarray | None) -> D
     return description.model_copy(update={"class_counts": tuple(counts.tolist())})
 
 
-def _subset(corpus: DataSplits, source: Source, seed: int) -> DataSplits:
-    if (source.train_examples or len(corpus.train)) < len(corpus.train):
-        corpus = corpus.select(_draw(len(corpus.train), source.train_examples, seed, "train subset"))
-    return replace(corpus, test=limit_test(corpus.test, source, seed))
+def _subset(data: DataSplits, source: Source, seed: int) -> DataSplits:
+    if (source.train_examples or len(data.train)) < len(data.train):
+        data = data.select(_sample_rows(len(data.train), source.train_examples, seed, "train subset"))
+    return replace(data, test=limit_test(data.test, source, seed))
 
 
-def _hold_back(corpus: DataSplits, source: Source, seed: int) -> tuple[DataSplits, Examples | None]:
+def _split_validation(data: DataSplits, source: Source, seed: int) -> tuple[DataSplits, Examples | None]:
     if not (fraction := source.validation):
-        return corpus, None
-    total = len(corpus.train)
-    if corpus.keys is None:
-        held = _draw(total, round(total * fraction), seed, "validation")
+        return data, None
+    total = len(data.train)
+    if data.keys is None:
+        held = _sample_rows(total, round(total * fraction), seed, "validation")
     else:
-        held = np.flatnonzero(held_out(corpus.keys, fraction, source, seed, "validation"))
+        held = np.flatnonzero(held_out(data.keys, fraction, source, seed, "validation"))
     if not 0 < len(held) < total:
         raise SettingsError(f"data.validation: {fraction} of {total:,} examples leaves one side with none")
-    return corpus.select(np.delete(np.arange(total), held)), corpus.train.select(held)
+    return data.select(np.delete(np.arange(total), held)), data.train.select(held)
 
 
-def _draw(total: int, count: int | None, seed: int, purpose: str) -> np.ndarray:
+def _sample_rows(total: int, count: int | None, seed: int, purpose: str) -> np.ndarray:
     return np.sort(seeds.generator(seed, purpose).permutation(total)[:count])

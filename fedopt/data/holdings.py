@@ -1,4 +1,4 @@
-"""Who holds what: a summary of a partition, small enough to store with any run."""
+"""A summary of a partition, small enough to store with any run."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ MOST_CLIENTS, MOST_CLASSES = 200, 100
 def holdings(federation: Federation) -> dict[str, Any]:
     """JSON values. `names`, `sizes` and `counts` (clients by classes) cover evenly spaced clients.
 
-    Without one label an example, `classes` and the rows of `counts` are empty.
+    Unless each example has one label, `classes` and the rows of `counts` are empty.
     """
     train = federation.train
     sizes = np.diff(train.offsets)

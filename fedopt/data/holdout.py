@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedopt.core import seeds
-from fedopt.data.keys import has_people
-from fedopt.data.population import Population, grouped, offsets_of
+from fedopt.data.keys import identifies_people
+from fedopt.data.population import Population, offsets_of, stable_argsort
 from fedopt.data.source import Source
 
 MOVED_ROWS = (
@@ -19,16 +19,17 @@ MOVED_ROWS = (
 def held_out(
     keys: np.ndarray, fraction: float, source: Source, seed: int, purpose: str, pooled: bool = True
 ) -> np.ndarray:
-    """Which examples to hold out. Each key decides alone, so examples that come and go move no other.
+    """A mask of the examples to hold out. Each key's hash decides, whatever other examples there are.
 
-    Among few keys, one stays to train on, and a new run holds out at least half of the share. That is
-    not done with people, whom another site may have too, unless the examples are `pooled`.
+    With few keys the threshold is moved, so that at least one key trains and, in a new run, at least half of
+    `fraction` is held out. It is not moved for people unless the examples are `pooled`: another site may have
+    the same person, and must put them on the same side.
     """
     salt = np.array([seeds.derive(source.seed_or(seed), purpose)], np.uint64)
     draws = (seeds.scramble(salt, keys) >> np.uint64(11)) / 2**53
     distinct = np.unique(draws)
-    if len(keys) and (pooled or not has_people(keys)):
-        if source.seed is None:  # a warm start sets it: there the extra examples may have trained
+    if len(keys) and (pooled or not identifies_people(keys)):
+        if source.seed is None:  # a warm start sets it, and must not hold out more than its earlier run
             fraction = max(fraction, distinct[(math.floor(len(distinct) * fraction) + 1) // 2])
         fraction = min(fraction, distinct[-1])
     return np.asarray(draws < fraction)
@@ -40,7 +41,7 @@ def split_clients(
     """Each client's training and test examples, by their keys."""
     shares = np.split(keys[whole.order], whole.offsets[1:-1])
     held = [held_out(own, fraction, source, seed, purpose, pooled=False) for own in shares]
-    return sides(whole, np.concatenate(held))
+    return split_by_mask(whole, np.concatenate(held))
 
 
 def split_local_test(
@@ -51,21 +52,22 @@ def split_local_test(
     A client's split depends on its own examples alone, so a site makes the same one as a simulation.
     """
     sizes, owners = np.diff(whole.offsets), whole.owners()
-    place = np.arange(len(owners)) - whole.offsets[owners]
+    position = np.arange(len(owners)) - whole.offsets[owners]
     own_seeds = seeds.client_seeds(seed, "local test", 0, whole.first + np.arange(len(whole)))
-    lineup = grouped(seeds.scramble(own_seeds[owners], place) >> np.uint64(33))
+    ranked = stable_argsort(seeds.scramble(own_seeds[owners], position) >> np.uint64(33))
     if labels is not None:
-        lineup = lineup[grouped(labels[whole.order[lineup]])]
-    lineup = lineup[grouped(owners[lineup])]
-    # Evenly spaced picks from a line-up by class take the same share of every class.
+        ranked = ranked[stable_argsort(labels[whole.order[ranked]])]
+    ranked = ranked[stable_argsort(owners[ranked])]
+    # Evenly spaced picks from examples sorted by class take the same fraction of every class.
     tested = np.minimum(np.rint(sizes * fraction).astype(np.int64), np.maximum(sizes - 1, 0))
     phase = (own_seeds % np.maximum(sizes, 1).astype(np.uint64)).astype(np.int64)
     held = np.empty(len(owners), bool)
-    held[lineup] = (place * tested[owners] + phase[owners]) % sizes[owners] < tested[owners]
-    return sides(whole, held)
+    held[ranked] = (position * tested[owners] + phase[owners]) % sizes[owners] < tested[owners]
+    return split_by_mask(whole, held)
 
 
-def sides(whole: Population, held: np.ndarray) -> tuple[Population, Population]:
+def split_by_mask(whole: Population, held: np.ndarray) -> tuple[Population, Population]:
+    """Each client's training and test examples. `held` is a mask over `whole.order`."""
     tested = offsets_of(held)[whole.offsets]
     return (
         replace(whole, order=whole.order[~held], offsets=whole.offsets - tested),

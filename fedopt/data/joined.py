@@ -9,38 +9,43 @@ from torch import Tensor
 
 from fedopt.core.errors import InputError
 from fedopt.data.examples import Examples, Sample, TensorExamples, map_tensors
-from fedopt.data.population import grouped, offsets_of
+from fedopt.data.population import offsets_of, stable_argsort
 
 
 def join(parts: Sequence[Examples], alike: bool = False) -> Examples:
-    """Tensors of one form are concatenated, for speed. `alike` promises that lazy parts share a form."""
+    """Tensors of one shape are concatenated, for speed. `alike` promises that lazy parts have one shape."""
     if len(parts) == 1:
         return parts[0]
     wholes = [part.whole for part in parts if isinstance(part, TensorExamples)]
-    if len(wholes) == len(parts) and all(form(whole) == form(wholes[0]) for whole in wholes):
+    if len(wholes) == len(parts) and all(signature(whole) == signature(wholes[0]) for whole in wholes):
         return TensorExamples(concatenate(wholes))
     return _Joined(parts, alike and all(part.uniform for part in parts))
 
 
-def form(sample: Sample) -> Any:
-    """What samples must share to be concatenated."""
+def join_arrays(parts: Sequence[Any]) -> np.ndarray | None:
+    """None if any part is."""
+    return None if any(part is None for part in parts) else np.concatenate(parts)
+
+
+def signature(sample: Sample) -> Any:
+    """The shapes and kinds of number, which must be equal for samples to be concatenated."""
     return tuple(sample.map(lambda tensor: (*tensor.shape[1:], tensor.is_floating_point())))
 
 
 def concatenate(samples: Sequence[Sample]) -> Sample:
-    return Sample(*map_tensors(_end_to_end, *samples))
+    return Sample(*map_tensors(_cat, *samples))
 
 
-def _end_to_end(*tensors: Tensor) -> Tensor:
+def _cat(*tensors: Tensor) -> Tensor:
     """Consecutive slices of one tensor, as `x.split(600)` gives, are joined without a copy."""
     first = tensors[0]
     row = first.shape[1:].numel()
     if first.stride(0) != row:
         return torch.cat(tensors)
-    home = (first.untyped_storage().data_ptr(), first.dtype, first.stride())
+    storage = (first.untyped_storage().data_ptr(), first.dtype, first.stride())
     offset = first.storage_offset()
     for tensor in tensors:
-        if (tensor.untyped_storage().data_ptr(), tensor.dtype, tensor.stride()) != home:
+        if (tensor.untyped_storage().data_ptr(), tensor.dtype, tensor.stride()) != storage:
             return torch.cat(tensors)
         if tensor.storage_offset() != offset or tensor.is_conj() or tensor.is_neg():
             return torch.cat(tensors)
@@ -59,17 +64,17 @@ class _Joined(Examples):
 
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         rows = index.cpu().numpy()
-        homes = np.searchsorted(self._offsets, rows, side="right") - 1
+        part_of = np.searchsorted(self._offsets, rows, side="right") - 1
         samples = [
-            self._parts[home].take(torch.from_numpy(rows[homes == home] - self._offsets[home]), seed)
-            for home in np.unique(homes)
+            self._parts[part].take(torch.from_numpy(rows[part_of == part] - self._offsets[part]), seed)
+            for part in np.unique(part_of)
         ]
         if len(samples) == 1:
             return samples[0]
-        if any(form(sample) != form(samples[0]) for sample in samples):
+        if any(signature(sample) != signature(samples[0]) for sample in samples):
             raise InputError(
                 "clients' examples differ in shape, so they cannot share a batch, as data.validation and any "
                 "partition but natural would have them do. Pad them to one shape."
             )
-        back = torch.from_numpy(np.argsort(grouped(homes)))
+        back = torch.from_numpy(np.argsort(stable_argsort(part_of)))
         return concatenate(samples).map(lambda tensor: tensor[back])

@@ -1,4 +1,4 @@
-"""A key for each example: a hash of its person or its content, which no other example can change."""
+"""A key for each example: a hash of its person or its content, which decides whether it is held out."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ def hashed(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(map(zlib.crc32, buffers), np.uint64)
 
 
-def has_people(keys: np.ndarray) -> bool:
+def identifies_people(keys: np.ndarray) -> bool:
     """A person's key is `hashed` and has 32 bits; `content_keys` have 64."""
     return bool((keys < 1 << 32).any())
 
@@ -32,9 +32,9 @@ def input_bytes(examples: Examples) -> Iterator[np.ndarray]:
 
 
 def content_keys(hashes: np.ndarray, owners: np.ndarray | None = None) -> np.ndarray:
-    """A few equal examples are duplicates, and share a key. Further ones are taken for different people.
+    """Up to MOST_DUPLICATES equal examples of one owner share a key, and each further one gets its own.
 
-    So a table with few distinct rows has each of them on both sides.
+    So duplicates stay together, while a table with few distinct rows has each in both training and test.
     """
     alike = hashes if owners is None else seeds.scramble(hashes, owners)
     order, places = np.argsort(alike, kind="stable"), np.arange(len(hashes))

@@ -1,4 +1,4 @@
-"""Who holds which examples."""
+"""The clients of a run, and the examples that each holds."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ class Population:
     @classmethod
     def by_owner(cls, examples: Examples, owners: np.ndarray, names: Sequence[str]) -> Population:
         """From a client number for each example."""
-        return cls(examples, grouped(owners), offsets_of(np.bincount(owners, minlength=len(names))), names)
+        return cls(
+            examples, stable_argsort(owners), offsets_of(np.bincount(owners, minlength=len(names))), names
+        )
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -52,7 +54,7 @@ class Population:
         return self.order[self.offsets[place] : self.offsets[place + 1]]
 
     def owners(self) -> np.ndarray:
-        """The client, counted from `first`, at each place of `order`."""
+        """The client, counted from `first`, at each position of `order`."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def only(self, client: int) -> Population:
@@ -84,8 +86,8 @@ def offsets_of(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes)])
 
 
-def grouped(keys: np.ndarray) -> np.ndarray:
-    """A stable argsort of small whole numbers. Packing each with its place lets numpy use its SIMD sort."""
+def stable_argsort(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of integers below 2**31. Packing each with its index lets numpy use its SIMD sort."""
     packed = keys.astype(np.int64) << 32 | np.arange(len(keys))
     packed.sort()
     return np.asarray(packed & 0xFFFFFFFF)

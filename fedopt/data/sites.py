@@ -26,7 +26,7 @@ Summary = dict[str, Any]  # JSON values
 
 
 class Misfit(InputError):
-    """A site's data does not fit the study. `public` says how without quoting it, and `sites` whose."""
+    """The data of `sites` does not fit the run. `public` says why without quoting it, so it may be sent."""
 
     def __init__(self, message: str, public: str = "", sites: Collection[str] = ()) -> None:
         super().__init__(message)
@@ -54,13 +54,17 @@ class SiteSource(Source):
     """A source that `fedopt client --data PATH` can read.
 
     Simulated on a folder of sites, clients are numbered in the order of their sorted names, as a
-    server numbers its roster, and the description is the one that `agree` gives.
+    server numbers them, and the description is the one that `agree` gives.
     """
 
     def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
-        """Reads `path` alone, never a path in these settings: a client got them from the server.
+        """A deployed site's data. Must read no path in these settings, since they came from the server.
 
-        `own` holds the settings that the site gave itself. Only those can widen what leaves it.
+        Args:
+            path: the site's `--data`.
+            name: the site's name.
+            seed: the run's seed.
+            own: the `data` settings that the site set itself. Only those can let it disclose more.
         """
         raise NotImplementedError
 
@@ -73,7 +77,7 @@ class SiteSource(Source):
         raise NotImplementedError
 
     def agree(self, summaries: Mapping[str, Summary]) -> Description:
-        """Raises InputError, naming the site, if one does not fit the others."""
+        """The description, from each site's summary. Raises InputError, naming any site that does not fit."""
         raise NotImplementedError
 
     def server_test(self, description: Description) -> Examples | None:
@@ -84,7 +88,16 @@ class SiteSource(Source):
 def site_populations(
     site: Site, description: Description, config: Any, name: str, number: int, tested: Path | None
 ) -> tuple[Population, Population | None]:
-    """A deployed site's training and test examples. It notes the latter in the file `tested`."""
+    """A deployed site's training and test examples.
+
+    Args:
+        site: what `open_site` gave.
+        description: what the parties agreed on.
+        config: the run's settings, of which `data`, `partition` and `seed` are read.
+        name: the site's name.
+        number: its number among the clients.
+        tested: a file that records the hashes of its test examples, for a later restart.
+    """
     own, source = site.split(description), config.data
     train = Population.single(own.train, name, number)
     test = None if own.test is None else Population.single(own.test, name, number)
@@ -98,13 +111,13 @@ def site_populations(
             "all of this site's people are held out. To train on them, --set data.test_fraction=0",
             "it has too few people to both train and test",
         )
-    if tested is not None:  # noted even if empty, since its examples have then all trained
-        test = _always_tested(test or replace(train, order=np.arange(0)), tested)
+    if tested is not None:  # recorded even if there are none: then every example has trained
+        test = _only_tested_before(test or replace(train, order=np.arange(0)), tested)
     return train, test
 
 
-def _always_tested(test: Population, file: Path) -> Population:
-    """Without examples that were not tested on at the last start: one may be a training row, corrected."""
+def _only_tested_before(test: Population, file: Path) -> Population:
+    """Drops test examples that are new since the last start, since one may be a corrected training row."""
     hashes = hashed(input_bytes(test.examples.select(test.order))).astype(np.int64)
     known = np.isin(hashes, read_tensors(file)[0]["hashes"].numpy() if file.exists() else hashes)
     if not known.all():

@@ -27,6 +27,8 @@ LOSS_TASKS = {
 
 @dataclass(frozen=True)
 class DataSplits:
+    """What a source loads."""
+
     train: Examples
     test: Examples | None
     description: Description
@@ -34,9 +36,7 @@ class DataSplits:
     owners: np.ndarray | None = None  # a client index for each, where the data has natural clients
     owner_names: Sequence[str] | None = None
     local_test: Population | None = None  # the natural clients' own test examples
-    keys: np.ndarray | None = (
-        None  # training examples with one key, such as a person's, are held out together
-    )
+    keys: np.ndarray | None = None  # training examples with equal keys are held out together
 
     def select(self, rows: np.ndarray) -> DataSplits:
         """With only these training examples."""
@@ -50,17 +50,20 @@ class DataSplits:
 
 
 class Source(Part, kind="data", default="digits"):
+    """Where the examples come from. Implement `load`; the other methods have defaults."""
+
     validation: float = Field(default=0, ge=0, lt=1)  # the share of training data that the server holds back
     train_examples: PositiveInt | None = None  # use at most so many, drawn at random
     test_examples: PositiveInt | None = None
     seed: Annotated[NonNegativeInt | None, Formerly(None)] = None  # draws the data; None: the run's seed
     holdout: Annotated[Literal["by-identity", "by-position"], Formerly("by-position")] = "by-identity"
-    inherited: Description | None = Field(default=None, exclude=True)  # from the run that this one follows
+    inherited: Description | None = Field(default=None, exclude=True)  # from a warm start's earlier run
 
     default_model: ClassVar[str | None] = None  # where the general default does not suit this data
     seeded: ClassVar[bool] = True  # False where `load` gives the same for every seed
 
     def load(self, seed: int) -> DataSplits:
+        """All the data of a simulation. Anything random must follow from `seed`."""
         raise NotImplementedError
 
     def seed_or(self, run_seed: int) -> int:
@@ -72,23 +75,23 @@ class Source(Part, kind="data", default="digits"):
         return 0
 
     def following(self, description: Description) -> Self:
-        """These settings, for a run whose description is settled."""
+        """These settings, for a run whose description is already fixed, as after a restart."""
         return self.model_copy(update={"inherited": description})
 
     def fitted_to(self, description: Description) -> Self:
-        """These settings, encoding new data as an earlier run did. Raises InputError if they cannot."""
+        """These settings, changed to encode as in an earlier run's `description`. May raise InputError."""
         return self
 
     def suited_to(self, loss: Part | None) -> Source:
-        """These settings, with what the choice of loss says about the targets."""
+        """These settings, with the task (classification or regression) that `loss` implies."""
         return self
 
     def isolated(self) -> Source:
-        """These settings, such that no client's examples decide who the clients are."""
+        """These settings, changed so that the list of clients does not depend on their examples."""
         return self
 
     def names_test(self) -> bool:
-        """Whether the test data is the server's own. Otherwise it may be cut from natural clients' rows."""
+        """Whether the user gave separate test data. Otherwise it may be taken from the clients' examples."""
         return getattr(self, "test_path", None) is not None
 
     def read_inputs(self, given: Any, description: Description) -> Inputs:
@@ -101,6 +104,7 @@ class Source(Part, kind="data", default="digits"):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
+        """Arrays or a Dataset, passed as `data=`, stand for the `python` source."""
         is_data = isinstance(given, tuple) or (
             hasattr(given, "__getitem__") and not isinstance(given, Mapping)
         )

@@ -17,6 +17,7 @@ from fedopt.backends.problem import choose_device
 from fedopt.config.files import anchor, read_file
 from fedopt.core.errors import FedoptError, InputError, describe
 from fedopt.core.files import read_tensors
+from fedopt.core.run_files import CONFIG, MODEL, read_manifest
 from fedopt.core.usercode import forget_edited, load_file
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
@@ -24,8 +25,8 @@ from fedopt.data.examples import Examples, tensors_in
 from fedopt.data.source import Source
 from fedopt.losses.base import Loss
 from fedopt.losses.outputs import scores
-from fedopt.models.base import Model, call, clone
-from fedopt.runs.folder import CONFIG, MODEL, read_manifest
+from fedopt.models.base import Model, call
+from fedopt.models.copying import clone
 from fedopt.runs.session import Result
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ Run = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class _Trained:
+class _TrainedRun:
     source: Source
     description: Description
     model: nn.Module
@@ -65,16 +66,16 @@ def predict(run: Run | Result, inputs: Any, *, model: Any = None, device: str = 
     """
     import pandas as pd
 
-    place = choose_device(device)
+    target_device = choose_device(device)
     if isinstance(run, Result):
         network = clone(run.model).eval()
-        trained = _Trained(run.config.data, run.description, network, _telling(run.config.loss))
+        trained = _TrainedRun(run.config.data, run.description, network, _built_in_loss(run.config.loss))
     else:
         trained = _open(Path(run).expanduser(), model)
     new = trained.source.read_inputs(inputs, trained.description)
     if not len(new.examples):
         raise InputError("the input holds no examples")
-    batches = [_interpret(batch, trained) for batch in _scores(trained.model, new.examples, place)]
+    batches = [_interpret(batch, trained) for batch in _scores(trained.model, new.examples, target_device)]
     predictions, probabilities = zip(*batches, strict=True)
     answers = _columns(predictions, probabilities, trained)
     shown = dict(new.shown)
@@ -84,7 +85,7 @@ def predict(run: Run | Result, inputs: Any, *, model: Any = None, device: str = 
     return frame.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else frame
 
 
-def _open(folder: Path, given_model: Any) -> _Trained:
+def _open(folder: Path, given_model: Any) -> _TrainedRun:
     """Only the data, model and loss are read, so that the rest need not be installed here."""
     description = validate(Description, read_manifest(folder).get("description"), "description")
     settings = read_file(folder / CONFIG)
@@ -92,10 +93,10 @@ def _open(folder: Path, given_model: Any) -> _Trained:
         raise InputError(f"{folder} has no {MODEL} yet: it is written when the run ends or is stopped")
     forget_edited()
     for plugin in settings.get("plugins") or ():
-        if Path(plugin).exists():  # if a part from a lost one is needed, it is reported as unknown
+        if Path(plugin).exists():  # if a missing plugin is needed, its part is reported as unknown
             load_file(plugin)
     source = validate(Source, settings.get("data", {}), "data")
-    loss = _telling(settings.get("loss"))
+    loss = _built_in_loss(settings.get("loss"))
     recipe = settings.get("model", {})
     if isinstance(given_model, str):
         moved = ".py:" in given_model and ".py:" in recipe["name"]  # so the run's arguments still apply
@@ -109,10 +110,10 @@ def _open(folder: Path, given_model: Any) -> _Trained:
         model.load_state_dict(read_tensors(folder / MODEL)[0])
     except RuntimeError as error:
         raise InputError(f"{folder / MODEL} does not fit this model: {error!s:.600}") from None
-    return _Trained(source, description, model.cpu().eval(), loss)
+    return _TrainedRun(source, description, model.cpu().eval(), loss)
 
 
-def _telling(loss: Loss | Mapping[str, Any] | None) -> Loss | None:
+def _built_in_loss(loss: Loss | Mapping[str, Any] | None) -> Loss | None:
     """The run's loss, unless it is the user's own, which is neither needed nor run."""
     settings = loss.dump() if isinstance(loss, Loss) else loss
     if settings is None or settings["name"] in ("python", "file", "model") or ".py:" in settings["name"]:
@@ -124,7 +125,7 @@ def _scores(model: nn.Module, examples: Examples, device: torch.device) -> Itera
     model.to(device)
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     first = tensors_in(examples.take(torch.zeros(1, dtype=torch.int64)).inputs)
-    # A token takes few bytes and a great deal of work.
+    # Token ids take few bytes but much computation, so their batches are kept small.
     most = 8192 if all(tensor.is_floating_point() for tensor in first) else 32
     size = max(8, min(most, BATCH_BYTES // max(1, sum(tensor.nbytes for tensor in first))))
     examples = examples.to(device, dtype)
@@ -144,7 +145,7 @@ def _scores(model: nn.Module, examples: Examples, device: torch.device) -> Itera
         yield outputs.to("cpu", torch.promote_types(outputs.dtype, torch.float32))
 
 
-def _interpret(batch: Tensor, trained: _Trained) -> tuple[np.ndarray, np.ndarray | None]:
+def _interpret(batch: Tensor, trained: _TrainedRun) -> tuple[np.ndarray, np.ndarray | None]:
     """A batch's predictions and probabilities."""
     classes, single = trained.description.classes, batch[0].numel() == 1
     usual = "squared" if not classes else "logistic" if single and len(classes) == 2 else "cross-entropy"
@@ -161,7 +162,7 @@ def _interpret(batch: Tensor, trained: _Trained) -> tuple[np.ndarray, np.ndarray
 
 
 def _columns(
-    predictions: tuple[np.ndarray, ...], probabilities: tuple[np.ndarray | None, ...], trained: _Trained
+    predictions: tuple[np.ndarray, ...], probabilities: tuple[np.ndarray | None, ...], trained: _TrainedRun
 ) -> dict[str, Any]:
     one_class = trained.loss is not None and trained.loss.name == "one-class-svm"
     names = ("outlier", "inlier") if one_class else trained.description.classes

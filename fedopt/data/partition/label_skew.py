@@ -8,7 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 from fedopt.core.errors import SettingsError
 from fedopt.data.partition.base import Shares
 from fedopt.data.partition.pooled import PooledPartition, dirichlet_counts, even_offsets
-from fedopt.data.population import grouped, offsets_of
+from fedopt.data.population import offsets_of, stable_argsort
 
 
 class LabelSkew(PooledPartition):
@@ -25,8 +25,10 @@ class LabelSkew(PooledPartition):
         labels = labels[shuffled]
         counts = np.bincount(labels)
         owners = np.empty(count, np.int64)
-        owners[grouped(labels)] = self.assign(counts[counts > 0], rng)
-        return Shares(shuffled[grouped(owners)], offsets_of(np.bincount(owners, minlength=self.clients)))
+        owners[stable_argsort(labels)] = self.assign(counts[counts > 0], rng)
+        return Shares(
+            shuffled[stable_argsort(owners)], offsets_of(np.bincount(owners, minlength=self.clients))
+        )
 
     def assign(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A client for each example, where examples are sorted by class and class c has `counts[c]`."""
@@ -43,14 +45,14 @@ class Dirichlet(LabelSkew, name="dirichlet"):
     minimum_setting = "min_size"
 
     def assign(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        sizes, takers = np.zeros(self.clients, np.int64), np.arange(self.clients)
+        sizes, recipients = np.zeros(self.clients, np.int64), np.arange(self.clients)
         pieces = []
         for count in counts:
             if self.balance:
-                takers = np.flatnonzero(sizes < counts.sum() / self.clients)
-            taken = dirichlet_counts(count, len(takers), self.alpha, rng)
-            sizes[takers if self.balance else slice(None)] += taken
-            pieces.append(np.repeat(takers, taken))
+                recipients = np.flatnonzero(sizes < counts.sum() / self.clients)
+            taken = dirichlet_counts(count, len(recipients), self.alpha, rng)
+            sizes[recipients if self.balance else slice(None)] += taken
+            pieces.append(np.repeat(recipients, taken))
         owners = np.concatenate(pieces)
         if sizes.min() < self.min_size:
             self._top_up(owners, sizes, rng)
@@ -63,14 +65,18 @@ class Dirichlet(LabelSkew, name="dirichlet"):
         handed out in class order, to clients in the order of a class they hold, so that the skew survives.
         """
         shuffled = rng.permutation(len(owners))
-        by_client = shuffled[grouped(owners[shuffled])]
+        by_client = shuffled[stable_argsort(owners[shuffled])]
         starts = np.cumsum(sizes) - sizes
         spare = by_client[np.arange(len(owners)) - np.repeat(starts, sizes) >= self.min_size]
-        needy = np.flatnonzero(sizes < self.min_size)
-        held = by_client[np.minimum(starts[needy], len(owners) - 1)]
-        needy = needy[grouped(np.where(sizes[needy] > 0, held, rng.integers(len(owners), size=len(needy))))]
-        takers = np.repeat(needy, self.min_size - sizes[needy])
-        owners[np.sort(rng.choice(spare, len(takers), replace=False, shuffle=False))] = takers
+        too_small = np.flatnonzero(sizes < self.min_size)
+        held = by_client[np.minimum(starts[too_small], len(owners) - 1)]
+        too_small = too_small[
+            stable_argsort(
+                np.where(sizes[too_small] > 0, held, rng.integers(len(owners), size=len(too_small)))
+            )
+        ]
+        recipients = np.repeat(too_small, self.min_size - sizes[too_small])
+        owners[np.sort(rng.choice(spare, len(recipients), replace=False, shuffle=False))] = recipients
 
 
 class Shards(LabelSkew, name="shards"):
@@ -103,7 +109,7 @@ class Classes(LabelSkew, name="classes"):
                 f"{holders[short][0]:,} clients that drew it. Use fewer clients, or dirichlet."
             )
         shares = np.concatenate([np.diff(even_offsets(*pair)) for pair in zip(counts, holders, strict=True)])
-        return np.repeat(grouped(picks) // self.per_client, shares)
+        return np.repeat(stable_argsort(picks) // self.per_client, shares)
 
     def _pick(self, classes: int, rng: np.random.Generator) -> np.ndarray:
         """`[clients, per_client]` distinct classes: in rotation until each has a holder, then at random."""

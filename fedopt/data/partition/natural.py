@@ -27,7 +27,7 @@ class Natural(Partition, name="natural"):
         return Population.by_owner(data.train, data.owners, data.owner_names)
 
 
-class Auto(Partition, name="auto"):
+class AutoPartition(Partition, name="auto"):
     """The data's own clients if it has any, and otherwise iid."""
 
     clients: PositiveInt | None = None  # for iid

@@ -16,8 +16,8 @@ from fedopt.core import seeds
 from fedopt.core.errors import FedoptError, InputError, describe
 from fedopt.data.examples import IGNORED, Examples, Sample, map_tensors, tensors_in
 from fedopt.data.reading.arrays import unpack
-from fedopt.data.reading.outline import Task
-from fedopt.data.reading.records import Records, outline_of, read_targets
+from fedopt.data.reading.records import Records, infer_schema, read_targets
+from fedopt.data.reading.site_schema import Task
 
 PROBED, SCAN_BATCH = 8, 256
 
@@ -71,7 +71,7 @@ class DatasetExamples(Examples):
         return owner.__module__.startswith("torchvision.")
 
     def tensors(self) -> Sample | None:
-        """Everything at once, where that is the same as item by item."""
+        """A TensorDataset's tensors, which are quicker to read than its items. None for other Datasets."""
         if type(self.dataset) is not torch_data.TensorDataset or self.collate:
             return None
         whole = np.array_equal(self.rows, np.arange(len(self.dataset)))
@@ -91,7 +91,7 @@ class DatasetExamples(Examples):
         return Sample(inputs, torch.zeros(len(index)) if targets is None else targets)
 
     def read(self, index: np.ndarray, seed: int | None = None) -> Sample:
-        # A Dataset's transforms cannot be switched off, so without a seed they at least repeat.
+        # A Dataset's transforms cannot be switched off, so without a seed they get a fixed one.
         with seeds.seeded(seed or 0):
             try:
                 items = [self.dataset[row] for row in self.rows[index].tolist()]
@@ -115,29 +115,31 @@ class DatasetExamples(Examples):
             self, task=task, next_token=task == "classification" and repeats_tokens(inputs, targets)
         )
         if targets is None or (tensors_in(targets) and not isinstance(targets, Tensor)):
-            return Records(self.party, lazy, outline_of(None, task, self.party, inputs), None)
+            return Records(self.party, lazy, infer_schema(None, task, self.party, inputs), None)
         seen = read_targets(targets, task, self.party)
-        outline = outline_of(seen, task, self.party, inputs)
-        if not outline.labels:
-            return Records(self.party, lazy, outline, None)
-        every = None if outline.tokens else self._listed_labels(probed, seen, task)
+        schema = infer_schema(seen, task, self.party, inputs)
+        if not schema.labels:
+            return Records(self.party, lazy, schema, None)
+        every = None if schema.tokens else self._listed_labels(probed, seen, task)
         if every is None:
-            pieces, tokens = [], outline.tokens
+            pieces, tokens = [], schema.tokens
             for index in np.split(np.arange(len(self)), range(SCAN_BATCH, len(self), SCAN_BATCH)):
                 inputs, targets, _ = self.read(index)
                 labels = read_targets(targets, task, self.party)
-                tokens = max(tokens, outline_of(None, task, self.party, inputs).tokens)
-                pieces.append(np.array([labels.max()]) if outline.target_shape else labels)
-            every, outline = np.concatenate(pieces), outline.model_copy(update={"tokens": tokens})
-        if outline.target_shape:
+                tokens = max(tokens, infer_schema(None, task, self.party, inputs).tokens)
+                pieces.append(np.array([labels.max()]) if schema.target_shape else labels)
+            every, schema = np.concatenate(pieces), schema.model_copy(update={"tokens": tokens})
+        if schema.target_shape:
             return Records(
-                self.party, lazy, outline.model_copy(update={"labels": (max(0, int(every.max())),)}), None
+                self.party, lazy, schema.model_copy(update={"labels": (max(0, int(every.max())),)}), None
             )
-        found = outline_of(every, task, self.party).labels
-        return Records(self.party, lazy, outline.model_copy(update={"labels": found}), every, redrawn=True)
+        found = infer_schema(every, task, self.party).labels
+        return Records(
+            self.party, lazy, schema.model_copy(update={"labels": found}), every, has_own_labels=True
+        )
 
     def _listed_labels(self, probed: np.ndarray, seen: np.ndarray, task: Task) -> np.ndarray | None:
-        """torchvision's convention, which saves decoding every picture. It has to be certain to apply."""
+        """torchvision's `targets`, which saves decoding every picture. None unless they match the items."""
         listed = getattr(self.dataset, "targets", None)
         changed = self.collate or getattr(self.dataset, "target_transform", None)
         if listed is None or changed or not self._is_torchvisions():

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedopt.core.errors import InputError
-from fedopt.data.reading.outline import folded
 from fedopt.data.reading.pixels import SUFFIXES
+from fedopt.data.reading.site_schema import casefolded
 
 MOST_FILES = 10_000_000
 TEST_FOLDERS = ("test", "val", "valid", "validation")
-CLUTTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+SYSTEM_FILES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def by_folder(root: Path, listing: Listing) -> dict[str, Listing]:
 
 def train_and_test(root: Path, listing: Listing) -> list[tuple[Path, Listing]]:
     """The folders `train` and `test` (or `val`) if that is what `root` holds, or else `root` itself."""
-    names = {folded(name): name for name in {parts[0] for parts in listing if len(parts) > 1}}
+    names = {casefolded(name): name for name in {parts[0] for parts in listing if len(parts) > 1}}
     nested = any(len(parts) > 2 and parts[0] == names.get("train") for parts in listing)
     if not nested or not set(names) <= {"train", *TEST_FOLDERS}:
         return [(root, listing)]
@@ -65,7 +65,7 @@ def holds_sites(root: Path, listing: Listing) -> bool:
     deep = [parts for parts in listing if len(parts) > 2]
     if 2 * len(deep) <= len(listing):
         return False
-    pairs = {(parts[0], folded(parts[1])) for parts in deep}
+    pairs = {(parts[0], casefolded(parts[1])) for parts in deep}
     if len({site for site, _ in pairs}) > 1 and len({inner for _, inner in pairs}) == len(pairs):
         raise InputError(
             f"{root}: in {Path(*deep[0])}, is '{deep[0][0]}' a site or a class? No two top folders "
@@ -85,7 +85,7 @@ def _walk(folder: str, parts: tuple[str, ...], above: frozenset[int]) -> Iterato
         if (identity := hash((status.st_dev, status.st_ino))) in above:  # a link back up
             return
         with os.scandir(folder) as found:
-            entries = [e for e in found if not e.name.startswith(".") and e.name.lower() not in CLUTTER]
+            entries = [e for e in found if not e.name.startswith(".") and e.name.lower() not in SYSTEM_FILES]
     except OSError as error:
         raise InputError(f"cannot read the folder {folder}: {error.strerror}") from None
     for entry in entries:

@@ -84,7 +84,7 @@ class Pictures(Examples):
 
 
 def _over_8_bits(image: Image) -> bool:
-    """As stored, which Pillow shows only in its decoder's arguments, until the picture is loaded."""
+    """Whether the file has over 8 bits a channel. Pillow shows that only before it loads the pixels."""
     tiles = getattr(image, "tile", ())
     if image.format == "PPM":
         return any(tile.codec_name != "raw" and image.mode == "RGB" and tile.args[-1] > 255 for tile in tiles)
@@ -129,7 +129,7 @@ def _opened(source: Any) -> Iterator[Image]:
 
 
 @dataclass(frozen=True)
-class Scaled(Examples):
+class ScaledPixels(Examples):
     """Bytes as floats in [0, 1], converted on the device."""
 
     source: Examples
@@ -151,7 +151,7 @@ class Scaled(Examples):
         return replace(self, destination=device, dtype=dtype)
 
 
-def cached(pictures: Examples, shape: tuple[int, ...]) -> Examples:
+def decode_all(pictures: Examples, shape: tuple[int, ...]) -> Examples:
     """Decodes everything once, on all cores."""
     pixels = torch.empty((len(pictures), *shape), dtype=torch.uint8)
 

@@ -12,16 +12,16 @@ from torch import Tensor
 from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import IGNORED, Examples, tensors_in
-from fedopt.data.reading.outline import MOST_CLASSES, SiteSchema, Task
+from fedopt.data.reading.site_schema import MOST_CLASSES, SiteSchema, Task
 
 
 @dataclass(frozen=True)
 class Records:
     party: str  # for messages: "client 3", or a path
     examples: Examples
-    outline: SiteSchema
+    schema: SiteSchema
     targets: np.ndarray | None  # from `read_targets`; None where `examples` have theirs already
-    redrawn: bool = False  # whether `examples` give labels too, which a random transform may change
+    has_own_labels: bool = False  # whether `examples` give labels too, as a transform may change them
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -32,7 +32,7 @@ class Records:
             return self.examples, None
         targets = encode_targets(self.targets, description, self.party)
         labels = targets if description.classes and targets.ndim == 1 and IGNORED not in targets else None
-        if self.redrawn and description.encoding.get("labels") == "indices":
+        if self.has_own_labels and description.encoding.get("labels") == "indices":
             return self.examples, labels
         return self.examples.with_targets(torch.from_numpy(targets)), labels
 
@@ -70,8 +70,8 @@ def read_targets(values: Any, task: Task, party: str) -> np.ndarray:
     return (targets.reshape(-1) if single and task != "raw" else targets).astype(np.int64)
 
 
-def outline_of(targets: np.ndarray | None, task: Task, party: str, inputs: Any = None) -> SiteSchema:
-    """`inputs` are a batch, or all of them."""
+def infer_schema(targets: np.ndarray | None, task: Task, party: str, inputs: Any = None) -> SiteSchema:
+    """The schema of a party's `targets` and `inputs`. One batch of the inputs is enough."""
     tensors = tensors_in(inputs)
     only = tensors[0] if len(tensors) == 1 else None
     integers = only is not None and not (only.is_floating_point() or only.is_complex())

@@ -38,7 +38,7 @@ def tokenizer_recipe(name: str, length: int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TokenExamples(Examples):
-    """Texts end to end. A batch is padded on the right, to its own longest."""
+    """The tokens of all texts in one array. A batch is padded on the right, to its own longest."""
 
     ids: np.ndarray
     types: np.ndarray | None  # which text of a pair each token is from

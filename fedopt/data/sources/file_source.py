@@ -1,4 +1,4 @@
-"""What sources of images, arrays and Hugging Face data share: sites, held-out examples, one description."""
+"""The base of the `images`, `npz` and `hf` sources, which work both simulated and at deployed sites."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.holdout import held_out, split_clients, split_local_test
-from fedopt.data.joined import join
+from fedopt.data.joined import join, join_arrays
 from fedopt.data.keys import content_keys, hashed, input_bytes
 from fedopt.data.population import Population
-from fedopt.data.reading.outline import SiteSchema, describe_targets
 from fedopt.data.reading.records import Records
+from fedopt.data.reading.site_schema import SiteSchema, describe_targets
 from fedopt.data.sites import Site, SiteExamples, SiteSource, Summary
 from fedopt.data.source import DataSplits
-from fedopt.data.sources.given import Labelled
+from fedopt.data.sources.given import LabelledSource
 
 DEFAULT_TEST_FRACTION = 0.2
 
 
 @dataclass(frozen=True)
-class Holding:
+class FileData:
     """What one file or folder holds."""
 
     train: Records
@@ -38,14 +38,16 @@ class Holding:
     people: np.ndarray | None = None  # the id of each training example's person
 
 
-class FileSource(Labelled, SiteSource):
+class FileSource(LabelledSource, SiteSource):
+    """Implement `read` and `read_all`. Sites, test splits and the description are handled here."""
+
     path: Path | None = None  # not needed where sites bring their own data
     test_path: Path | None = None  # test data that the server holds
     test_fraction: float | None = Field(default=None, ge=0, lt=1)  # None: 0.2 unless there is test data
 
     @classmethod
     def _build(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
-        # Sites never learn the server's paths, so what follows from one is settled here.
+        # Sites never learn the server's paths, so the default that `test_path` implies is set here.
         if isinstance(given, Mapping) and given.get("test_path") and given.get("test_fraction") is None:
             given = {**given, "test_fraction": 0}
         return super()._build(given, validate)
@@ -59,56 +61,58 @@ class FileSource(Labelled, SiteSource):
             return self
         return self.model_copy(update={"classes": description.classes or None})
 
-    def contents(self, records: Records) -> Iterable[Any]:
-        """A string or buffer for each example, which tells it from the others."""
+    def identities(self, records: Records) -> Iterable[Any]:
+        """A string or buffer for each example, whose hash decides if it is held out."""
         return input_bytes(records.examples)
 
-    def read(self, path: Path) -> Holding:
+    def read(self, path: Path) -> FileData:
         """One site's data, or the test data."""
         raise NotImplementedError
 
-    def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
+    def read_all(self) -> tuple[FileData | dict[str, FileData], Records | None]:
         """The data of a simulation, pooled or by site, and any test data that lies beside the sites."""
         raise NotImplementedError
 
     def encode(self, records: Records, description: Description) -> tuple[Examples, np.ndarray | None]:
-        if description.input_shape and records.outline.input_shape != description.input_shape:
+        """The examples in the agreed encoding, and a class index for each where there is one."""
+        if description.input_shape and records.schema.input_shape != description.input_shape:
             raise InputError(
-                f"{records.party}: an example has the shape {list(records.outline.input_shape)}, "
+                f"{records.party}: an example has the shape {list(records.schema.input_shape)}, "
                 f"and the run's have {list(description.input_shape)}"
             )
         return records.encode(description)
 
-    def deliver(self, train: Examples, tests: list[Examples | None], description: Description) -> list[Any]:
+    def finalize(self, train: Examples, tests: list[Examples | None], description: Description) -> list[Any]:
         """The last step for one process's training and test examples, such as caching them."""
         return [train, *tests]
 
-    def describe(self, outlines: Mapping[str, SiteSchema]) -> Description:
-        first, expected = next(iter(outlines.items()))
-        for site, outline in outlines.items():
-            if outline.input_shape != expected.input_shape:
+    def describe(self, schemas: Mapping[str, SiteSchema]) -> Description:
+        """The description that these sites' schemas agree on. Raises InputError if they conflict."""
+        first, expected = next(iter(schemas.items()))
+        for site, schema in schemas.items():
+            if schema.input_shape != expected.input_shape:
                 raise InputError(
-                    f"{site}: an example has the shape {list(outline.input_shape)}, "
+                    f"{site}: an example has the shape {list(schema.input_shape)}, "
                     f"but {list(expected.input_shape)} at {first}"
                 )
-        return describe_targets(outlines, self.classes)
+        return describe_targets(schemas, self.classes)
 
     def required_path(self) -> Path:
         if self.path is None:
             raise SettingsError(f"data.path: is required to simulate on {self.name}")
-        return existing(self.path)
+        return existing_path(self.path)
 
     def load(self, seed: int) -> DataSplits:
         found, test = self.read_all()
         if self.test_path is not None:
             test = self._read_test(self.test_path)
-        if isinstance(found, Holding):
+        if isinstance(found, FileData):
             return self._load_pooled(found, test or found.test, seed)
         sites = dict(sorted(found.items()))
-        description = self.describe({name: holding.train.outline for name, holding in sites.items()})
-        shares = [self._share(h, description, name, seed, test is not None) for name, h in sites.items()]
+        description = self.describe({name: data.train.schema for name, data in sites.items()})
+        shares = [self.split_test(h, description, name, seed, test is not None) for name, h in sites.items()]
         held = [share.test for share in shares if share.test is not None]
-        train, local, server = self.deliver(
+        train, local, server = self.finalize(
             join([share.train for share in shares], alike=True),
             [join(held, alike=True) if held else None, self._encoded(test, description)],
             description,
@@ -118,60 +122,61 @@ class FileSource(Labelled, SiteSource):
         if local is not None:
             testers = np.repeat(numbers, [len(share.test or ()) for share in shares])
             local = Population.by_owner(local, testers, names)
-        labels = _joined([share.labels for share in shares])
-        keys = _joined([share.keys for share in shares])
+        labels = join_arrays([share.labels for share in shares])
+        keys = join_arrays([share.keys for share in shares])
         return DataSplits(train, server, description, labels, owners, names, local, keys)
 
     def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
-        return _FileSite(self, self.read(existing(path)), name, self.seed_or(seed))
+        return _FileSite(self, self.read(existing_path(path)), name, self.seed_or(seed))
 
     def check_summary(self, site: str, summary: Summary) -> None:
-        self.describe({site: _outline(site, summary)})
+        self.describe({site: _parse_summary(site, summary)})
 
     def agree(self, summaries: Mapping[str, Summary]) -> Description:
-        return self.describe({site: _outline(site, summaries[site]) for site in sorted(summaries)})
+        return self.describe({site: _parse_summary(site, summaries[site]) for site in sorted(summaries)})
 
     def server_test(self, description: Description) -> Examples | None:
         if self.test_path is None:
             return None
         test = self.encode(self._read_test(self.test_path), description)[0]
-        return self.deliver(test.select(np.arange(0)), [test], description)[1]
+        return self.finalize(test.select(np.arange(0)), [test], description)[1]
 
     def _read_test(self, path: Path) -> Records:
-        holding = self.read(existing(path))
-        return holding.test or holding.train
+        data = self.read(existing_path(path))
+        return data.test or data.train
 
     def _encoded(self, records: Records | None, description: Description) -> Examples | None:
         return None if records is None else self.encode(records, description)[0]
 
-    def _load_pooled(self, holding: Holding, test: Records | None, seed: int) -> DataSplits:
-        description = self.describe({holding.train.party: holding.train.outline})
-        if holding.owners is None:
-            share = self._share(replace(holding, test=test), description, "", seed, False)
-            train, server = self.deliver(share.train, [share.test], description)
+    def _load_pooled(self, data: FileData, test: Records | None, seed: int) -> DataSplits:
+        description = self.describe({data.train.party: data.train.schema})
+        if data.owners is None:
+            share = self.split_test(replace(data, test=test), description, "", seed, False)
+            train, server = self.finalize(share.train, [share.test], description)
             return DataSplits(train, server, description, share.labels, keys=share.keys)
-        ids, owners = np.unique(holding.owners, return_inverse=True)
+        ids, owners = np.unique(data.owners, return_inverse=True)
         names = [str(each) for each in ids.tolist()]
-        examples, labels = self.encode(holding.train, description)
+        examples, labels = self.encode(data.train, description)
         whole = Population.by_owner(examples, owners, names)
-        fraction, keys = self._fraction(test is not None), self._keys(holding, owners)
+        fraction, keys = self._fraction(test is not None), self._keys(data, owners)
         if keys is None:
             kept, held = split_local_test(whole, fraction, labels, seed)
         else:
             kept, held = split_clients(whole, fraction, self, seed, keys, "test")
         tests = [examples.select(held.order) if len(held.order) else None, self._encoded(test, description)]
-        train, local, server = self.deliver(examples.select(kept.order), tests, description)
+        train, local, server = self.finalize(examples.select(kept.order), tests, description)
         if local is not None:
             local = Population.by_owner(local, held.owners(), names)
         labels, keys = (None if each is None else each[kept.order] for each in (labels, keys))
         return DataSplits(train, server, description, labels, kept.owners(), names, local, keys)
 
-    def _share(
-        self, holding: Holding, description: Description, name: str, seed: int, tested: bool
+    def split_test(
+        self, data: FileData, description: Description, name: str, seed: int, tested: bool
     ) -> SiteExamples:
-        (examples, labels), keys = self.encode(holding.train, description), self._keys(holding)
-        if holding.test is not None:
-            return SiteExamples(examples, self._encoded(holding.test, description), labels, keys)
+        """`name` is the site's, or empty for pooled data. `tested` says whether the server has test data."""
+        (examples, labels), keys = self.encode(data.train, description), self._keys(data)
+        if data.test is not None:
+            return SiteExamples(examples, self._encoded(data.test, description), labels, keys)
         rows, fraction = np.arange(len(examples)), self._fraction(tested)
         if keys is None:
             own_seed = seeds.derive(seed, f"site {name}")
@@ -184,12 +189,12 @@ class FileSource(Labelled, SiteSource):
         labels, keys = (None if each is None else each[kept] for each in (labels, keys))
         return SiteExamples(examples.select(kept), examples.select(held), labels, keys)
 
-    def _keys(self, holding: Holding, owners: np.ndarray | None = None) -> np.ndarray | None:
+    def _keys(self, data: FileData, owners: np.ndarray | None = None) -> np.ndarray | None:
         if self.holdout == "by-position":
             return None
-        if holding.people is not None:
-            return hashed(map(str, holding.people.tolist()))
-        return content_keys(hashed(self.contents(holding.train)), owners)
+        if data.people is not None:
+            return hashed(map(str, data.people.tolist()))
+        return content_keys(hashed(self.identities(data.train)), owners)
 
     def _fraction(self, tested: bool) -> float:
         if self.test_fraction is None:
@@ -200,32 +205,28 @@ class FileSource(Labelled, SiteSource):
 @dataclass(frozen=True)
 class _FileSite:
     source: FileSource
-    holding: Holding
+    data: FileData
     name: str
     seed: int
 
     def summary(self) -> Summary:
-        return self.holding.train.outline.dump()
+        return self.data.train.schema.dump()
 
     def split(self, description: Description) -> SiteExamples:
         source = self.source
-        share = source._share(self.holding, description, self.name, self.seed, False)
-        train, test = source.deliver(share.train, [share.test], description)
+        share = source.split_test(self.data, description, self.name, self.seed, False)
+        train, test = source.finalize(share.train, [share.test], description)
         return share._replace(train=train, test=test)
 
 
-def _joined(parts: list[Any]) -> np.ndarray | None:
-    return None if any(part is None for part in parts) else np.concatenate(parts)
-
-
-def existing(path: Path) -> Path:
+def existing_path(path: Path) -> Path:
     if not (path := path.expanduser()).exists():
         raise InputError(f"{path} does not exist")
     return path
 
 
-def checked(values: np.ndarray, where: str) -> np.ndarray:
-    """A file's column, if its numbers are finite. Names lose stray spaces, and store accents one way."""
+def clean_column(values: np.ndarray, where: str) -> np.ndarray:
+    """A file's column, if its numbers are finite. Text is stripped and normalised to NFC."""
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         raise InputError(f"{where}: row {np.argwhere(~finite)[0, 0]} is NaN or infinite")
     if values.dtype.kind not in "US":
@@ -234,7 +235,7 @@ def checked(values: np.ndarray, where: str) -> np.ndarray:
     return np.array([unicodedata.normalize("NFC", name.strip() or name) for name in names])[inverse]
 
 
-def _outline(site: str, summary: Summary) -> SiteSchema:
+def _parse_summary(site: str, summary: Summary) -> SiteSchema:
     try:
         return SiteSchema.model_validate(summary)
     except ValidationError as error:

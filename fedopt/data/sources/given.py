@@ -17,20 +17,20 @@ from fedopt.core.parts import Part
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.inputs import Inputs
-from fedopt.data.joined import concatenate, form, join
+from fedopt.data.joined import concatenate, join, join_arrays, signature
 from fedopt.data.population import Numbered
 from fedopt.data.reading.arrays import as_tensors, common_length, unpack
 from fedopt.data.reading.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
-from fedopt.data.reading.outline import MOST_CLASSES, Task, describe_targets
-from fedopt.data.reading.records import Records, outline_of, read_targets
+from fedopt.data.reading.records import Records, infer_schema, read_targets
+from fedopt.data.reading.site_schema import MOST_CLASSES, Task, describe_targets
 from fedopt.data.source import LOSS_TASKS, DataSplits, Source
 
-# What `Description.undeclared` may ask for.
+# Entries of `Description.undeclared`: what a private run asks the user to give.
 CLASSES, TOKENS = "data.classes", "data.tokens"
 SHAPES, COLUMNS = "examples of one shape", "every client the same columns in one order"
 
 
-class Labelled(Source):
+class LabelledSource(Source):
     """A source whose targets may be classes or numbers."""
 
     task: Task = "auto"  # auto: as the loss says; without one, integers and text are classes
@@ -52,15 +52,13 @@ class Labelled(Source):
         return self.model_copy(update={"task": LOSS_TASKS.get(loss.name, "raw")})
 
 
-class Given(Labelled, name="python"):
+class Given(LabelledSource, name="python"):
     """The `clients=` or `data=`, and `test=`, of `fedopt.simulate`."""
 
     clients: Any = Field(default=None, exclude=True)
     pooled: Any = Field(default=None, exclude=True)
     test: Any = Field(default=None, exclude=True)
-    tokens: PositiveInt | None = (
-        None  # the size of the vocabulary; by default one more than the largest input
-    )
+    tokens: PositiveInt | None = None  # the vocabulary's size; by default one more than the largest input
 
     seeded = False
 
@@ -75,12 +73,12 @@ class Given(Labelled, name="python"):
         description = self._describe(train + test)
         _check_inputs(train + test)
         parts, labels = zip(*(records.encode(description) for records in train), strict=True)
-        shapes = {records.outline.input_shape: records.party for records in reversed(train + test)}
-        if len(shapes) > 1:  # which only a built-in model is sure to mind
+        shapes = {records.schema.input_shape: records.party for records in reversed(train + test)}
+        if len(shapes) > 1:  # noted, since a built-in model refuses this and the user's own may not
             seen = [f"{party} has {list(shape)}" for shape, party in list(shapes.items())[:2]]
-            description = _noting(description, shapes=" and ".join(seen))
+            description = _with_encoding(description, shapes=" and ".join(seen))
         if columns is not None:
-            description = _noting(description, columns=columns)
+            description = _with_encoding(description, columns=columns)
             if any(
                 len(each) and _first_columns([parties[p]]) != columns
                 for p, each in zip(parties, held, strict=True)
@@ -92,7 +90,7 @@ class Given(Labelled, name="python"):
             join(parts),
             test[0].encode(description)[0] if test else None,
             description,
-            None if any(each is None for each in labels) else np.concatenate(labels),
+            join_arrays(labels),
             None if names is None else np.repeat(np.arange(len(held)), [len(each) for each in held]),
             names,
         )
@@ -106,25 +104,25 @@ class Given(Labelled, name="python"):
         if columns and hasattr(given, "columns") and set(_column_names(given)) & set(columns):
             given = _aligned(given, columns, "the input")
         if getattr(given, "ndim", 0) == 1 and not description.input_shape and self.task != "raw":
-            given = np.asarray(given)[:, None]  # as in training, where privacy kept the shape back
+            given = np.asarray(given)[:, None]  # as in training; under privacy the shape is not stored
         return super().read_inputs(given, description)
 
     def _describe(self, every: Sequence[Records]) -> Description:
-        outlines = {records.party: records.outline for records in every}
-        description = describe_targets(outlines, self.classes)
+        schemas = {records.party: records.schema for records in every}
+        description = describe_targets(schemas, self.classes)
         if self.tokens and description.tokens > self.tokens:
             raise InputError(
                 f"data.tokens: it is {self.tokens:,}, and an input is {description.tokens - 1:,}"
             )
-        if self.classes and description.classes and isinstance(every[0].outline.labels[0], int):
-            # By the classes alone, so that no client's labels change how the others' are read.
+        if self.classes and description.classes and isinstance(every[0].schema.labels[0], int):
+            # Decided by `classes` alone, so that no client's labels change how the others' are read.
             numbers = all(name.removeprefix("-").isdecimal() for name in self.classes)
             named = numbers and self.classes != tuple(Numbered(len(self.classes)))
-            description = _noting(description, labels="names" if named else "indices")
+            description = _with_encoding(description, labels="names" if named else "indices")
         read = {
             CLASSES: description.classes and not self.classes,
             TOKENS: description.tokens and not self.tokens,
-            SHAPES: len({(each.input_shape, each.target_shape) for each in outlines.values()}) > 1,
+            SHAPES: len({(each.input_shape, each.target_shape) for each in schemas.values()}) > 1,
         }
         undeclared = tuple(what for what, found in read.items() if found)
         tokens = description.tokens and (self.tokens or description.tokens)
@@ -175,8 +173,10 @@ class Given(Labelled, name="python"):
 
     def _records(self, held: Mapping[str, Arrays | DatasetExamples]) -> list[Records]:
         arrays = [each for each in held.values() if isinstance(each, Arrays)]
-        if len(arrays) == len(held) > 1 and all(a == b for a, b in pairwise(each.form for each in arrays)):
-            # One outline for all, which matters with many thousands of clients.
+        if len(arrays) == len(held) > 1 and all(
+            a == b for a, b in pairwise(each.signature for each in arrays)
+        ):
+            # One schema for all, which matters with many thousands of clients.
             return [Arrays.pool(arrays).records(self.task)]
         return [each.records(self.task) for each in held.values()]
 
@@ -214,9 +214,9 @@ class Arrays:
         return self._size
 
     @property
-    def form(self) -> Any:
+    def signature(self) -> Any:
         targets = None if self.targets is None else (self.targets.dtype.kind, self.targets.shape[1:])
-        return form(self.sample), targets, self._repeats_tokens()
+        return signature(self.sample), targets, self._repeats_tokens()
 
     def _repeats_tokens(self) -> bool:
         targets = self.targets
@@ -235,14 +235,14 @@ class Arrays:
 
     def records(self, task: Task) -> Records:
         targets = self.targets
-        outline = outline_of(targets, task, self.party, self.sample.inputs)
-        records = Records(self.party, TensorExamples(self.sample), outline, targets)
+        schema = infer_schema(targets, task, self.party, self.sample.inputs)
+        records = Records(self.party, TensorExamples(self.sample), schema, targets)
         if task == "classification" and self._repeats_tokens():
             return replace(records, targets=shifted(torch.from_numpy(targets)).numpy())
         return records
 
 
-def _noting(description: Description, **notes: Any) -> Description:
+def _with_encoding(description: Description, **notes: Any) -> Description:
     return description.model_copy(update={"encoding": {**description.encoding, **notes}})
 
 

@@ -18,11 +18,11 @@ from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.reading.arrays import as_tensors
-from fedopt.data.reading.outline import SiteSchema
 from fedopt.data.reading.pixels import Pictures, typical_shape
-from fedopt.data.reading.records import Records, outline_of, read_targets
+from fedopt.data.reading.records import Records, infer_schema, read_targets
+from fedopt.data.reading.site_schema import SiteSchema
 from fedopt.data.reading.tokens import TokenExamples, tokenizer_recipe
-from fedopt.data.sources.file_source import Holding, checked, existing
+from fedopt.data.sources.file_source import FileData, clean_column, existing_path
 from fedopt.data.sources.picture_source import PictureSource, holds_pictures, picture_inputs
 
 READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json"}
@@ -53,31 +53,31 @@ class HuggingFace(PictureSource, name="hf"):
             raise ValueError("give `tokenizer` or `tokenizer_path`, not both")
         return self
 
-    def read(self, path: Path) -> Holding:
-        return self._holding(_load(path, self.subset), str(path), None)
+    def read(self, path: Path) -> FileData:
+        return self._file_data(_load(path, self.subset), str(path), None)
 
-    def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
+    def read_all(self) -> tuple[FileData | dict[str, FileData], Records | None]:
         origin = self.dataset or self.required_path()
-        return self._holding(_load(origin, self.subset), str(origin), self.client), None
+        return self._file_data(_load(origin, self.subset), str(origin), self.client), None
 
-    def contents(self, records: Records) -> Iterable[Any]:
+    def identities(self, records: Records) -> Iterable[Any]:
         examples = records.examples
         if isinstance(examples, _Texts):
             return map("\n".join, zip(*examples.columns, strict=True))
         if isinstance(examples, Pictures) and isinstance(examples.sources, _PictureColumn):
             return examples.sources.endings()
-        return super().contents(records)
+        return super().identities(records)
 
-    def describe(self, outlines: Mapping[str, SiteSchema]) -> Description:
-        first, kind = next((site, outline.kind) for site, outline in outlines.items())
+    def describe(self, schemas: Mapping[str, SiteSchema]) -> Description:
+        first, kind = next((site, schema.kind) for site, schema in schemas.items())
         if self.next_token and kind != "text":
             raise SettingsError(f"data.next_token: it needs text, and {first} holds {kind}")
         if kind == "pictures":
-            return self.describe_pictures(outlines)
-        description = super().describe(outlines)
+            return self.describe_pictures(schemas)
+        description = super().describe(schemas)
         if kind == "numbers":
             return description
-        if not (name := self.tokenizer or (self.tokenizer_path and existing(self.tokenizer_path))):
+        if not (name := self.tokenizer or (self.tokenizer_path and existing_path(self.tokenizer_path))):
             raise SettingsError(
                 "data.tokenizer: the input column holds text, which needs one. "
                 "Give its name on the hub, or data.tokenizer_path."
@@ -122,7 +122,7 @@ class HuggingFace(PictureSource, name="hf"):
     def _tokens(self, columns: Sequence[Sequence[str]], description: Description) -> Examples:
         return TokenExamples.of(columns, description.encoding["tokenizer"], self.next_token)
 
-    def _holding(self, splits: Mapping[str, Any], origin: str, client: str | None) -> Holding:
+    def _file_data(self, splits: Mapping[str, Any], origin: str, client: str | None) -> FileData:
         if self.split not in splits and (len(splits) > 1 or self.split != "train"):
             raise SettingsError(f"data.split: {origin} has no '{self.split}'. {suggest(self.split, splits)}")
         train = splits[self.split] if self.split in splits else next(iter(splits.values()))
@@ -134,18 +134,18 @@ class HuggingFace(PictureSource, name="hf"):
         if (test := splits.get(self.test_split, train)) is not train:
             held = self._records(test, f"{origin}, split '{self.test_split}'")
         if client is not None:
-            owners = checked(np.array(_column(train, client, "client", origin).to_pylist()), origin)
+            owners = clean_column(np.array(_column(train, client, "client", origin).to_pylist()), origin)
         if self.group is not None and origin != str(self.test_path):
-            people = checked(np.array(_column(train, self.group, "group", origin).to_pylist()), origin)
-        return Holding(records, held, owners, people)
+            people = clean_column(np.array(_column(train, self.group, "group", origin).to_pylist()), origin)
+        return FileData(records, held, owners, people)
 
     def _records(self, table: Any, origin: str) -> Records:
-        examples, outline = self._inputs(table, origin)
+        examples, schema = self._inputs(table, origin)
         if self.next_token:
-            return Records(origin, examples, outline, None)
+            return Records(origin, examples, schema, None)
         targets = read_targets(_column(table, self.label, "label", origin).to_pylist(), self.task, origin)
-        targets = checked(targets, f"{origin}, column '{self.label}'")
-        found = outline_of(targets, self.task, origin).model_dump(
+        targets = clean_column(targets, f"{origin}, column '{self.label}'")
+        found = infer_schema(targets, self.task, origin).model_dump(
             include={"labels", "target_shape", "sparse"}
         )
         if (names := getattr(table.features[self.label], "names", None)) and targets.dtype.kind == "i":
@@ -154,7 +154,7 @@ class HuggingFace(PictureSource, name="hf"):
                     f"{origin}: it has unlabelled rows. Choose another data.test_split or data.split."
                 )
             targets, found["labels"] = np.array(names)[targets], tuple(names)
-        return Records(origin, examples, outline.model_copy(update=found), targets)
+        return Records(origin, examples, schema.model_copy(update=found), targets)
 
     def _inputs(self, table: Any, origin: str) -> tuple[Any, SiteSchema]:
         if not len(table):
@@ -171,10 +171,10 @@ class HuggingFace(PictureSource, name="hf"):
         numbers = table.select_columns(names).with_format("numpy", dtype=None)[:]
         inputs = {name: as_tensors(numbers[name], f"{origin}, column '{name}'") for name in names}
         for name, values in inputs.items():
-            checked(values.numpy(), f"{origin}, column '{name}'")
+            clean_column(values.numpy(), f"{origin}, column '{name}'")
         inputs = {name: x.unsqueeze(1) if x.ndim == 1 else x for name, x in inputs.items()}
         tree = inputs if len(names) > 1 else inputs[names[0]]
-        return TensorExamples(Sample(tree, None)), outline_of(None, self.task, origin, tree)
+        return TensorExamples(Sample(tree, None)), infer_schema(None, self.task, origin, tree)
 
     def _input_columns(self, table: Any, origin: str) -> list[str]:
         if self.inputs:
@@ -190,7 +190,7 @@ class HuggingFace(PictureSource, name="hf"):
 
 @dataclass(frozen=True)
 class _Texts(Examples):
-    """Waits for the tokenizer, which comes with the description."""
+    """Texts that are not yet tokenized: the tokenizer comes with the description."""
 
     columns: list[list[str]]
 
@@ -215,7 +215,7 @@ class _PictureColumn(Sequence[Any]):
         return picture["bytes"] or picture["path"]
 
     def endings(self) -> Iterable[Any]:
-        """Enough to tell the pictures apart, without reading them all."""
+        """Each picture's last bytes or its file name, which identify it without reading all of it."""
         for picture in self._column:
             content, path = picture["bytes"], picture["path"]
             yield memoryview(content.as_buffer())[-4096:] if content.is_valid else Path(path.as_py()).name

@@ -16,9 +16,9 @@ from fedopt.data.description import Description
 from fedopt.data.examples import Examples, PixelExamples, Sample, TensorExamples
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.reading.arrays import as_tensors, common_length
-from fedopt.data.reading.outline import SiteSchema
-from fedopt.data.reading.records import Records, outline_of, read_targets
-from fedopt.data.sources.file_source import FileSource, Holding, checked
+from fedopt.data.reading.records import Records, infer_schema, read_targets
+from fedopt.data.reading.site_schema import SiteSchema
+from fedopt.data.sources.file_source import FileData, FileSource, clean_column
 from fedopt.data.sources.picture_source import channels_first, holds_pictures, picture_inputs
 
 LARGEST_BYTES = 1 << 34
@@ -34,27 +34,27 @@ class Npz(FileSource, name="npz"):
     client: str | None = None  # an array with the id of each example's client
     group: str | None = None  # an array with the id of each example's person
 
-    def read(self, path: Path) -> Holding:
+    def read(self, path: Path) -> FileData:
         with _opened(path) as arrays:
             train, test = (self._records(arrays, split, str(path)) for split in ("train", "test"))
             if train is None:
                 train, test = test, None
             if train is None:
                 raise _missing(arrays, self.inputs or "x", "inputs", path)
-            return Holding(train, test, *(_ids(arrays, name, train) for name in (self.client, self.group)))
+            return FileData(train, test, *(_ids(arrays, name, train) for name in (self.client, self.group)))
 
-    def _keys(self, holding: Holding, owners: np.ndarray | None = None) -> np.ndarray | None:
-        if self.group is not None and holding.people is None:
-            raise _no_ids("group", self.group, holding.train.party)
-        return super()._keys(holding, owners)
+    def _keys(self, data: FileData, owners: np.ndarray | None = None) -> np.ndarray | None:
+        if self.group is not None and data.people is None:
+            raise _no_ids("group", self.group, data.train.party)
+        return super()._keys(data, owners)
 
-    def read_all(self) -> tuple[Holding | dict[str, Holding], Records | None]:
+    def read_all(self) -> tuple[FileData | dict[str, FileData], Records | None]:
         path = self.required_path()
         if not path.is_dir():
-            holding = self.read(path)
-            if self.client is not None and holding.owners is None:
+            data = self.read(path)
+            if self.client is not None and data.owners is None:
                 raise _no_ids("client", self.client, path)
-            return holding, None
+            return data, None
         test = self.test_path and self.test_path.expanduser().resolve()
         files = [file for file in path.iterdir() if file.suffix.lower() == ".npz" and file.name[0] != "."]
         if not (sites := {file.stem: self.read(file) for file in files if file.resolve() != test}):
@@ -64,21 +64,21 @@ class Npz(FileSource, name="npz"):
                 raise InputError(f"{path}/{name}.npz would train as a client. Name it as data.test_path.")
         return sites, None
 
-    def describe(self, outlines: Mapping[str, SiteSchema]) -> Description:
-        description = super().describe(outlines)
-        if not any(map(_is_pictures, outlines.values())):
+    def describe(self, schemas: Mapping[str, SiteSchema]) -> Description:
+        description = super().describe(schemas)
+        if not any(map(_is_pictures, schemas.values())):
             return description
         encoding = {**description.encoding, "inputs": "pictures"}
         return description.model_copy(update={"tokens": 0, "encoding": encoding})
 
     def encode(self, records: Records, description: Description) -> tuple[Examples, np.ndarray | None]:
-        if _is_pictures(records.outline) != holds_pictures(description):
+        if _is_pictures(records.schema) != holds_pictures(description):
             raise InputError(
                 f"{records.party}: only some of the run's pictures are uint8, so scales would differ"
             )
         return super().encode(records, description)
 
-    def deliver(self, train: Examples, tests: list[Examples | None], description: Description) -> list[Any]:
+    def finalize(self, train: Examples, tests: list[Examples | None], description: Description) -> list[Any]:
         every = [train, *tests]
         if not holds_pictures(description):
             return every
@@ -103,25 +103,25 @@ class Npz(FileSource, name="npz"):
         inputs = as_tensors(arrays[key], f"{path}, '{key}'")
         if not common_length(inputs, path, len(np.atleast_1d(given := arrays[label]))):
             raise InputError(f"{path}: '{key}' has no examples")
-        targets = checked(read_targets(given, self.task, f"{path}, '{label}'"), f"{path}, '{label}'")
-        checked(inputs.numpy(), f"{path}, '{key}'")
+        targets = clean_column(read_targets(given, self.task, f"{path}, '{label}'"), f"{path}, '{label}'")
+        clean_column(inputs.numpy(), f"{path}, '{key}'")
         inputs = inputs.unsqueeze(1) if inputs.ndim == 1 else inputs
         pictures = inputs.dtype == torch.uint8 and inputs.ndim in (3, 4)
         inputs = channels_first(inputs) if pictures else inputs
-        outline = outline_of(targets, self.task, path, inputs).model_copy(
+        schema = infer_schema(targets, self.task, path, inputs).model_copy(
             update={"kind": "pictures" if pictures else "numbers"}
         )
-        return Records(path, TensorExamples(Sample(inputs, None)), outline, targets)
+        return Records(path, TensorExamples(Sample(inputs, None)), schema, targets)
 
 
-def _is_pictures(outline: SiteSchema) -> bool:
-    return outline.kind == "pictures"
+def _is_pictures(schema: SiteSchema) -> bool:
+    return schema.kind == "pictures"
 
 
 def _ids(arrays: Any, name: str | None, records: Records) -> np.ndarray | None:
     if name is None or (key := _find(arrays, (name,), "train")) is None:
         return None
-    ids = checked(arrays[key], f"{records.party}, '{key}'")
+    ids = clean_column(arrays[key], f"{records.party}, '{key}'")
     return ids if ids.shape == (len(records),) else None
 
 

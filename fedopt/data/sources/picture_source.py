@@ -15,11 +15,11 @@ from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.inputs import Inputs, array_inputs
-from fedopt.data.reading.outline import SiteSchema, describe_targets
 from fedopt.data.reading.picture_folders import list_pictures
-from fedopt.data.reading.pixels import Augmented, Pictures, Scaled, cached
+from fedopt.data.reading.pixels import Augmented, Pictures, ScaledPixels, decode_all
 from fedopt.data.reading.records import Records
-from fedopt.data.sources.file_source import FileSource, existing
+from fedopt.data.reading.site_schema import SiteSchema, describe_targets
+from fedopt.data.sources.file_source import FileSource, existing_path
 
 LARGEST_DEFAULT_SIDE = 64
 
@@ -43,14 +43,14 @@ class PictureSource(FileSource):
             update={"channels": self.channels or channels, "size": self.size or (*sides,)}
         )
 
-    def describe_pictures(self, outlines: Mapping[str, SiteSchema]) -> Description:
-        for site, outline in outlines.items():
-            if len(outline.input_shape) != 3:
+    def describe_pictures(self, schemas: Mapping[str, SiteSchema]) -> Description:
+        for site, schema in schemas.items():
+            if len(schema.input_shape) != 3:
                 raise InputError(f"{site} does not hold pictures")
-        channels, *sides = np.max([outline.input_shape for outline in outlines.values()], axis=0).tolist()
+        channels, *sides = np.max([schema.input_shape for schema in schemas.values()], axis=0).tolist()
         shrink = min(1, LARGEST_DEFAULT_SIDE / max(sides))
         sides = self.sides() or [max(1, round(side * shrink)) for side in sides]
-        description = describe_targets(outlines, self.classes)
+        description = describe_targets(schemas, self.classes)
         return description.model_copy(
             update={
                 "input_shape": (self.channels or (1 if channels == 1 else 3), *sides),
@@ -70,21 +70,21 @@ class PictureSource(FileSource):
         pictures = replace(records.examples, shape=description.input_shape, white=self.white)
         return replace(records, examples=pictures).encode(description)
 
-    def deliver(self, train: Examples, tests: list[Examples | None], description: Description) -> list[Any]:
+    def finalize(self, train: Examples, tests: list[Examples | None], description: Description) -> list[Any]:
         if not holds_pictures(description):
             return [train, *tests]
         shape, room = description.input_shape, self.memory_mb * 2**20
-        delivered: list[Any] = []
+        finalized: list[Any] = []
         for pictures in (train, *tests):
             needed = len(pictures or ()) * math.prod(shape)
             if pictures and needed <= room:
-                delivered.append(cached(pictures, shape))
+                finalized.append(decode_all(pictures, shape))
                 room -= needed
             else:
-                delivered.append(None if pictures is None else Scaled(pictures))
+                finalized.append(None if pictures is None else ScaledPixels(pictures))
         if self.crop or self.flip:
-            delivered[0] = Augmented(delivered[0], self.crop, self.flip)
-        return delivered
+            finalized[0] = Augmented(finalized[0], self.crop, self.flip)
+        return finalized
 
 
 def holds_pictures(description: Description) -> bool:
@@ -95,16 +95,16 @@ def picture_inputs(given: Any, description: Description, white: int = 65535) -> 
     """A picture file, a folder, PIL images, or an array of bytes or of floats in [0, 1]."""
     shape = description.input_shape
     if isinstance(given, Pictures):
-        return Inputs(Scaled(replace(given, shape=shape, white=white)))
+        return Inputs(ScaledPixels(replace(given, shape=shape, white=white)))
     if isinstance(given, str | PathLike) and Path(given).suffix.lower() != ".npy":
-        root = existing(Path(given))
+        root = existing_path(Path(given))
         given = [str(Path(given, *parts)) for parts in list_pictures(root)] if root.is_dir() else [given]
     sources = list(given) if isinstance(given, list | tuple) else [given]
     if sources and all(hasattr(each, "getexif") for each in sources):
-        return Inputs(Scaled(Pictures(sources, shape, white)))
+        return Inputs(ScaledPixels(Pictures(sources, shape, white)))
     if isinstance(given, list | tuple) and given and all(isinstance(each, str | PathLike) for each in given):
         files = [Path(each).expanduser() for each in given]
-        return Inputs(Scaled(Pictures(files, shape, white)), {"file": list(map(str, given))})
+        return Inputs(ScaledPixels(Pictures(files, shape, white)), {"file": list(map(str, given))})
     raw = array_inputs(given, Description()).examples
     images = raw.take(torch.arange(len(raw))).inputs
     if not isinstance(images, torch.Tensor):

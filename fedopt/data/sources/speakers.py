@@ -23,9 +23,7 @@ class Speakers(Source, name="speakers"):
     length: PositiveInt = 80  # characters in an example
     min_characters: PositiveInt = 1000  # speakers with fewer are left out
     keep_short: bool | None = None  # they stay as clients without examples, as under privacy
-    alphabet: str | None = Field(
-        default=None, min_length=1
-    )  # other characters are skipped; None: all that occur
+    alphabet: str | None = Field(default=None, min_length=1)  # others are skipped; None: all that occur
     test_fraction: float = Field(default=0.2, ge=0, lt=1)  # the end of each speaker's text
 
     seeded = False

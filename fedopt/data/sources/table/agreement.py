@@ -12,6 +12,15 @@ from fedopt.core.errors import InputError, SettingsError, suggest
 from fedopt.data.description import Description
 from fedopt.data.holdout import MOVED_ROWS
 from fedopt.data.sites import Misfit
+from fedopt.data.sources.table.normalize import (
+    is_number,
+    name_key,
+    quoted_list,
+    sort_key,
+    tidy,
+    value_key,
+    value_keys,
+)
 from fedopt.data.sources.table.schema import (
     MOST_CATEGORIES,
     MOST_GUESSED_CLASSES,
@@ -25,14 +34,13 @@ from fedopt.data.sources.table.schema import (
     pooled_scale,
 )
 from fedopt.data.sources.table.settings import TableSettings
-from fedopt.data.sources.table.words import in_order, is_number, listed, name_key, tidy, value_key, value_keys
 
 _YES_OR_NO = ({"yes", "no"}, {"true", "false"}, {"y", "n"})
 
 log = logging.getLogger(__name__)
 
 
-def checked(settings: TableSettings, site: str, given: Any) -> SiteSummary:
+def parse_summary(settings: TableSettings, site: str, given: Any) -> SiteSummary:
     try:
         summary = SiteSummary.model_validate(given)
     except ValidationError as error:
@@ -60,7 +68,9 @@ def checked(settings: TableSettings, site: str, given: Any) -> SiteSummary:
 def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Description:
     """With no summaries, the description that the settings declare."""
     sites = dict(sorted(summaries.items()))
-    found = {name: _feature(settings, name, columns) for name, columns in _aligned(settings, sites).items()}
+    found = {
+        name: _feature(settings, name, columns) for name, columns in _columns_by_site(settings, sites).items()
+    }
     features = tuple(feature for feature in found.values() if feature is not None)
     if not features:
         raise InputError(
@@ -79,7 +89,7 @@ def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Desc
 
 
 def check_fit(settings: TableSettings, description: Description) -> None:
-    """Whether the settings agree with an earlier run's schema."""
+    """Raise InputError unless the settings agree with an earlier run's schema."""
     schema = Schema.of(description)
     features = {name_key(feature.name): feature for feature in schema.features}
     kept = features.keys() if settings.features is None else settings.declarations.keys()
@@ -88,13 +98,13 @@ def check_fit(settings: TableSettings, description: Description) -> None:
             f"the earlier run has the feature {features[min(lost)].name!r}, and this one does not"
         )
     for key, feature in features.items():
-        said = settings.declarations.get(key, "auto")
+        declared = settings.declarations.get(key, "auto")
         same = (
             ("auto", "category", feature.categories)
             if feature.categories
             else ("auto", "number", Scale(mean=feature.mean, std=feature.std))
         )
-        if said not in same:
+        if declared not in same:
             raise InputError(f"the earlier run encoded {feature.name!r} otherwise than data.features says")
     label, task = schema.label, "classification" if description.classes else "regression"
     if (
@@ -103,16 +113,18 @@ def check_fit(settings: TableSettings, description: Description) -> None:
         or tuple(settings.classes or description.classes) != description.classes
         or settings.label_scale not in (None, Scale(mean=label.mean, std=label.std))
     ):
-        classes = f"the classes {listed(list(description.classes))}" if description.classes else "a scale"
+        classes = (
+            f"the classes {quoted_list(list(description.classes))}" if description.classes else "a scale"
+        )
         raise InputError(f"the earlier run has the label {label.name!r}, with {classes} of its own")
 
 
 def check_same_rows(
     settings: TableSettings, summaries: Mapping[str, SiteSummary], before: Description
 ) -> None:
-    """By the means of the training rows, which are all that a run stores of them."""
+    """Raise InputError if the training rows changed. Compares means, which are all that a run stores."""
     means = {name_key(each.name): each.fill for each in Schema.of(before).features if not each.categories}
-    for name, columns in _aligned(settings, summaries).items():
+    for name, columns in _columns_by_site(settings, summaries).items():
         moments = [column.moments for column in columns.values() if column.moments]
         if moments and not math.isclose(
             mean := pooled_scale(moments).mean, means.get(name_key(name), mean), abs_tol=1e-12
@@ -122,7 +134,7 @@ def check_same_rows(
             )
 
 
-def _aligned(
+def _columns_by_site(
     settings: TableSettings, sites: Mapping[str, SiteSummary]
 ) -> dict[str, dict[str, ColumnSummary]]:
     """Each feature's summaries by site, in the order of `features` or of their names."""
@@ -143,8 +155,9 @@ def _aligned(
     for key, holders in sorted(by_key.items(), key=lambda item: -len(item[1])):
         if lacking := [site for site in sites if site not in holders]:
             raise Misfit(
-                f"site {listed(lacking)} has no column {names[key]!r}, "
-                f"which site {listed(list(holders))} has. Add or rename it, or list it under data.ignore",
+                f"site {quoted_list(lacking)} has no column {names[key]!r}, "
+                f"which site {quoted_list(list(holders))} has. "
+                "Add or rename it, or list it under data.ignore",
                 f"it has no column {names[key]!r}",
                 lacking,
             )
@@ -152,17 +165,17 @@ def _aligned(
 
 
 def _feature(settings: TableSettings, name: str, columns: Mapping[str, ColumnSummary]) -> Feature | None:
-    said = settings.declarations.get(name_key(name))
-    if isinstance(said, tuple):
-        return Feature(name=name, categories=said)
-    if isinstance(said, Scale):
-        return Feature(name=name, mean=said.mean, std=said.std, fill=said.mean)
+    declared = settings.declarations.get(name_key(name))
+    if isinstance(declared, tuple):
+        return Feature(name=name, categories=declared)
+    if isinstance(declared, Scale):
+        return Feature(name=name, mean=declared.mean, std=declared.std, fill=declared.mean)
     if _holds_numbers(name, columns):
         if moments := [column.moments for column in columns.values() if column.moments]:
             pooled = pooled_scale(moments)
             return Feature(name=name, fill=pooled.mean, **(pooled.dump() if settings.scale else {}))
     elif categories := _union(name, columns):
-        _warn_of_strangers(name, columns)
+        _warn_of_disjoint_values(name, columns)
         return Feature(name=name, categories=categories)
     text = any(column.kind == "text" for column in columns.values())
     log.warning(
@@ -175,17 +188,17 @@ def _feature(settings: TableSettings, name: str, columns: Mapping[str, ColumnSum
 
 
 def _holds_numbers(name: str, columns: Mapping[str, ColumnSummary]) -> bool:
-    numeric, worded = (
+    numeric, textual = (
         [site for site in columns if columns[site].kind == kind] for kind in ("number", "text")
     )
-    if numeric and worded:
-        values = columns[worded[0]].categories
+    if numeric and textual:
+        values = columns[textual[0]].categories
         raise Misfit(
-            f"the column {name!r} holds numbers at site {listed(numeric)} but text"
-            f"{f', such as {values[0]!r},' if values else ''} at site {listed(worded)}. "
+            f"the column {name!r} holds numbers at site {quoted_list(numeric)} but text"
+            f"{f', such as {values[0]!r},' if values else ''} at site {quoted_list(textual)}. "
             "Write it the same way at each, or list it under data.categorical or data.ignore",
             f"the column {name!r} holds numbers at some sites and text at others",
-            worded,
+            textual,
         )
     return bool(numeric)
 
@@ -202,16 +215,16 @@ def _union(name: str, columns: Mapping[str, ColumnSummary]) -> tuple[str, ...]:
     if len(spellings) > MOST_CATEGORIES:
         widest = max(columns, key=lambda site: len(columns[site].categories))
         raise InputError(f"the column {name!r} has over {MOST_CATEGORIES:,} values, most at site {widest!r}")
-    return tuple(sorted(spellings.values(), key=in_order))
+    return tuple(sorted(spellings.values(), key=sort_key))
 
 
-def _warn_of_strangers(name: str, columns: Mapping[str, ColumnSummary]) -> None:
+def _warn_of_disjoint_values(name: str, columns: Mapping[str, ColumnSummary]) -> None:
     """`M`/`F` at one site and `male`/`female` at the rest would train, badly."""
     keys = {site: set(map(value_key, column.categories)) for site, column in columns.items()}
     holders = Counter(key for own in keys.values() for key in own)
     for site, own in keys.items():
         if 1 < len(own) < len(holders) and all(holders[key] == 1 for key in own):
-            values = listed(list(columns[site].categories))
+            values = quoted_list(list(columns[site].categories))
             log.warning("In the column %r, site %r shares no value with another site: %s", name, site, values)
             return
 
@@ -248,11 +261,11 @@ def _label(settings: TableSettings, sites: Mapping[str, SiteSummary]) -> tuple[L
 def _check_classes(name: str, classes: Iterable[str], labels: Mapping[str, ColumnSummary]) -> None:
     keys = set(map(value_key, classes))
     if len(keys) < 2:
-        found = f"only the class {listed(list(classes))}" if keys else "no class that a site may name"
+        found = f"only the class {quoted_list(list(classes))}" if keys else "no class that a site may name"
         raise InputError(f"the label {name!r} has {found}. Check data.label, or list data.classes")
     if sum(pair <= keys for pair in _YES_OR_NO) > 1:
         raise InputError(
-            f"the label {name!r} says yes and no in several ways: {listed(list(classes))}. "
+            f"the label {name!r} says yes and no in several ways: {quoted_list(list(classes))}. "
             "Join them, as in data.classes: {no: [no, false], yes: [yes, true]}"
         )
-    _warn_of_strangers(name, labels)
+    _warn_of_disjoint_values(name, labels)

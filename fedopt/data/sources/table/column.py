@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 from fedopt.core.errors import InputError
 from fedopt.data.keys import hashed
 from fedopt.data.sources.table import numerals
-from fedopt.data.sources.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind
-from fedopt.data.sources.table.words import (
+from fedopt.data.sources.table.normalize import (
     GAP_SPELLINGS,
     MISSING,
     exact_key,
@@ -27,6 +26,7 @@ from fedopt.data.sources.table.words import (
     value_key,
     value_keys,
 )
+from fedopt.data.sources.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind
 
 if TYPE_CHECKING:
     from fedopt.data.sources.table.sheet import Sheet
@@ -35,8 +35,8 @@ SAMPLED = 1_000  # cells that decide a column's kind
 
 
 @dataclass(frozen=True)
-class Coded:
-    codes: np.ndarray  # for each row, a place in `keys`; -1 where the value is missing
+class CategoryCodes:
+    codes: np.ndarray  # for each row, an index into `keys`; -1 where the value is missing
     keys: list[str]
     spellings: list[str]  # the commonest of each
 
@@ -46,7 +46,7 @@ class Column:
         # Not the sheet itself, which holds this column: the cycle would keep its cells in memory.
         self._request, self._delimiter = sheet.request, sheet.delimiter
         self._marks, self._usual_mark = sheet.decimal_marks, sheet.usual_mark
-        self._place = sheet.placer()
+        self._locate = sheet.locator()
         self.name, self._cells = name, cells
         self._range = (np.inf, -np.inf)  # of its numbers, once they are read
         self._is_text = pa.types.is_string(cells.type)
@@ -54,17 +54,17 @@ class Column:
         self._is_label = key == name_key(settings.label)
         self._markers = settings.gap_markers(key)
         listed = value_keys(settings.declared_categories(key)).values()
-        self._listed = set(settings.class_places(settings.classes or ()) if self._is_label else listed)
-        self._coded: dict[frozenset[str], Coded] = {}
+        self._listed = set(settings.class_indices(settings.classes or ()) if self._is_label else listed)
+        self._coded: dict[frozenset[str], CategoryCodes] = {}
 
-    def refusal(self, row: int, problem: str, advice: str) -> InputError:
+    def error(self, row: int, problem: str, advice: str) -> InputError:
         value = self._cells[row].as_py()
         cell = "an empty cell" if value is None else f"{value!r:.80}"
-        return self._request.refusal(f"{self._place(row)}, column {self.name!r}: {cell} {problem}. {advice}")
+        return self._request.error(f"{self._locate(row)}, column {self.name!r}: {cell} {problem}. {advice}")
 
     @cached_property
     def kind(self) -> Kind:
-        """Numbers if half of its values were meant so: a few stray words must not make it categories."""
+        """`number` if half of its values look numeric, so that a few stray words do not make it text."""
         if not self._is_text:
             return "empty" if np.isnan(self.numbers).all() else "number"
         with suppress(pa.ArrowInvalid):
@@ -87,7 +87,7 @@ class Column:
     @cached_property
     def numbers(self) -> np.ndarray:
         """float64, with NaN for a missing value."""
-        parsed = self._parsed() if self._is_text else self._cells.cast(pa.float64(), safe=False)
+        parsed = self._parse_numbers() if self._is_text else self._cells.cast(pa.float64(), safe=False)
         values: np.ndarray = parsed.to_numpy(zero_copy_only=False)
         if markers := [float(marker) for marker in self._markers if is_number(marker)]:
             values = np.where(np.isin(values, markers), np.nan, values)
@@ -101,26 +101,26 @@ class Column:
     def _refuse_beyond(self, values: np.ndarray, centre: float, reach: float) -> None:
         if self._range[0] < centre - reach or self._range[1] > centre + reach:
             row = int(np.nanargmax(np.abs(values - centre)))
-            raise self.refusal(row, "is too large", "Correct it, or empty the cell")
+            raise self.error(row, "is too large", "Correct it, or empty the cell")
 
     def weights(self) -> np.ndarray:
         if (wrong := ~(self.numbers >= 0)).any():
-            raise self.refusal(int(wrong.argmax()), "is not a weight", "A weight is a number, 0 or more")
+            raise self.error(int(wrong.argmax()), "is not a weight", "A weight is a number, 0 or more")
         return self.numbers
 
     @cached_property
-    def boundless(self) -> bool:
-        """Whether it has far too many spellings to be categories. Quick, where `coded` would not be."""
+    def high_cardinality(self) -> bool:
+        """Whether it has far too many values to be categories. Quick, where `coded` would not be."""
         return len(self._dictionary.dictionary) > 20 * MOST_CATEGORIES
 
     @property
-    def coded(self) -> Coded:
+    def coded(self) -> CategoryCodes:
         return self._code(self._listed)
 
-    def lookup(self, places: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's place by its value's key, or -1; and which rows hold a value that has no place."""
-        coded = self._code(places)
-        found = np.array([*(places.get(key, -1) for key in coded.keys), -1]).take(coded.codes)
+    def lookup(self, indices: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's index by its value's key, or -1; and a mask of the values that `indices` lacks."""
+        coded = self._code(indices)
+        found = np.array([*(indices.get(key, -1) for key in coded.keys), -1]).take(coded.codes)
         return found, (found < 0) & (coded.codes >= 0)
 
     @cached_property
@@ -132,10 +132,10 @@ class Column:
 
     @cached_property
     def distinct(self) -> int:
-        """How many values it has, with those that the settings call gaps."""
+        """How many values it has, counting those under `data.missing`."""
         return (
             len(self._dictionary.dictionary)
-            if self.boundless
+            if self.high_cardinality
             else len({*map(value_key, self._texts)} - MISSING)
         )
 
@@ -151,21 +151,21 @@ class Column:
                 merged.append(f"{text!r} as a gap")
         return merged
 
-    def _code(self, listed: Collection[str]) -> Coded:
-        """The keys that are `listed` are values, even `NA`."""
+    def _code(self, listed: Collection[str]) -> CategoryCodes:
+        """A key in `listed` counts as a value, even if it usually marks a gap, as `NA` does."""
         special = frozenset(key for key in listed if key in MISSING or key in self._markers or key < "\1")
         if special not in self._coded:
             texts, gaps = self._texts, (MISSING | self._markers) - special
             counts = np.bincount(self._indices, minlength=len(texts)).tolist()
-            places: dict[str, int] = {}
+            indices: dict[str, int] = {}
             spellings: list[str] = []
             codes = np.full(len(texts) + 1, -1)
             for index in sorted(range(len(texts)), key=lambda index: (-counts[index], texts[index])):
                 if (key := self._key(texts[index], special)) not in gaps:
-                    codes[index] = places.setdefault(key, len(places))
-                    if len(places) > len(spellings):
+                    codes[index] = indices.setdefault(key, len(indices))
+                    if len(indices) > len(spellings):
                         spellings.append(spelling(texts[index]))
-            self._coded[special] = Coded(codes.take(self._indices), list(places), spellings)
+            self._coded[special] = CategoryCodes(codes.take(self._indices), list(indices), spellings)
         return self._coded[special]
 
     @staticmethod
@@ -186,17 +186,17 @@ class Column:
         return encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
 
     @cached_property
-    def _no_number(self) -> pa.Array:
+    def _gap_markers(self) -> pa.Array:
         return pa.array([*GAP_SPELLINGS, *self._markers])
 
     def _present(self, cells: pa.Array) -> pa.Array:
         cells = numerals.cleaned(cells.drop_null())
-        return cells.filter(pc.invert(pc.is_in(cells, self._no_number)))
+        return cells.filter(pc.invert(pc.is_in(cells, self._gap_markers)))
 
     def _without_gaps(self, cells: pa.Array) -> pa.Array:
-        return pc.if_else(pc.is_in(cells, self._no_number), None, cells)
+        return pc.if_else(pc.is_in(cells, self._gap_markers), None, cells)
 
-    def _parsed(self) -> pa.Array:
+    def _parse_numbers(self) -> pa.Array:
         """Most columns hold bare numbers, perhaps with gaps, and need no more than a cast."""
         with suppress(pa.ArrowInvalid):
             return numerals.cast(self._cells, self._usual_mark)
@@ -204,15 +204,15 @@ class Column:
             return numerals.cast(self._without_gaps(self._cells), self._usual_mark)
         with suppress(pa.ArrowInvalid):
             return numerals.cast(self._without_gaps(pc.ascii_trim_whitespace(self._cells)), self._usual_mark)
-        return self._parsed_with_care()
+        return self._parse_formatted()
 
-    def _parsed_with_care(self) -> pa.Array:
+    def _parse_formatted(self) -> pa.Array:
         cells = self._without_gaps(numerals.cleaned(self._dictionary.dictionary))
-        mark = self._request.settings.decimal or self._own_mark(cells)
+        mark = self._request.settings.decimal or self._decimal_mark(cells)
         unreadable = pc.invert(numerals.readable(cells, mark))
         if pc.any(unreadable).as_py():
             other = "set data.task=classification" if self._is_label else "list it under data.categorical"
-            raise self.refusal(
+            raise self.error(
                 self._first_row(unreadable),
                 "is not a plain number" + (" with a decimal comma" if mark == "," else ""),
                 "Correct it, or list it under data.missing if it marks a gap. "
@@ -220,7 +220,7 @@ class Column:
             )
         return numerals.parse(cells, mark).take(self._dictionary.indices)
 
-    def _own_mark(self, cells: pa.Array) -> str:
+    def _decimal_mark(self, cells: pa.Array) -> str:
         if proven := numerals.decimal_marks(cells):
             return max(proven, key=lambda mark: (pc.sum(numerals.readable(cells, mark)).as_py(), mark))
         either = pc.and_(pc.match_substring_regex(cells, "[.,]"), numerals.readable(cells, "."))
@@ -231,7 +231,7 @@ class Column:
             return "."
         if len(self._marks) == 1 and (commas or self._delimiter != ","):
             return next(iter(self._marks))
-        raise self.refusal(
+        raise self.error(
             self._first_row(either),
             "may have a decimal mark or a thousands mark",
             'Set data.decimal to "." or ","',

@@ -1,41 +1,43 @@
-"""What a deployed site allows. The server chooses the settings, so only the site's own can widen it."""
+"""Which columns a deployed site lets a run use. Only its own settings allow more, never the server's."""
 
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedopt.data.sources.table import disclosure
+from fedopt.data.sources.table.normalize import name_key
 from fedopt.data.sources.table.rows import person_column
 from fedopt.data.sources.table.sheet import Sheet
-from fedopt.data.sources.table.words import name_key
 
 log = logging.getLogger(__name__)
 
 
 class Consent:
     def __init__(self, sheet: Sheet, own: Mapping[str, Any] | None) -> None:
-        """`sheet` has every row, so that leaving some out hides no values. A simulation has no `own`."""
+        """`sheet` is the whole file, before rows are dropped. `own` is None in a simulation."""
         self._sheet, self.deployed, settings = sheet, own is not None, sheet.request.settings
         self.person = None  # the column by which the site counts people, whatever the server says
         if own is None:
-            self._vouched = {key for key, said in settings.declarations.items() if said == "category"}
+            self._approved = {
+                key for key, declared in settings.declarations.items() if declared == "category"
+            }
             return
-        self._vouched = _named(own, "categorical", "features", "label", "weight", "split_column")
+        self._approved = _named(own, "categorical", "features", "label", "weight", "split_column")
         self._ignored = _named(own, "ignore")
         if settings.names and "names" not in own and len(sheet):
             for key in sheet.names:
                 if disclosure.mentions_identifier(str(sheet.cells(key)[0])):
                     problem = "it does not allow other names for its columns"
-                    raise sheet.request.refusal(f"{problem}. If it has no header, --set data.names", problem)
-        # Test figures describe the rows that `group` picks, so it too can give a column away.
+                    raise sheet.request.error(f"{problem}. If it has no header, --set data.names", problem)
+        # `group` decides which rows the test metrics cover, so it too can disclose a column.
         picks = settings.group and name_key(settings.group) in self._ignored - _named(own, "group")
         group = settings.group if picks and not disclosure.may_name_people(settings.group or "") else None
         self.require(name for name in (settings.label, settings.weight, settings.split_column, group) if name)
         if "group" not in own:
-            self.person = person_column(sheet, self._vouched)
+            self.person = person_column(sheet, self._approved)
 
-    def vouches(self, name: str) -> bool:
-        return name_key(name) in self._vouched
+    def approves(self, name: str) -> bool:
+        return name_key(name) in self._approved
 
     def require(self, names: Iterable[str]) -> None:
         for name in filter(self._forbids, names):
@@ -43,13 +45,13 @@ class Consent:
             reason = "this site lists it under data.ignore"
             if name_key(name) not in self._ignored:
                 reason = f"it is named like an identifier. To allow it, {self._remedy(name)}"
-            raise self._sheet.request.refusal(f"{problem}: {reason}", problem)
+            raise self._sheet.request.error(f"{problem}: {reason}", problem)
 
-    def describes(self, name: str, most: int) -> bool:
-        """Whether a summary may describe the column: unasked, only up to `most` values, or 0 for numbers."""
+    def may_describe(self, name: str, most: int) -> bool:
+        """Whether a summary may describe the column. Unless approved, it may have `most` values (0: any)."""
         forbidden = self._forbids(name)
         if not forbidden and (
-            not self.deployed or self.vouches(name) or not 0 < most < self._sheet.column(name).distinct
+            not self.deployed or self.approves(name) or not 0 < most < self._sheet.column(name).distinct
         ):
             return True
         log.warning(
@@ -64,7 +66,7 @@ class Consent:
     def _forbids(self, name: str) -> bool:
         return self.deployed and (
             name_key(name) in self._ignored
-            or (not self.vouches(name) and disclosure.named_as_identifier(self._sheet.column(name)))
+            or (not self.approves(name) and disclosure.named_as_identifier(self._sheet.column(name)))
         )
 
     def _remedy(self, name: str) -> str:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from fedopt.data.sources.table.header import SEARCHED_ROWS, widest_row
-from fedopt.data.sources.table.sheet import Request, Sheet
+from fedopt.data.sources.table.sheet import ReadRequest, Sheet
 
 DELIMITERS = "\t;|,"  # the comma is last because it may also stand inside a number
 BLOCK_BYTES = 4 << 20  # that Arrow parses at a time. The header must lie in the first block.
@@ -32,7 +32,7 @@ class _Dialect:
     lines_above: int  # how many lines come before the first row of data
 
 
-def read_delimited(path: Path, request: Request) -> Sheet:
+def read_delimited(path: Path, request: ReadRequest) -> Sheet:
     encoding = request.settings.encoding
     try:
         data = _mapped(path) if encoding == "utf-8" else path.read_bytes().decode(encoding).encode()
@@ -40,7 +40,7 @@ def read_delimited(path: Path, request: Request) -> Sheet:
             raise UnicodeError
         return _read(data, request)
     except UnicodeError:
-        raise request.refusal(
+        raise request.error(
             f"it is not {encoding} text. Save it as CSV UTF-8, or set data.encoding (cp1252, utf-16, ...)"
         ) from None
 
@@ -52,7 +52,7 @@ def _mapped(path: Path) -> Bytes:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _read(data: Bytes, request: Request) -> Sheet:
+def _read(data: Bytes, request: ReadRequest) -> Sheet:
     head = list(islice(io.StringIO(data[:BLOCK_BYTES].decode(errors="ignore"), newline=""), HEAD_LINES))
     dialect = _find_dialect([line.removeprefix("\ufeff") for line in head], request)
     request.check_size(0, len(dialect.names))
@@ -68,7 +68,7 @@ def _read(data: Bytes, request: Request) -> Sheet:
     return Sheet(request, dialect.names, columns, dialect.delimiter).without_blank_rows(locate)
 
 
-def _find_dialect(lines: list[str], request: Request) -> _Dialect:
+def _find_dialect(lines: list[str], request: ReadRequest) -> _Dialect:
     """By the delimiter that gives the widest header."""
     found, seen = [], []
     for delimiter in request.settings.delimiter or DELIMITERS:
@@ -119,7 +119,7 @@ def _as_columns(rows: Iterator[tuple[int, list[str]]], dialect: _Dialect) -> lis
     return [flat.take(np.arange(column, len(flat), width)) for column in range(width)]
 
 
-def _rows(body: memoryview, dialect: _Dialect, request: Request) -> Iterator[tuple[int, list[str]]]:
+def _rows(body: memoryview, dialect: _Dialect, request: ReadRequest) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds anything, with its line. Slow, so only for untidy files and for messages."""
     lines = io.TextIOWrapper(io.BytesIO(body), "utf-8-sig")
     reader = csv.reader(lines, delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
@@ -130,7 +130,7 @@ def _rows(body: memoryview, dialect: _Dialect, request: Request) -> Iterator[tup
             if "".join(row).strip():
                 if len(row) != width:
                     if len(row) < named or "".join(row[width:]).strip():
-                        raise request.refusal(
+                        raise request.error(
                             f"line {line} has {len(row)} cells, where the table has {named} columns. Delete "
                             f"it if it is a note; put quotes round a value with {dialect.delimiter!r} in it"
                         )
@@ -138,4 +138,4 @@ def _rows(body: memoryview, dialect: _Dialect, request: Request) -> Iterator[tup
                 yield line, row
             line = dialect.lines_above + reader.line_num + 1
     except csv.Error as error:
-        raise request.refusal(f"line {line} has a stray or unclosed quote ({error})") from None
+        raise request.error(f"line {line} has a stray or unclosed quote ({error})") from None

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.normalize import name_key, sort_key
 from fedopt.data.sources.table.numerals import DATE
 from fedopt.data.sources.table.schema import MOST_CATEGORIES, Moments
-from fedopt.data.sources.table.words import in_order, name_key
 
 FEW_VALUES = 12  # more may be people's names, whatever the column is called
 _RECORDS = {"mrn", "ssn"}
@@ -20,11 +20,11 @@ _PROSE = {"note", "notes", "comment", "comments", "remarks"}
 _CODE = re.compile(rf"^({DATE})$|@|\d{{6}}")
 
 
-class Crowd(NamedTuple):
-    """The rows that a summary may describe, and the fewest people that any part of it may."""
+class SummaryScope(NamedTuple):
+    """The rows that a summary may describe, and the fewest people that any figure in it may cover."""
 
     rows: np.ndarray
-    people: list[np.ndarray]  # each row's person, by each column that may tell
+    people: list[np.ndarray]  # each row's person, once for each column that may identify people
     min_count: int
 
     def sizes(self, codes: np.ndarray, values: int) -> np.ndarray:
@@ -65,53 +65,53 @@ def mentions_identifier(text: str) -> bool:
     )
 
 
-def moments(values: np.ndarray, crowd: Crowd) -> Moments | None:
+def moments(values: np.ndarray, scope: SummaryScope) -> Moments | None:
     """None for too few values: the mean and variance of two give both away."""
-    rows, values = crowd.rows, values.take(crowd.rows)
+    rows, values = scope.rows, values.take(scope.rows)
     if (gaps := np.isnan(values)).any():
         rows, values = rows[~gaps], values[~gaps]
-    people = (int(np.count_nonzero(np.bincount(each.take(rows)))) for each in crowd.people)
-    if min([len(values), *people]) < crowd.min_count:
+    people = (int(np.count_nonzero(np.bincount(each.take(rows)))) for each in scope.people)
+    if min([len(values), *people]) < scope.min_count:
         return None
     mean = float(values.mean())
     values -= mean
     return Moments(count=len(values), mean=mean, variance=float(np.square(values, out=values).mean()))
 
 
-def categories(column: Column, crowd: Crowd, vouched: bool) -> tuple[str, ...]:
+def categories(column: Column, scope: SummaryScope, approved: bool) -> tuple[str, ...]:
     """The values that enough people share, or none if the column looks like identifiers or free text.
 
-    A column that the settings vouch for may have more values, and odder ones, but no rarer ones.
+    An `approved` column may have more values, and codes or long text, but still no rare ones.
     """
-    if column.boundless:
+    if column.high_cardinality:
         return ()
-    counts = _counts(column, crowd)
-    total = int((column.coded.codes.take(crowd.rows) >= 0).sum())
+    counts = _counts(column, scope)
+    total = int((column.coded.codes.take(scope.rows) >= 0).sum())
     # Identifiers repeat too, where a person has several rows; but there are many of them.
-    if len(counts) > (MOST_CATEGORIES if vouched else min(100, max(FEW_VALUES, total // 20))):
+    if len(counts) > (MOST_CATEGORIES if approved else min(100, max(FEW_VALUES, total // 20))):
         return ()
-    if not vouched and 2 * sum(map(_is_code_or_prose, counts)) > len(counts):
+    if not approved and 2 * sum(map(_is_code_or_prose, counts)) > len(counts):
         return ()
-    shared = [value for value, count in counts.items() if count >= crowd.min_count and len(value) <= 200]
-    return tuple(sorted((v for v in shared if vouched or not _is_code_or_prose(v)), key=in_order))
+    shared = [value for value, count in counts.items() if count >= scope.min_count and len(value) <= 200]
+    return tuple(sorted((v for v in shared if approved or not _is_code_or_prose(v)), key=sort_key))
 
 
-def classes(column: Column, crowd: Crowd) -> tuple[str, ...]:
-    """The label's values. Rare ones are needed too, so they leave if the label plainly holds classes."""
-    counts = _counts(column, crowd)
-    common = {value for value, count in counts.items() if count >= crowd.min_count}
+def classes(column: Column, scope: SummaryScope) -> tuple[str, ...]:
+    """The label's values. Training needs the rare ones too, so they are sent if most people's are common."""
+    counts = _counts(column, scope)
+    common = {value for value, count in counts.items() if count >= scope.min_count}
     plain = 2 * sum(map(counts.__getitem__, common)) > sum(counts.values())
     named = [value for value in counts if value in common or (plain and not _is_code_or_prose(value))]
-    return tuple(sorted((value for value in named if len(value) <= 200), key=in_order))
+    return tuple(sorted((value for value in named if len(value) <= 200), key=sort_key))
 
 
-def rare(column: Column, crowd: Crowd) -> list[str]:
-    return [value for value, count in _counts(column, crowd).items() if count < crowd.min_count]
+def rare(column: Column, scope: SummaryScope) -> list[str]:
+    return [value for value, count in _counts(column, scope).items() if count < scope.min_count]
 
 
-def _counts(column: Column, crowd: Crowd) -> dict[str, int]:
+def _counts(column: Column, scope: SummaryScope) -> dict[str, int]:
     coded = column.coded
-    counts = crowd.sizes(coded.codes, len(coded.keys)).tolist()
+    counts = scope.sizes(coded.codes, len(coded.keys)).tolist()
     return {value: count for value, count in zip(coded.spellings, counts, strict=True) if count}
 
 

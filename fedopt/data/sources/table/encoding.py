@@ -9,9 +9,9 @@ import torch
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample
 from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.normalize import name_key, quoted_list, value_keys
 from fedopt.data.sources.table.schema import MOST_CELLS, Feature, Scale, Schema
 from fedopt.data.sources.table.sheet import Sheet
-from fedopt.data.sources.table.words import listed, name_key, value_keys
 
 BLOCK_ROWS = 16384  # written a column at a time, so they should stay in the cache
 
@@ -34,7 +34,7 @@ def encode_weights(column: Column, description: Description, rows: np.ndarray) -
 
 def encode_features(sheet: Sheet, schema: Schema, parts: Sequence[np.ndarray]) -> list[torch.Tensor]:
     if len(sheet) * schema.width > MOST_CELLS:
-        raise sheet.request.refusal(
+        raise sheet.request.error(
             f"{len(sheet):,} rows of {schema.width:,} inputs are over the limit of {MOST_CELLS:,} cells"
         )
     columns = []
@@ -80,11 +80,11 @@ def _require_float32(column: Column, scale: Scale) -> None:
 
 def _categories(sheet: Sheet, column: Column, feature: Feature) -> np.ndarray:
     keys = value_keys(feature.categories)
-    places, others = column.lookup({keys[value]: n for n, value in enumerate(feature.categories)})
+    indices, others = column.lookup({keys[value]: n for n, value in enumerate(feature.categories)})
     if others.any():
-        known = listed(list(feature.categories))
+        known = quoted_list(list(feature.categories))
         if sheet.request.settings.declared_categories(name_key(feature.name)):
-            raise column.refusal(int(others.argmax()), "is not a declared category", f"They are {known}")
+            raise column.error(int(others.argmax()), "is not a declared category", f"They are {known}")
         log.warning(
             "%s: %d row(s) of the column %r hold a rare or new value, such as %.60r: taken as none of %s",
             sheet.request.origin,
@@ -93,7 +93,7 @@ def _categories(sheet: Sheet, column: Column, feature: Feature) -> np.ndarray:
             str(sheet.cells(name_key(feature.name))[int(others.argmax())]),
             known,
         )
-    return places
+    return indices
 
 
 def _targets(sheet: Sheet, schema: Schema, classes: tuple[str, ...]) -> np.ndarray:
@@ -101,8 +101,8 @@ def _targets(sheet: Sheet, schema: Schema, classes: tuple[str, ...]) -> np.ndarr
     if not classes:
         _require_float32(column, schema.label)
         return _scaled(column.numbers, schema.label).astype(np.float32)
-    places, others = column.lookup(sheet.request.settings.class_places(classes))
+    indices, others = column.lookup(sheet.request.settings.class_indices(classes))
     if others.any():
-        advice = f"They are {listed(list(classes))}. Correct it, or list every class under data.classes"
-        raise column.refusal(int(others.argmax()), "is not one of the classes", advice)
-    return places
+        advice = f"They are {quoted_list(list(classes))}. Correct it, or list every class under data.classes"
+        raise column.error(int(others.argmax()), "is not one of the classes", advice)
+    return indices

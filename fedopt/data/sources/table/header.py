@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fedopt.data.sources.table.words import name_key, tidy
+from fedopt.data.sources.table.normalize import name_key, tidy
 
 SEARCHED_ROWS = 100
 
@@ -14,11 +14,18 @@ class Header(NamedTuple):
 
 
 def find_header(
-    rows: Sequence[Sequence[str]], wanted: Collection[str], given: Sequence[Sequence[str]], topmost: bool
+    rows: Sequence[Sequence[str]],
+    wanted: Collection[str],
+    given: Sequence[Sequence[str]],
+    first_full_row: bool,
 ) -> Header | None:
-    """The first wide row that names a `wanted` column; if `topmost`, none that is below as full a row.
+    """The first wide row that names a wanted column, or else the start of a table without a header.
 
-    `given` holds the names of a headerless file's columns, in each form that such a file may take.
+    Args:
+        rows: the file's first rows.
+        wanted: the keys of columns, one of which the header must name.
+        given: the possible lists of column names, if the file may have no header.
+        first_full_row: whether to stop at the first row that is as full as any.
     """
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     widest = max(filled, default=0)
@@ -29,7 +36,7 @@ def find_header(
             keys = set(map(name_key, row)) - {""}
             if not keys.isdisjoint(wanted) and (not given or 2 * len(keys & known) > len(keys)):
                 return Header([tidy(cell) for cell in row], number + 1)
-            if topmost and filled[number] == widest:
+            if first_full_row and filled[number] == widest:
                 break
     for names in given:
         for number, row in enumerate(rows):

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE = rf"(\d+[-/.]\d\d?[-/.]\d+|(\d\d?[ -])?{_MONTH}[ -](\d\d?,? )?\d\d+)([ t,].*)?"
 _OTHER = {".": ",", ",": "."}
-_GAP = "[ '\u2019\u00a0\u202f]"  # between thousands
+_THOUSANDS = "[ '\u2019\u00a0\u202f]"  # between thousands
 # With a unit, a currency or a bound: meant as a number, though not readable as one.
 _DECORATED = r"^[<>≤≥~=(]*\s*[-+]?\p{Sc}?\s*[-+]?[.,]?\d[\d.,' ]*\s*(%|\p{Sc}|[a-zµ°][a-z/²]{0,7}|[-+)])?$"
 
@@ -40,13 +40,13 @@ def cleaned(cells: pa.Array) -> pa.Array:
 
 def readable(cells: pa.Array, mark: str) -> pa.Array:
     """Which cleaned cells are numbers, if `mark` is the decimal mark."""
-    whole = rf"\d+|[1-9]\d{{0,2}}(([{_OTHER[mark]}]|{_GAP})\d{{3}})+"
+    whole = rf"\d+|[1-9]\d{{0,2}}(([{_OTHER[mark]}]|{_THOUSANDS})\d{{3}})+"
     return pc.match_substring_regex(cells, rf"^[-+]?(({whole})([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?$")
 
 
 def parse(cells: pa.Array, mark: str) -> pa.Array:
     """Cells that are all readable or null, as float64."""
-    bare = pc.replace_substring_regex(cells, f"[{_OTHER[mark]}]|{_GAP}", "")
+    bare = pc.replace_substring_regex(cells, f"[{_OTHER[mark]}]|{_THOUSANDS}", "")
     return pc.replace_substring(bare, mark, ".").cast(pa.float64())
 
 

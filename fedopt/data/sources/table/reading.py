@@ -14,8 +14,8 @@ import pyarrow as pa
 from fedopt.core.errors import InputError, describe
 from fedopt.data.sources.table.delimited import read_delimited
 from fedopt.data.sources.table.header import SEARCHED_ROWS, widest_row
-from fedopt.data.sources.table.sheet import Request, Sheet
-from fedopt.data.sources.table.words import listed, name_key, tidy
+from fedopt.data.sources.table.normalize import name_key, quoted_list, tidy
+from fedopt.data.sources.table.sheet import ReadRequest, Sheet
 
 LARGEST_FILE = 2 << 30  # also once unpacked
 MOST_WORKBOOK_CELLS = 50_000_000
@@ -24,22 +24,22 @@ UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers")
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".dat", *PARQUET, *EXCEL, *UNREADABLE)
 
 
-def read_sheet(path: Path, request: Request) -> Sheet:
+def read_sheet(path: Path, request: ReadRequest) -> Sheet:
     suffix = path.suffix.lower()
     try:
         if not path.is_file():
-            raise request.refusal("it is a folder, not a file" if path.is_dir() else "there is no such file")
+            raise request.error("it is a folder, not a file" if path.is_dir() else "there is no such file")
         _check_bytes(path.stat().st_size, request)
         if suffix in UNREADABLE:
-            raise request.refusal(f"{suffix} files cannot be read. Save it as .xlsx or CSV UTF-8")
+            raise request.error(f"{suffix} files cannot be read. Save it as .xlsx or CSV UTF-8")
         if suffix in EXCEL:
             return _read_workbook(path, request)
         return _read_parquet(path, request) if suffix in PARQUET else read_delimited(path, request)
     except (OSError, pa.ArrowException) as error:
-        raise request.refusal(f"it cannot be read ({error!s:.200})") from None
+        raise request.error(f"it cannot be read ({error!s:.200})") from None
 
 
-def frame_sheet(given: Any, request: Request) -> Sheet:
+def frame_sheet(given: Any, request: ReadRequest) -> Sheet:
     """A pandas DataFrame, or whatever makes one, with every row kept."""
     import pandas as pd
 
@@ -47,22 +47,22 @@ def frame_sheet(given: Any, request: Request) -> Sheet:
         one_row = isinstance(given, dict) and all(map(pd.api.types.is_scalar, given.values()))
         frame = pd.DataFrame([given] if one_row else given)
     except (ValueError, TypeError) as error:
-        raise request.refusal(f"expected a file, a DataFrame or a list of dicts ({error})") from None
+        raise request.error(f"expected a file, a DataFrame or a list of dicts ({error})") from None
     columns = []
     for _, series in frame.items():
         try:
-            columns.append(_plain(pa.array(series, from_pandas=True)))
+            columns.append(_as_text_or_numbers(pa.array(series, from_pandas=True)))
         except (pa.ArrowException, OverflowError):  # of mixed types
             columns.append(_from_values(series.astype(object).where(series.notna(), None).tolist()))
     return Sheet(request, [tidy(str(name)) for name in frame.columns], columns)
 
 
-def _check_bytes(size: int, request: Request) -> None:
+def _check_bytes(size: int, request: ReadRequest) -> None:
     if size > LARGEST_FILE:
-        raise request.refusal(f"a table may hold at most {LARGEST_FILE >> 30} GiB, unpacked")
+        raise request.error(f"a table may hold at most {LARGEST_FILE >> 30} GiB, unpacked")
 
 
-def _read_parquet(path: Path, request: Request) -> Sheet:
+def _read_parquet(path: Path, request: ReadRequest) -> Sheet:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path) as file:
@@ -70,10 +70,10 @@ def _read_parquet(path: Path, request: Request) -> Sheet:
         request.check_size(facts.num_rows, facts.num_columns)
         _check_bytes(sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups)), request)
         table = file.read()
-    return Sheet(request, list(map(tidy, table.column_names)), list(map(_plain, table.columns)))
+    return Sheet(request, list(map(tidy, table.column_names)), list(map(_as_text_or_numbers, table.columns)))
 
 
-def _plain(cells: pa.Array) -> pa.Array:
+def _as_text_or_numbers(cells: pa.Array) -> pa.Array:
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
         return cells.cast(pa.float32()) if pa.types.is_float16(cells.type) else cells
     if pa.types.is_decimal(cells.type):
@@ -96,7 +96,7 @@ def _text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _read_workbook(path: Path, request: Request) -> Sheet:
+def _read_workbook(path: Path, request: ReadRequest) -> Sheet:
     import openpyxl
 
     try:
@@ -107,19 +107,19 @@ def _read_workbook(path: Path, request: Request) -> Sheet:
     except InputError:
         raise
     except Exception as error:  # openpyxl has no exception of its own for a damaged file
-        raise request.refusal(f"it is damaged, locked or no workbook ({describe(error):.200})") from None
+        raise request.error(f"it is damaged, locked or no workbook ({describe(error):.200})") from None
 
 
-def _worksheets(workbook: Any, request: Request) -> list[Any]:
+def _worksheets(workbook: Any, request: ReadRequest) -> list[Any]:
     if (wanted := request.settings.sheet) is None:
         return [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
     named = [sheet for sheet in workbook.worksheets if name_key(sheet.title) == name_key(wanted)]
     if not named:
-        raise request.refusal(f"it has no sheet {wanted!r}, only {listed(workbook.sheetnames)}")
+        raise request.error(f"it has no sheet {wanted!r}, only {quoted_list(workbook.sheetnames)}")
     return named
 
 
-def _read_worksheet(worksheets: list[Any], request: Request) -> Sheet:
+def _read_worksheet(worksheets: list[Any], request: ReadRequest) -> Sheet:
     found, seen = {}, []
     for worksheet in worksheets:
         worksheet.reset_dimensions()  # some programs store wrong ones
@@ -133,12 +133,12 @@ def _read_worksheet(worksheets: list[Any], request: Request) -> Sheet:
     if not found:
         raise request.no_header(max(seen, key=len, default=[]))
     if len(found) > 1:
-        raise request.refusal(f"the sheets {listed(list(found))} all hold a table. Name one in data.sheet")
+        raise request.error(f"the sheets {quoted_list(list(found))} all hold a table. Name one in data.sheet")
     ((header, rows),) = found.values()
     width, numbers, body = len(header.names), [], []
     for number, row in enumerate(rows, header.start + 1):
         if (number - header.start) * width > MOST_WORKBOOK_CELLS and any(row):
-            raise request.refusal(f"a worksheet may have at most {MOST_WORKBOOK_CELLS:,} cells")
+            raise request.error(f"a worksheet may have at most {MOST_WORKBOOK_CELLS:,} cells")
         if any(cell is not None and str(cell).strip() for cell in row[:width]):
             numbers.append(number)
             body.append(row[:width])

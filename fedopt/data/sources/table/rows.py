@@ -1,4 +1,4 @@
-"""Whose each row of a table is, and which rows are for testing."""
+"""The person behind each row of a table, and the keys that decide which rows are held out."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -12,13 +12,13 @@ from fedopt.core.errors import InputError
 from fedopt.data.keys import content_keys
 from fedopt.data.sources.table import disclosure
 from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.normalize import name_key
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.sheet import Sheet
-from fedopt.data.sources.table.words import name_key
 
 
 def person_column(sheet: Sheet, features: Collection[str]) -> str | None:
-    """The column that is named as people's, or else the coarsest identifier that is not in `features`."""
+    """A column named like `patient_id`, or else the identifier with fewest values that is not a feature."""
     settings = sheet.request.settings
     taken = {name_key(name) for role, name in settings.roles.items() if role != "group"} | sheet.repeated
     names = {key: name for key, name in sorted(sheet.names.items()) if key not in taken}
@@ -39,14 +39,14 @@ def person_column(sheet: Sheet, features: Collection[str]) -> str | None:
 
 
 def person_numbers(column: Column) -> np.ndarray | None:
-    """A number for each row's person, if anyone has several rows. A row without one stands alone."""
+    """A number for each row's person, if anyone has several rows. A blank counts as a new person."""
     alone = np.arange(len(column.hashes), dtype=np.uint64) + np.uint64(1 << 32)
     people, numbers = np.unique(np.where(column.hashes, column.hashes, alone), return_inverse=True)
     return numbers if len(people) < len(numbers) else None
 
 
 def row_keys(sheet: Sheet, person: str | None, features: Iterable[str], owners: np.ndarray) -> np.ndarray:
-    """By the person where there is one. Otherwise by the features, so that a label can be corrected."""
+    """A hash of each row's person, or else of its features: correcting a label must not move a row."""
     people = np.zeros(len(sheet), np.uint64) if person is None else sheet.column(person).hashes
     if people.all():
         return people
@@ -59,8 +59,8 @@ def row_keys(sheet: Sheet, person: str | None, features: Iterable[str], owners: 
 
 
 def _cell_hashes(settings: TableSettings, column: Column) -> np.ndarray:
-    said = settings.declarations.get(name_key(column.name), "auto")
-    if not isinstance(said, tuple) and (not isinstance(said, str) or column.kind != "text"):
+    declared = settings.declarations.get(name_key(column.name), "auto")
+    if not isinstance(declared, tuple) and (not isinstance(declared, str) or column.kind != "text"):
         with suppress(InputError), np.errstate(over="ignore"):  # codes such as `12a` are not numbers
             # As float32, since programs write the last digits differently.
             values = column.numbers.astype(np.float32) + np.float32(0)
@@ -68,8 +68,8 @@ def _cell_hashes(settings: TableSettings, column: Column) -> np.ndarray:
     return column.hashes
 
 
-def drawn_by_position(settings: TableSettings, rows: int, seed: int, strata: np.ndarray | None) -> np.ndarray:
-    """The places of a site's test rows. One always stays to train on."""
+def draw_by_position(settings: TableSettings, rows: int, seed: int, strata: np.ndarray | None) -> np.ndarray:
+    """The indices of a site's test rows. One always stays to train on."""
     rounded = math.floor if settings.split_seed is None else math.ceil  # scikit-learn rounds up
     count = min(rounded(round(rows * settings.held_fraction, 9)), max(rows - 1, 0))
     if settings.split_seed is None or not count:

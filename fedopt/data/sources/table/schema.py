@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 from fedopt.core.errors import InputError
 from fedopt.core.parts import Settings
 from fedopt.data.description import Description
-from fedopt.data.sources.table.words import Text
+from fedopt.data.sources.table.normalize import Text
 
 MOST_COLUMNS = 50_000
 MOST_CATEGORIES = 1_000  # of one column, and classes of the label
@@ -90,7 +90,7 @@ class Schema(Settings):
     features: tuple[Feature, ...] = Field(min_length=1, max_length=MOST_COLUMNS)
     label: Label
     mean_weight: float = Field(default=1, gt=0)
-    unused: tuple[Text, ...] = ()  # columns that were left out of the features, but tell rows apart
+    unused: tuple[Text, ...] = ()  # columns that are no features, but count in the rows' keys
 
     @classmethod
     def of(cls, description: Description) -> Schema:

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedopt.data.sites import SiteSource
+from fedopt.data.sources.table.normalize import Text, name_key, tidy, value_key, value_keys
 from fedopt.data.sources.table.schema import MOST_CATEGORIES, Scale
-from fedopt.data.sources.table.words import Text, name_key, tidy, value_key, value_keys
 
 Texts = Annotated[
     tuple[Text, ...],
@@ -129,27 +129,29 @@ class TableSettings(SiteSource):
 
     @cached_property  # under a private name, or pydantic would take it for a setting
     def _declarations(self) -> dict[str, Declaration]:
-        said: dict[str, Declaration] = {name_key(name): kind for name, kind in (self.features or {}).items()}
+        declared: dict[str, Declaration] = {
+            name_key(name): kind for name, kind in (self.features or {}).items()
+        }
         for key in {*map(name_key, self.categorical)} - {*map(name_key, self.roles.values())}:
-            if said.get(key, "auto" if self.features is None else None) == "auto":
-                said[key] = "category"
-        return said
+            if declared.get(key, "auto" if self.features is None else None) == "auto":
+                declared[key] = "category"
+        return declared
 
     def declared_categories(self, key: str) -> tuple[str, ...]:
         declaration = self.declarations.get(key)
         return declaration if isinstance(declaration, tuple) else ()
 
-    def class_places(self, classes: Iterable[str]) -> dict[str, int]:
+    def class_indices(self, classes: Iterable[str]) -> dict[str, int]:
         """The class that each of the label's values counts as, by the value's key."""
         values = {
-            v: place for place, name in enumerate(classes) for v in (self.classes or {}).get(name, [name])
+            v: number for number, name in enumerate(classes) for v in (self.classes or {}).get(name, [name])
         }
         keys = value_keys(values)
-        places = {keys[value]: place for value, place in values.items()}
+        indices = {keys[value]: number for value, number in values.items()}
         # Spellings of one class, `[yes, Yes]`, leave no doubt about `YES`.
-        loose = {(value_key(value), place) for value, place in values.items()}
+        loose = {(value_key(value), number) for value, number in values.items()}
         classes_of = Counter(key for key, _ in loose)
-        return places | {key: place for key, place in loose if classes_of[key] == 1}
+        return indices | {key: number for key, number in loose if classes_of[key] == 1}
 
     def gap_markers(self, key: str) -> frozenset[str]:
         """The user's own marks for a missing value in a column."""

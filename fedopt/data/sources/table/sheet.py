@@ -1,4 +1,4 @@
-"""A table as it was read: named columns of cells that have no meaning yet."""
+"""A table as it was read: named columns, not yet taken for numbers or categories."""
 
 from __future__ import annotations
 
@@ -18,26 +18,26 @@ from fedopt.core.threads import Done, Job
 from fedopt.data.sites import Misfit
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.header import Header, find_header
+from fedopt.data.sources.table.normalize import LONGEST_NAME, name_key, quoted_list
 from fedopt.data.sources.table.numerals import decimal_marks, joined
 from fedopt.data.sources.table.schema import MOST_CELLS, MOST_COLUMNS
 from fedopt.data.sources.table.settings import TableSettings
-from fedopt.data.sources.table.words import LONGEST_NAME, listed, name_key
 
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # as pandas and R save an index
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """What is being read, and which columns mark its header."""
 
     settings: TableSettings
     origin: str  # how messages name it
     wanted: Sequence[str]
-    guarded: bool = (
-        False  # whether a server chose `wanted`, and might name a value to make its row the header
-    )
+    # Whether a server chose `wanted`. It might name a cell's value, to make that row pass for the header.
+    untrusted: bool = False
 
-    def refusal(self, problem: str, public: str = "") -> InputError:
+    def error(self, problem: str, public: str = "") -> InputError:
+        """`public` is what the server may be told of it."""
         message = f"{self.origin}: {problem}"
         return Misfit(message, public) if public else InputError(message)
 
@@ -52,34 +52,34 @@ class Request:
         forms = [names] if names else []
         if names and not self.labelled:
             forms.append(tuple(name for name in names if name_key(name) != label))
-        return find_header(rows, wanted, forms, self.guarded)
+        return find_header(rows, wanted, forms, self.untrusted)
 
     def no_header(self, seen: list[str]) -> InputError:
         if not seen:
-            return self.refusal("it is empty")
+            return self.error("it is empty")
         if names := self.settings.names:
-            return self.refusal(f"its rows have {len(seen)} cells, but data.names lists {len(names)}")
-        return self.refusal(
-            f"it has no column {self.wanted[0]!r}. Its header seems to be {listed(seen, 30)}. "
+            return self.error(f"its rows have {len(seen)} cells, but data.names lists {len(names)}")
+        return self.error(
+            f"it has no column {self.wanted[0]!r}. Its header seems to be {quoted_list(seen, 30)}. "
             "If it has none, list its columns under data.names",
             f"it has no column {self.wanted[0]!r}",
         )
 
     def check_size(self, rows: int, columns: int) -> None:
         if columns > MOST_COLUMNS or rows * columns > MOST_CELLS:
-            raise self.refusal(f"a table may have at most {MOST_COLUMNS:,} columns and {MOST_CELLS:,} cells")
+            raise self.error(f"a table may have at most {MOST_COLUMNS:,} columns and {MOST_CELLS:,} cells")
 
 
 class Sheet:
     """Each column holds text or numbers, with null for an empty cell."""
 
     def __init__(
-        self, request: Request, names: Sequence[str], columns: Sequence[pa.Array], delimiter: str = ""
+        self, request: ReadRequest, names: Sequence[str], columns: Sequence[pa.Array], delimiter: str = ""
     ) -> None:
         self.request, self.delimiter = request, delimiter
         self.rows = np.arange(len(columns[0]) if columns else 0)  # their numbers when the sheet was read
         request.check_size(len(self.rows), len(columns))
-        self._place: Callable[[int], str] = lambda row: f"row {row + 1}"
+        self._locate: Callable[[int], str] = lambda row: f"row {row + 1}"
         self._kept: pa.Array | None = None
         self._all = list(columns)
         self._cells: dict[str, pa.Array] = {}
@@ -89,7 +89,7 @@ class Sheet:
         self.unnamed = 0
         for name, cells in zip(names, columns, strict=True):
             if len(name) > LONGEST_NAME:
-                raise request.refusal(f"a column's name is over {LONGEST_NAME:,} characters long")
+                raise request.error(f"a column's name is over {LONGEST_NAME:,} characters long")
             if _ROW_NUMBERS.fullmatch(name):
                 self.unnamed += not pc.all(_empty(cells), min_count=0).as_py()
             elif (key := name_key(name)) in self.names:
@@ -103,12 +103,12 @@ class Sheet:
     def column(self, name: str) -> Column:
         key = name_key(name)
         if key in self.repeated:
-            raise self.request.refusal(
+            raise self.request.error(
                 f"it has two columns named {name!r}. Rename one, or list it under data.ignore"
             )
         if key not in self.names:
             public = f"it has no column {name!r}"
-            raise self.request.refusal(f"{public}. {suggest(name, self.names.values()):.600}", public)
+            raise self.request.error(f"{public}. {suggest(name, self.names.values()):.600}", public)
         if key not in self._columns:
             self._columns[key] = Column(self, self.names[key], self.cells(key))
         return self._columns[key]
@@ -118,16 +118,16 @@ class Sheet:
         return cells if self._kept is None else cells.filter(self._kept)
 
     def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> list[Done]:
-        """On several threads if the sheet is long enough to repay them."""
+        """On several threads if the sheet is long enough to gain from them."""
         if len(self) < 50_000:
             return list(map(work, jobs))
         with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
             return list(pool.map(work, jobs))
 
-    def placer(self) -> Callable[[int], str]:
-        """Says where in the file a row lies."""
-        place, rows = self._place, self.rows
-        return lambda row: place(int(rows[row]))
+    def locator(self) -> Callable[[int], str]:
+        """A function from a row's number to where it is in the file, for messages."""
+        locate, rows = self._locate, self.rows
+        return lambda row: locate(int(rows[row]))
 
     def where(self, keep: np.ndarray) -> Sheet:
         if keep.all():
@@ -139,25 +139,25 @@ class Sheet:
         sheet._kept = pa.array(kept)
         return sheet
 
-    def without_blank_rows(self, place: Callable[[int], str]) -> Sheet:
-        """`place` names a row by its number among those that remain."""
+    def without_blank_rows(self, locate: Callable[[int], str]) -> Sheet:
+        """`locate` says where a row is in the file, given its number among the rows that are not blank."""
         blank = np.ones(len(self.rows), bool)
         for cells in self._all:
             if blank.any():
                 cells = cells if blank.all() else cells.filter(blank)
                 blank[blank.copy()] = np.asarray(_empty(cells))
-        self._place = lambda row: place(row - int(blank[:row].sum()))
+        self._locate = lambda row: locate(row - int(blank[:row].sum()))
         return self.where(~blank)
 
     @cached_property
     def decimal_marks(self) -> set[str]:
-        """The marks that its first rows prove to be in use."""
+        """The decimal marks that its first rows are certain to use."""
         rows = max(5, 5_000 // len(self._cells))
         return decimal_marks(joined(cells[:rows] for cells in self._cells.values() if _is_text(cells)))
 
     @property
     def usual_mark(self) -> str | None:
-        """The decimal mark to try first. None where nothing speaks for either."""
+        """The decimal mark to try first. None if it could be either."""
         marks = self.decimal_marks
         if self.request.settings.decimal or len(marks) == 1:
             return self.request.settings.decimal or min(marks)

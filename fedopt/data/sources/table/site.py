@@ -1,4 +1,4 @@
-"""One party's table: which rows count, what it says about them, and its examples."""
+"""One party's table: the rows that it uses, its summary of them, and its examples."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ import pyarrow as pa
 from fedopt.data.description import Description
 from fedopt.data.examples import TensorExamples
 from fedopt.data.holdout import held_out
-from fedopt.data.population import grouped
+from fedopt.data.population import stable_argsort
 from fedopt.data.sites import SiteExamples
 from fedopt.data.sources.table import disclosure
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.consent import Consent
-from fedopt.data.sources.table.disclosure import Crowd
+from fedopt.data.sources.table.disclosure import SummaryScope
 from fedopt.data.sources.table.encoding import encode, encode_weights
+from fedopt.data.sources.table.normalize import is_number, name_key, quoted_list, sort_key, value_key
 from fedopt.data.sources.table.reading import read_sheet
-from fedopt.data.sources.table.rows import drawn_by_position, person_column, person_numbers, row_keys
+from fedopt.data.sources.table.rows import draw_by_position, person_column, person_numbers, row_keys
 from fedopt.data.sources.table.schema import (
     MOST_CATEGORIES,
     MOST_GUESSED_CLASSES,
@@ -34,8 +35,7 @@ from fedopt.data.sources.table.schema import (
     SiteSummary,
 )
 from fedopt.data.sources.table.settings import TableSettings
-from fedopt.data.sources.table.sheet import Request, Sheet
-from fedopt.data.sources.table.words import in_order, is_number, listed, name_key, value_key
+from fedopt.data.sources.table.sheet import ReadRequest, Sheet
 
 _SPLITS = {"train": 0, "training": 0, "test": 1, "testing": 1}
 _TOTALS = {"total", "totals", "grand total", "sum", "total:", "sum:"}
@@ -55,29 +55,29 @@ class TableSite:
         """`own` is what a deployed site has set itself. Without it, all the settings are the user's."""
         self._settings, self._name, self._seed = settings, name, settings.seed_or(seed)
         self._origin = str(path) if name is None else f"site {name!r} ({path})"
-        guarded = own is not None and "label" not in own
-        self.sheet = read_sheet(path, Request(settings, self._origin, [settings.label], guarded))
+        untrusted = own is not None and "label" not in own
+        self.sheet = read_sheet(path, ReadRequest(settings, self._origin, [settings.label], untrusted))
         self._consent = Consent(self.sheet, own)
-        self._compared: list[str] | None = None  # the columns that tell rows apart, once they are agreed
-        self._leave_out(_totals(self.sheet), "for being totals")
+        self._compared: list[str] | None = None  # the columns that rows' keys are hashed from
+        self._drop_rows(_totals_row(self.sheet), "for being totals")
         label = self.sheet.column(settings.label)
-        if self._kind(label) == "text" and not label.boundless:
-            self._name_merged(label, "data.classes")
-        self._leave_out(self._gaps(label), "for lack of a label")
+        if self._kind(label) == "text" and not label.high_cardinality:
+            self._warn_of_merged_values(label, "data.classes")
+        self._drop_rows(self._gaps(label), "for lack of a label")
         if settings.incomplete == "drop":
             gaps = np.zeros(len(self.sheet), bool)
             for column in self._features():
                 gaps |= self._gaps(column)
-            self._leave_out(gaps, "for a missing value")
+            self._drop_rows(gaps, "for a missing value")
 
     def summary(self) -> dict[str, object]:
         settings, sheet = self._settings, self.sheet
         if sheet.unnamed and settings.features is None:
             log.warning("%s: leaving out %d column(s) without a name", self._origin, sheet.unnamed)
-        weight, crowd = None, self._crowd
+        weight, scope = None, self._scope
         if settings.weight is not None:
             weights = sheet.column(settings.weight).weights()
-            weight = disclosure.moments(weights, crowd)
+            weight = disclosure.moments(weights, scope)
         features = self._features()
         summaries = zip(features, sheet.map(self._column_summary, features), strict=True)
         summary = SiteSummary(
@@ -102,11 +102,13 @@ class TableSite:
             added := {c.name for c in self._features()} - {self.sheet.column(n).name for n in self._compared}
         ):
             log.warning(
-                "%s: leaving out %s, which the earlier run did not have", self._origin, listed(sorted(added))
+                "%s: leaving out %s, which the earlier run did not have",
+                self._origin,
+                quoted_list(sorted(added)),
             )
-        # Figures on a few people would describe them.
+        # Test metrics on only a few people would disclose too much about them.
         few = self._consent.deployed and any(
-            len(set(each[testing])) < settings.min_count for each in self._crowd.people
+            len(set(each[testing])) < settings.min_count for each in self._scope.people
         )
         return SiteExamples(
             TensorExamples(train),
@@ -122,9 +124,9 @@ class TableSite:
             return np.zeros(len(self.sheet), np.int64), [self._name or ""]
         column = self.sheet.column(self._settings.site_column)
         names = sorted(column.coded.spellings)
-        owners, _ = column.lookup({value_key(name): place for place, name in enumerate(names)})
+        owners, _ = column.lookup({value_key(name): number for number, name in enumerate(names)})
         if (owners < 0).any():
-            raise column.refusal(int(owners.argmin()), "names no site", "Fill it in")
+            raise column.error(int(owners.argmin()), "names no site", "Fill it in")
         return owners, names
 
     @cached_property
@@ -135,14 +137,14 @@ class TableSite:
             column = self.sheet.column(settings.split_column)
             sides, _ = column.lookup(_SPLITS)
             if (sides < 0).any():
-                raise column.refusal(int(sides.argmin()), "is neither train nor test", "Correct it")
+                raise column.error(int(sides.argmin()), "is neither train nor test", "Correct it")
             held = sides == 1
         elif settings.held_fraction:
             owners, _ = self.owners
-            for rows in np.split(grouped(owners), np.bincount(owners).cumsum()[:-1]):
+            for rows in np.split(stable_argsort(owners), np.bincount(owners).cumsum()[:-1]):
                 held[rows[self._draw(rows)]] = True
         if (people := self._people) is not None and (both := held & np.isin(people, people[~held])).any():
-            raise self.sheet.column(self._person or "").refusal(
+            raise self.sheet.column(self._person or "").error(
                 int(both.argmax()),
                 "has both training and test rows, which would inflate the test figures",
                 "Split by person, not by row; or if this is meant, set data.group=false",
@@ -150,11 +152,11 @@ class TableSite:
         return held
 
     def _draw(self, rows: np.ndarray) -> np.ndarray:
-        """A site's test rows, by its own rows and the seed alone."""
+        """Which of one site's `rows` are for testing. Other sites' rows have no say."""
         settings = self._settings
         if settings.holdout == "by-position" or settings.split_seed is not None:
             strata = None if settings.split_seed is None or self._strata is None else self._strata[rows]
-            return drawn_by_position(settings, len(rows), self._seed, strata)
+            return draw_by_position(settings, len(rows), self._seed, strata)
         pooled = self.owners[1] == [""]
         return held_out(self._keys[rows], settings.held_fraction, settings, self._seed, "test", pooled)
 
@@ -183,25 +185,27 @@ class TableSite:
         return row_keys(self.sheet, self._person, compared, self.owners[0])
 
     @cached_property
-    def _crowd(self) -> Crowd:
+    def _scope(self) -> SummaryScope:
         people = [self._people]
         if (person := self._consent.person) not in (None, self._person):
             people.append(person_numbers(self.sheet.column(person)))
-        return Crowd(self._training, [each for each in people if each is not None], self._settings.min_count)
+        return SummaryScope(
+            self._training, [each for each in people if each is not None], self._settings.min_count
+        )
 
     @cached_property
     def _strata(self) -> np.ndarray | None:
         settings, column = self._settings, self.sheet.column(self._settings.label)
         if not self._discrete:
             return None
-        names = settings.classes or sorted(column.coded.spellings, key=in_order)
-        return column.lookup(settings.class_places(names))[0]
+        names = settings.classes or sorted(column.coded.spellings, key=sort_key)
+        return column.lookup(settings.class_indices(names))[0]
 
     @cached_property
     def _training(self) -> np.ndarray:
         return np.flatnonzero(~self.held)
 
-    def _leave_out(self, rows: np.ndarray, reason: str) -> None:
+    def _drop_rows(self, rows: np.ndarray, reason: str) -> None:
         if rows.any():
             log.warning("%s: leaving out %d of %d rows, %s", self._origin, rows.sum(), len(rows), reason)
             self.sheet = self.sheet.where(~rows)
@@ -221,9 +225,9 @@ class TableSite:
     @cached_property
     def _identifiers(self) -> set[str]:
         settings, found = self._settings, set()
-        spoken_for = {*settings.ignored, *settings.declarations, *map(name_key, settings.roles.values())}
+        configured = {*settings.ignored, *settings.declarations, *map(name_key, settings.roles.values())}
         for key, name in self.sheet.names.items():
-            if key not in spoken_for and disclosure.named_as_identifier(self.sheet.column(name)):
+            if key not in configured and disclosure.named_as_identifier(self.sheet.column(name)):
                 found.add(key)
                 log.warning(
                     "%s: leaving out the column %r, named like an identifier or free text. "
@@ -238,34 +242,36 @@ class TableSite:
         if key == name_key(settings.label):
             task = settings.wanted_task
             return column.kind if task == "auto" else "number" if task == "regression" else "text"
-        said = settings.declarations.get(key, "auto")
-        if said == "auto":
+        declared = settings.declarations.get(key, "auto")
+        if declared == "auto":
             return column.kind
-        return "number" if said == "number" or isinstance(said, Scale) else "text"
+        return "number" if declared == "number" or isinstance(declared, Scale) else "text"
 
     def _gaps(self, column: Column) -> np.ndarray:
         if self._kind(column) == "number":
             return np.isnan(column.numbers)
-        # A boundless column is about to be left out, or refused if it is the label.
-        return np.zeros(len(self.sheet), bool) if column.boundless else np.asarray(column.coded.codes < 0)
+        # Such a column is about to be left out, or refused if it is the label.
+        return (
+            np.zeros(len(self.sheet), bool) if column.high_cardinality else np.asarray(column.coded.codes < 0)
+        )
 
     def _column_summary(self, column: Column) -> ColumnSummary:
         settings, kind = self._settings, self._kind(column)
-        said = settings.declarations.get(name_key(column.name), "auto")
-        if not isinstance(said, str):  # declared in full, so there is nothing to say
+        declared = settings.declarations.get(name_key(column.name), "auto")
+        if not isinstance(declared, str):  # declared in full, so there is nothing to say
             return ColumnSummary(kind="empty")
-        if not self._consent.describes(column.name, 0 if kind == "number" else disclosure.FEW_VALUES):
+        if not self._consent.may_describe(column.name, 0 if kind == "number" else disclosure.FEW_VALUES):
             return ColumnSummary(kind="empty" if kind == "number" else kind)
         if kind == "number":
-            return ColumnSummary(kind="number", moments=disclosure.moments(column.numbers, self._crowd))
-        values = disclosure.categories(column, self._crowd, self._consent.vouches(column.name))
+            return ColumnSummary(kind="number", moments=disclosure.moments(column.numbers, self._scope))
+        values = disclosure.categories(column, self._scope, self._consent.approves(column.name))
         if values:
-            self._name_merged(column, f"data.features: {{{column.name}: [...]}}")
-        if said == "auto" and values and any(map(is_number, column.coded.keys)):
+            self._warn_of_merged_values(column, f"data.features: {{{column.name}: [...]}}")
+        if declared == "auto" and values and any(map(is_number, column.coded.keys)):
             log.warning("%s: the column %r has numbers among its categories", self._origin, column.name)
         return ColumnSummary(kind=kind, categories=values)
 
-    def _name_merged(self, column: Column, setting: str) -> None:
+    def _warn_of_merged_values(self, column: Column, setting: str) -> None:
         if merged := column.merged():
             log.warning(
                 "%s: in the column %r, taking %s. To keep values as they are written, list them as %s",
@@ -287,9 +293,9 @@ class TableSite:
     def _label_summary(self) -> LabelSummary:
         settings, column = self._settings, self.sheet.column(self._settings.label)
         kind, names, moments = self._kind(column), tuple(settings.classes or ()), None
-        everyone = self._crowd._replace(rows=np.arange(len(self.sheet)))
+        everyone = self._scope._replace(rows=np.arange(len(self.sheet)))
         if kind == "number" and settings.label_scale is None:
-            moments = disclosure.moments(column.numbers, self._crowd)
+            moments = disclosure.moments(column.numbers, self._scope)
         most = (
             0
             if kind == "number"
@@ -298,21 +304,23 @@ class TableSite:
             else disclosure.FEW_VALUES
         )
         asked = settings.share_class_counts or not names
-        allowed = self._discrete and asked and self._consent.describes(column.name, most)
+        allowed = self._discrete and asked and self._consent.may_describe(column.name, most)
         if allowed and not names:
-            if column.boundless or len(column.coded.keys) > MOST_CATEGORIES:
-                raise self.sheet.request.refusal(
+            if column.high_cardinality or len(column.coded.keys) > MOST_CATEGORIES:
+                raise self.sheet.request.error(
                     f"the label {column.name!r} has over {MOST_CATEGORIES:,} classes. Is it the right column?"
                 )
             names = disclosure.classes(column, everyone)
             if kind == "text" and (rare := disclosure.rare(column, everyone)):
-                log.warning("%s: few rows have the class %s. Is it misspelt?", self._origin, listed(rare))
+                log.warning(
+                    "%s: few rows have the class %s. Is it misspelt?", self._origin, quoted_list(rare)
+                )
         counts: tuple[int, ...] = ()
         if allowed and settings.share_class_counts and names:
-            places, _ = column.lookup(settings.class_places(names))
-            sizes = self._crowd._replace(people=[]).sizes(places, len(names))
+            indices, _ = column.lookup(settings.class_indices(names))
+            sizes = self._scope._replace(people=[]).sizes(indices, len(names))
             if self._consent.deployed or settings.holdout == "by-identity":
-                sizes[(sizes > 0) & (self._crowd.sizes(places, len(names)) < settings.min_count)] = (
+                sizes[(sizes > 0) & (self._scope.sizes(indices, len(names)) < settings.min_count)] = (
                     settings.min_count
                 )
             counts = tuple(sizes.tolist())
@@ -321,7 +329,7 @@ class TableSite:
         )
 
 
-def _totals(sheet: Sheet) -> np.ndarray:
+def _totals_row(sheet: Sheet) -> np.ndarray:
     """A last row that starts with `Total`, where no other row does."""
     totals = np.zeros(len(sheet), bool)
     if len(sheet) > 1 and sheet.names:

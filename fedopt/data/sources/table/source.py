@@ -17,29 +17,29 @@ from fedopt.data.inputs import Inputs
 from fedopt.data.sites import Site, Summary
 from fedopt.data.source import LOSS_TASKS, DataSplits
 from fedopt.data.sources.table import agreement
+from fedopt.data.sources.table.normalize import name_key
 from fedopt.data.sources.table.schema import Schema
 from fedopt.data.sources.table.settings import TableSettings
-from fedopt.data.sources.table.words import name_key
 
 
-class Table(TableSettings, name="table"):
+class TableSource(TableSettings, name="table"):
     """Your own CSV, TSV, Parquet or Excel file, or a folder of one file a site."""
 
     default_model = "linear"  # a network overfits the few hundred rows that sites often have
 
     def load(self, seed: int) -> DataSplits:
-        from fedopt.data.sources.table.corpus import load_corpus
+        from fedopt.data.sources.table.splits import load_splits
 
-        return load_corpus(self, seed)
+        return load_splits(self, seed)
 
-    def suited_to(self, loss: Part | None) -> Table:
+    def suited_to(self, loss: Part | None) -> TableSource:
         if self.wanted_task != "auto" or loss is None or loss.name not in LOSS_TASKS:
             return self
         return self.model_copy(update={"task": LOSS_TASKS[loss.name]})
 
     def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
-        from fedopt.data.sources.table.corpus import own_file
         from fedopt.data.sources.table.site import TableSite
+        from fedopt.data.sources.table.splits import own_file
 
         return TableSite(self, own_file(path), name, seed, own or {})
 
@@ -50,16 +50,16 @@ class Table(TableSettings, name="table"):
     def declared(self) -> Description | None:
         if self.inherited and (self.holdout == "by-identity" or not self.held_fraction):
             return self.inherited
-        complete = self.features and not any(isinstance(said, str) for said in self.features.values())
+        complete = self.features and not any(isinstance(declared, str) for declared in self.features.values())
         if complete and (self.classes or self.label_scale) and not self.share_class_counts:
             return self.inherited or agreement.agree(self, {})
         return None
 
     def check_summary(self, site: str, summary: Summary) -> None:
-        agreement.checked(self, site, summary)
+        agreement.parse_summary(self, site, summary)
 
     def agree(self, summaries: Mapping[str, Summary]) -> Description:
-        sites = {site: agreement.checked(self, site, given) for site, given in summaries.items()}
+        sites = {site: agreement.parse_summary(self, site, given) for site, given in summaries.items()}
         if self.inherited is None:
             return agreement.agree(self, sites)
         agreement.check_same_rows(self, sites, self.inherited)
@@ -80,14 +80,14 @@ class Table(TableSettings, name="table"):
     def read_inputs(self, given: Any, description: Description) -> Inputs:
         from fedopt.data.sources.table.encoding import encode_features
         from fedopt.data.sources.table.reading import frame_sheet, read_sheet
-        from fedopt.data.sources.table.sheet import Request
+        from fedopt.data.sources.table.sheet import ReadRequest
 
         schema = Schema.of(description)
         wanted = [feature.name for feature in schema.features]
         if isinstance(given, str | PathLike):
-            sheet = read_sheet(Path(given).expanduser(), Request(self, str(given), wanted))
+            sheet = read_sheet(Path(given).expanduser(), ReadRequest(self, str(given), wanted))
         else:
-            sheet = frame_sheet(given, Request(self, "the input", wanted))
+            sheet = frame_sheet(given, ReadRequest(self, "the input", wanted))
         used = set(map(name_key, wanted))
         shown = {name: sheet.cells(key).to_pandas() for key, name in sheet.names.items() if key not in used}
         (inputs,) = encode_features(sheet, schema, [np.arange(len(sheet))])

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedopt.core.errors import InputError, SettingsError
-from fedopt.data.joined import join
+from fedopt.data.joined import join, join_arrays
 from fedopt.data.population import Population
 from fedopt.data.source import DataSplits
+from fedopt.data.sources.table.normalize import quoted_list
 from fedopt.data.sources.table.reading import SUFFIXES
 from fedopt.data.sources.table.site import TableSite
-from fedopt.data.sources.table.words import listed
 
 if TYPE_CHECKING:
-    from fedopt.data.sources.table.source import Table
+    from fedopt.data.sources.table.source import TableSource
 
 log = logging.getLogger(__name__)
 
 
-def load_corpus(table: Table, seed: int) -> DataSplits:
+def load_splits(table: TableSource, seed: int) -> DataSplits:
     if table.path is None:
         raise SettingsError("data.path: name the table, or a folder of one table a site")
     if not table.path.exists():
@@ -39,7 +39,7 @@ def load_corpus(table: Table, seed: int) -> DataSplits:
     description = table.declared() or table.agree({name: site.summary() for name, site in sites.items()})
     trains, tests, labels, keys = zip(*(site.split(description) for site in sites.values()), strict=True)
     train, own_test = join(trains), join([test for test in tests if test]) if any(tests) else None
-    labels, keys = (None if parts[0] is None else np.concatenate(parts) for parts in (labels, keys))
+    labels, keys = join_arrays(labels), join_arrays(keys)
     test = table.server_test(description)
 
     if not folder and table.site_column is None:
@@ -59,7 +59,9 @@ def own_file(path: Path) -> Path:
     """A site may be given a folder that holds its one table, as a container is."""
     files = list(_site_files(path, None).values()) if path.is_dir() else [path]
     if len(files) > 1:
-        raise InputError(f"{path} holds several tables: {listed([file.name for file in files])}. Name one")
+        raise InputError(
+            f"{path} holds several tables: {quoted_list([file.name for file in files])}. Name one"
+        )
     return files[0]
 
 
@@ -72,7 +74,7 @@ def _site_files(folder: Path, test_path: Path | None) -> dict[str, Path]:
     if not tables:
         raise InputError(f"{folder} holds no table (CSV, TSV, Parquet or Excel)")
     if others := sorted(path.name for path in set(paths) - set(tables)):
-        log.info("%s: not taking %s for a site's table", folder, listed(others))
+        log.info("%s: not taking %s for a site's table", folder, quoted_list(others))
     files: dict[str, Path] = {}
     for path in tables:
         if files.setdefault(path.stem, path) != path:

@@ -1,4 +1,4 @@
-"""When two spellings mean the same name or value."""
+"""Normalises column names and values to keys, so that different spellings compare equal."""
 
 import re
 import unicodedata
@@ -59,7 +59,7 @@ def exact_key(value: str) -> str:
 
 
 def value_keys(values: Iterable[str]) -> dict[str, str]:
-    """The key of each listed value. Those that only their spelling tells apart, `AA` and `aa`, keep it."""
+    """The key of each listed value. Values that would share one, as `AA` and `aa`, get exact keys."""
     keys = {value: value_key(value) for value in values}
     spellings = Counter(value_key(value) for value in set(map(tidy, keys)))
     return {value: exact_key(value) if spellings[key] > 1 else key for value, key in keys.items()}
@@ -75,12 +75,12 @@ def is_number(text: str) -> bool:
     return _DECIMAL.fullmatch(text) is not None
 
 
-def in_order(value: str) -> tuple[bool, float, str]:
+def sort_key(value: str) -> tuple[bool, float, str]:
     """A sort key: numbers by size, then words."""
     key = value_key(value)
     return (False, float(key), key) if is_number(key) else (True, 0, key)
 
 
-def listed(names: list[str], most: int = 12) -> str:
+def quoted_list(names: list[str], most: int = 12) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(f"{name!r:.60}" for name in names[:most]) + more

@@ -1,4 +1,4 @@
-"""What one party's data looks like, and the description that several such outlines agree on."""
+"""What one party's data looks like, and the description that several such schemas agree on."""
 
 import math
 import unicodedata
@@ -30,24 +30,24 @@ class SiteSchema(Settings):
     tokens: int = Field(default=0, ge=0)
     target_shape: Shape = ()
     labels: tuple[Label, ...] = Field(default=(), max_length=MOST_CLASSES)  # those that occur, without counts
-    sparse: bool = False  # whether the labels are whole numbers that the task has not declared to be classes
+    sparse: bool = False  # whether the labels are integers that only `task=auto` takes for classes
 
 
-def describe_targets(outlines: Mapping[str, SiteSchema], classes: Sequence[str] | None = None) -> Description:
+def describe_targets(schemas: Mapping[str, SiteSchema], classes: Sequence[str] | None = None) -> Description:
     """A description of the targets, and of inputs if all parties' have one shape."""
-    (first, model), every = next(iter(outlines.items())), outlines.values()
-    for party, outline in outlines.items():
-        if outline.kind != model.kind:
-            raise InputError(f"{party} holds {outline.kind}, but {first} holds {model.kind}")
-        if _targets(outline) != _targets(model):
-            raise InputError(f"{party} has {_targets(outline)}, but {first} has {_targets(model)}")
-    shapes = {outline.input_shape for outline in every}
+    (first, model), every = next(iter(schemas.items())), schemas.values()
+    for party, schema in schemas.items():
+        if schema.kind != model.kind:
+            raise InputError(f"{party} holds {schema.kind}, but {first} holds {model.kind}")
+        if _targets(schema) != _targets(model):
+            raise InputError(f"{party} has {_targets(schema)}, but {first} has {_targets(model)}")
+    shapes = {schema.input_shape for schema in every}
     inputs = Description(
         input_shape=model.input_shape if len(shapes) == 1 else (), tokens=max(each.tokens for each in every)
     )
     if not model.labels:
         return inputs.model_copy(update={"outputs": math.prod(model.target_shape)})
-    labels = set().union(*(outline.labels for outline in every))
+    labels = set().union(*(schema.labels for schema in every))
     numbers = sorted(label for label in labels if isinstance(label, int))
     indices = bool(numbers) and numbers[0] >= 0 and not (classes and set(map(str, numbers)) <= set(classes))
     if classes:
@@ -59,7 +59,7 @@ def describe_targets(outlines: Mapping[str, SiteSchema], classes: Sequence[str] 
                 "For regression give floats or set data.task=regression; else set data.task=classification."
             )
         names = tuple(map(str, range(numbers[-1] + 1)))
-    elif all(outline.labels == model.labels for outline in every):
+    elif all(schema.labels == model.labels for schema in every):
         names = tuple(map(str, model.labels))
     else:
         names = tuple(map(str, numbers)) or tuple(sorted(map(str, labels)))
@@ -73,13 +73,13 @@ def describe_targets(outlines: Mapping[str, SiteSchema], classes: Sequence[str] 
     )
 
 
-def folded(name: str) -> str:
-    """What is left of a name without letter case, stray spaces and the way accents are stored."""
+def casefolded(name: str) -> str:
+    """A name to compare by: in lower case and NFC, without stray spaces."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def _targets(outline: SiteSchema) -> str:
-    if not outline.labels:
-        return f"float targets of shape {list(outline.target_shape[-1:])}"
-    kinds = {"text" if isinstance(label, str) else "integer" for label in outline.labels}
-    return f"{' and '.join(sorted(kinds))} labels" + (" at each position" if outline.target_shape else "")
+def _targets(schema: SiteSchema) -> str:
+    if not schema.labels:
+        return f"float targets of shape {list(schema.target_shape[-1:])}"
+    kinds = {"text" if isinstance(label, str) else "integer" for label in schema.labels}
+    return f"{' and '.join(sorted(kinds))} labels" + (" at each position" if schema.target_shape else "")
