@@ -2,12 +2,11 @@
 
 import re
 import tomllib
-from contextlib import closing
 from pathlib import Path
 
 import torch
 
-from fedopt.sweeps.pool import Pool
+from fedopt.sweeps.pool import ProcessPool
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,5 +20,4 @@ def test_ci_installs_the_lowest_torch_that_is_declared():
 def test_a_sweeps_workers_follow_a_containers_quota(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda cores: 1)
-    with closing(Pool(None, 10, [])) as pool:
-        assert pool.size == 1
+    assert ProcessPool(None, 10, []).size == 1

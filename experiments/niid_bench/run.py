@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fedopt.config.files import read_file
 from fedopt.report import curves, style
-from fedopt.report.tables import Entry, Table
+from fedopt.report.tables import Entry, ReportTable
 from fedopt.report.view import View
 from fedopt.runs.folder import CONFIG, METRICS
 from fedopt.sweeps import scores
@@ -63,7 +63,9 @@ def write_results() -> None:
     caption = (
         f"Best test accuracy (%) over {ROUNDS} rounds, on one seed, beside the published mean ± deviation."
     )
-    table = Table("published", caption, ["Partition", "Method", "fedopt", "Published", "Difference"], rows, 2)
+    table = ReportTable(
+        "published", caption, ["Partition", "Method", "fedopt", "Published", "Difference"], rows, 2
+    )
     parts = [f"# {STUDY['title']}\n", table.markdown()]
     with style.styled():
         if any(trial.history for trial in trials):

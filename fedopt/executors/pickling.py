@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.abc
-import importlib.util
 import inspect
 import io
 import pickle
@@ -11,8 +10,9 @@ import sys
 import warnings
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -20,37 +20,46 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fedopt.core.errors import is_users
+from fedopt.core.errors import InputError, describe, is_users
 from fedopt.core.usercode import PREFIX
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """Ray keeps `buffers` in shared memory, once on a node however many workers read them."""
+class Packed:
+    """A pickle with its arrays apart, which Ray keeps once on a node however many workers read them."""
 
     pickled: bytes
     buffers: list[np.ndarray]
 
     def open(self, shared: bool = False) -> Any:
-        """The object. If `shared`, its tensors on the CPU are not copies, so never write."""
+        """Unpickle the object. If `shared`, its CPU tensors are views of the buffers and must not be written."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             return pickle.loads(self.pickled, buffers=[b if shared else b.copy() for b in self.buffers])
 
 
-def pack(value: Any, on_cpu: bool = True) -> Parcel:
-    """Unless `on_cpu`, what lies on an accelerator arrives on the reader's own of that kind."""
+def pack(value: Any, on_cpu: bool = True) -> Packed:
+    """Pickle `value`. Its tensors arrive on the CPU, or unless `on_cpu` on the same kind of device."""
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
     pickler.on_cpu = on_cpu
     pickler.dump(value)
-    return Parcel(stream.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
+    return Packed(stream.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
+
+
+def pack_input(value: Any, on_cpu: bool = True) -> Packed:
+    """`pack` for what holds the user's objects, so that a failure is an InputError."""
+    try:
+        return pack(value, on_cpu)
+    except Exception as error:
+        raise InputError(f"the model, loss or data cannot be sent to workers: {describe(error)}") from error
 
 
 class _Pickler(cloudpickle.CloudPickler):
-    """torch's own pickling copies a tensor's whole storage twice, and ties it to the sender's device.
+    """cloudpickle, with its own rules for torch's objects.
 
-    It also drops gradient hooks, and refuses parametrized and scripted modules.
+    torch's pickling copies a tensor's whole storage twice, ties it to the sender's device, drops gradient
+    hooks, and refuses parametrized and scripted modules.
     """
 
     on_cpu: bool
@@ -90,62 +99,56 @@ def _tensor(
     return tensor.to(device).requires_grad_(trains)
 
 
-class Source(NamedTuple):
-    file: str | None  # None for a namespace package
-    text: bytes
-    folders: list[str] | None  # a package's
-
-
 class UserModules(importlib.abc.MetaPathFinder):
     """The source of every module that this process imported from outside its installed packages.
 
-    That covers model files, plugins and whatever they import. A worker that calls `install` runs this
-    very text, whether or not it can see the files.
+    That covers model files, plugins and whatever they import. A worker that calls `install` runs this same
+    text, whether or not it can see the files. Ray's `runtime_env` cannot do that: it uploads local files
+    only in `ray.init`, which the user may have called already.
     """
 
     def __init__(self) -> None:
-        # Importing its module is what makes an accelerator from outside torch known.
+        # An accelerator from outside torch exists only once its module is imported.
         backend = inspect.getmodule(torch.get_device_module(torch.accelerator.current_accelerator() or "cpu"))
         self._backend = (backend or torch).__name__
-        self._sources: dict[str, Source] = {}
+        self._specs: dict[str, ModuleSpec] = {}
         for name, module in list(sys.modules.items()):
             spec = getattr(module, "__dict__", {}).get("__spec__")
-            if not isinstance(spec, ModuleSpec) or spec.name != name:
-                continue
-            locations = spec.submodule_search_locations
-            folders = None if locations is None else list(locations)
-            if spec.origin is None:
-                if folders and all(_is_users(name, folder) for folder in folders):
-                    self._sources[name] = Source(None, b"", folders)
-            elif spec.origin.endswith(".py") and _is_users(name, spec.origin):
-                self._sources[name] = Source(spec.origin, Path(spec.origin).read_bytes(), folders)
+            if isinstance(spec, ModuleSpec) and spec.name == name and (portable := _with_source(spec)):
+                self._specs[name] = portable
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
         importlib.import_module(self._backend)
         # Files named in settings run even if nothing refers to them: a plugin may only register things.
-        for name, source in self._sources.items():
-            if name.startswith(PREFIX) and source.file:
-                sys.path.append(str(Path(source.file).parent))
+        for name, spec in self._specs.items():
+            if name.startswith(PREFIX) and spec.origin:
+                sys.path.append(str(Path(spec.origin).parent))
                 importlib.import_module(name)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if (source := self._sources.get(name)) is None:
-            return None
-        if source.file is None:
-            spec = ModuleSpec(name, None, is_package=True)
-            spec.submodule_search_locations = source.folders
-            return spec
-        loader = _TextLoader(name, source.file, source.text)
-        return importlib.util.spec_from_file_location(
-            name, source.file, loader=loader, submodule_search_locations=source.folders
+        return self._specs.get(name)
+
+
+def _with_source(spec: ModuleSpec) -> ModuleSpec | None:
+    """A spec that imports the same module without its file. None if the module is not the user's."""
+    name, file, locations = spec.name, spec.origin, spec.submodule_search_locations
+    folders = None if locations is None else list(locations)
+    if file is None and folders and all(_is_users(name, folder) for folder in folders):
+        namespace = ModuleSpec(name, None)
+        namespace.submodule_search_locations = folders
+        return namespace
+    if file and file.endswith(".py") and _is_users(name, file):
+        return spec_from_file_location(
+            name, file, loader=_TextLoader(name, file), submodule_search_locations=folders
         )
+    return None
 
 
 class _TextLoader(SourceFileLoader):
-    def __init__(self, name: str, file: str, text: bytes) -> None:
+    def __init__(self, name: str, file: str) -> None:
         super().__init__(name, file)
-        self._text = text
+        self._text = Path(file).read_bytes()
 
     def get_data(self, path: str) -> bytes:
         return self._text if path == self.path else super().get_data(path)

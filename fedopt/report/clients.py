@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedopt.core.text import printable
 from fedopt.report import style
-from fedopt.report.sources import client_rows, holdings_of, settings_of
+from fedopt.report.sources import client_rows, partition_of, settings_of
 from fedopt.report.view import MOST_PANELS, View
 from fedopt.sweeps.records import Trial
 
@@ -40,7 +40,7 @@ SHARE_TICKS = {
 def partition_charts(view: View) -> Iterator[style.Chart]:
     distinct: dict[str, tuple[Trial, dict[str, Any]]] = {}
     for trials in view.results.cells():
-        if len(distinct) < MOST_PANELS and (held := holdings_of(trials[0])):
+        if len(distinct) < MOST_PANELS and (held := partition_of(trials[0])):
             distinct.setdefault(json.dumps(held), (trials[0], held))
     if distinct:
         by_condition = len({view.condition(trial) for trial, _ in distinct.values()}) == len(distinct)
@@ -89,7 +89,7 @@ def spread_charts(view: View) -> Iterator[style.Chart]:
         if scores := {condition: own for condition, own in scores.items() if any(map(len, own))}:
             figure, grid = style.panels(list(scores), min(12, 0.5 + 0.3 * len(view.variants)), sharey=True)
             for axes, own in zip(grid, scores.values(), strict=True):
-                _draw_parallel_map(axes, own)
+                _draw_boxes(axes, own)
                 axes.set_yticks(range(len(own)), [printable(name, 28) for name in view.variants])
                 axes.set_ylim(len(own) - 0.5, -0.5)
             style.label_edges(grid, view.quantity, "")
@@ -162,7 +162,7 @@ def _client_scores(view: View, trials: Sequence[Trial]) -> np.ndarray:
     return np.sort([value * view.scale for value in values if value is not None])
 
 
-def _draw_parallel_map(axes: Axes, scores: Sequence[np.ndarray]) -> None:
+def _draw_boxes(axes: Axes, scores: Sequence[np.ndarray]) -> None:
     jitter = np.random.default_rng(0).uniform(-0.22, 0.22, MOST_DOTS)
     for place, values in enumerate(scores):
         if len(values):

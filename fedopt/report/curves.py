@@ -141,7 +141,7 @@ def _frame(axes: Axes, curves: list[np.ndarray], better: int) -> None:
 
 def score_charts(view: View) -> Iterator[style.Chart]:
     """Lines along a grid's one numeric axis; otherwise dots side by side."""
-    scores = np.array([[view.parallel_map(view.cell(v, c)) for c in view.conditions] for v in view.variants])
+    scores = np.array([[view.mean_score(view.cell(v, c)) for c in view.conditions] for v in view.variants])
     if not 1 < len(view.conditions) <= 2 * MOST_PANELS or np.isnan(scores[..., 0]).all():
         return
     if view.results.scoring.stop_at_target:

@@ -14,7 +14,7 @@ import numpy as np
 from fedopt.config.files import read_file
 from fedopt.core.errors import InputError
 from fedopt.runs.folder import CLIENTS, CONFIG, MANIFEST, PARTITION, read_manifest
-from fedopt.sweeps.records import INDEX, Outcome, Trial
+from fedopt.sweeps.records import INDEX, RunOutcome, Trial
 from fedopt.sweeps.results import Results, load_study
 from fedopt.sweeps.scores import check_target
 from fedopt.sweeps.study import Scoring
@@ -51,7 +51,7 @@ def shared(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return same
 
 
-def holdings_of(trial: Trial) -> dict[str, Any] | None:
+def partition_of(trial: Trial) -> dict[str, Any] | None:
     path = trial.folder / PARTITION
     return _parse(path.read_bytes(), path) if path.exists() else None
 
@@ -114,7 +114,7 @@ def _compare(folders: list[Path]) -> Results:
         name = folder.name if repeats[folder.name] == 1 else str(folder.relative_to(commonpath(folders)))
         trial = Trial(name, {}, {}, seed, None, folder)
         if trial.outcome.status == "unfinished" and len(trial.history) >= settings.get("rounds", 1):
-            trial.outcome = Outcome("done")
+            trial.outcome = RunOutcome("done")
         # The settings do not tell apart two models or data sets that were passed in from Python.
         key = json.dumps([settings, manifest.get("tensors")], sort_keys=True, default=str)
         peers = variants.setdefault(str(folder) if '"name": "python"' in key else key, [])

@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     name: str
     caption: str
     header: list[str]
@@ -71,7 +71,7 @@ class Table:
         return "\n".join(lines)
 
 
-def headline_tables(view: View) -> Iterator[Table]:
+def headline_tables(view: View) -> Iterator[ReportTable]:
     if not view.results.scoring.stop_at_target:
         caption = f"{view.quantity}, {view.rule}. {view.seeds_note}"
         yield _grid(view, "scores", caption, view.quantity, lambda trials: _score(view, trials))
@@ -91,7 +91,7 @@ def _goal(view: View) -> str:
     return f"the target ({'; '.join(f'{place}: {goal}' for place, goal in goals)})"
 
 
-def detail_tables(view: View) -> Iterator[Table]:
+def detail_tables(view: View) -> Iterator[ReportTable]:
     candidates: dict[tuple[str, str], list[Trial]] = {}
     for trial in view.results.trials:
         candidates.setdefault((trial.variant, view.condition(trial)), []).append(trial)
@@ -109,10 +109,14 @@ def detail_tables(view: View) -> Iterator[Table]:
             [Entry(trial.describe()), Entry(trial.outcome.status), Entry(trial.outcome.reason)]
             for trial in stopped
         ]
-        yield Table("failures", "Runs that did not come to their end.", ["Run", "Status", "Reason"], rows, 3)
+        yield ReportTable(
+            "failures", "Runs that did not come to their end.", ["Run", "Status", "Reason"], rows, 3
+        )
 
 
-def _grid(view: View, name: str, caption: str, quantity: str, entry: Callable[[list[Trial]], Entry]) -> Table:
+def _grid(
+    view: View, name: str, caption: str, quantity: str, entry: Callable[[list[Trial]], Entry]
+) -> ReportTable:
     columns = []
     for condition in view.conditions:
         cells = [view.cell(variant, condition) for variant in view.variants]
@@ -122,14 +126,14 @@ def _grid(view: View, name: str, caption: str, quantity: str, entry: Callable[[l
     conditions = [condition or quantity for condition in view.conditions]
     if len(conditions) > max(WIDEST, len(view.variants)):
         rows = [[Entry(title), *column] for title, column in zip(conditions, columns, strict=True)]
-        return Table(name, caption, ["", *view.variants], rows)
+        return ReportTable(name, caption, ["", *view.variants], rows)
     rows = [[Entry(variant), *row] for variant, *row in zip(view.variants, *columns, strict=True)]
-    return Table(name, caption, ["", *conditions], rows)
+    return ReportTable(name, caption, ["", *conditions], rows)
 
 
 def _score(view: View, trials: Sequence[Trial]) -> Entry:
     form = ".2f" if view.scale == 100 else ".4g"
-    mean, deviation = (value * view.scale for value in view.parallel_map(trials))
+    mean, deviation = (value * view.scale for value in view.mean_score(trials))
     others = Counter(trial.outcome.status for trial in trials if trial.outcome.status != "done")
     if not math.isnan(mean):
         text = _plus_minus(mean, deviation, form)

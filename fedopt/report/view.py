@@ -35,7 +35,7 @@ class View:
     def cell(self, variant: str, condition: str) -> list[Trial]:
         return self._cells.get((variant, condition), [])
 
-    def parallel_map(self, trials: Sequence[Trial]) -> tuple[float, float]:
+    def mean_score(self, trials: Sequence[Trial]) -> tuple[float, float]:
         """Of the scores of the runs that finished."""
         return mean_and_deviation([self.results.score(trial) for trial in trials])
 

@@ -14,18 +14,20 @@ from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.usercode import forget_edited
 from fedopt.runs.folder import CONFIG
 from fedopt.sweeps import scores
-from fedopt.sweeps.job import Job, data_key, shelf
+from fedopt.sweeps.job import RunJob, data_cache
 from fedopt.sweeps.records import INDEX, RUNS, Trial, read_history, read_outcome
 from fedopt.sweeps.results import load_study
-from fedopt.sweeps.study import Cell, Changes, Study
+from fedopt.sweeps.study import Changes, StudyCell, StudySettings
 
 VALIDATION = 0.1  # held back from every run of a study that tunes, so that all train on the same data
 
 
-class Plan:
+class StudyPlan:
     """First every candidate on the tuning seeds; then, in `choose`, the winners on the other seeds."""
 
-    def __init__(self, study: Study, base: dict[str, Any], overrides: Mapping[str, Any], out: Path) -> None:
+    def __init__(
+        self, study: StudySettings, base: dict[str, Any], overrides: Mapping[str, Any], out: Path
+    ) -> None:
         forget_edited()
         trials = load_study(out).trials if (out / INDEX).exists() else []
         # Runs that an earlier release named keep their folders, and with them its defaults.
@@ -38,7 +40,7 @@ class Plan:
         self._seeds: list[int] = study.seeds or [overrides.get("seed", base.get("seed", 0))]
         self._cells = list(study.cells())
         self._tunes = any(len(cell.candidates) > 1 for cell in self._cells)
-        self.jobs: dict[Path, Job] = {}
+        self.jobs: dict[Path, RunJob] = {}
         self.configs: dict[Path, Config] = {}
         self._trials = [
             [self._add(cell, tuned, seed) for tuned in cell.candidates for seed in self._first_seeds(cell)]
@@ -50,12 +52,12 @@ class Plan:
     def trials(self) -> list[Trial]:
         return [trial for trials in self._trials for trial in trials]
 
-    def pending(self) -> list[Job]:
+    def pending(self) -> list[RunJob]:
         """Unfinished runs, seed by seed, so that neighbours share a partition and early tables are whole."""
-        sharing: dict[str, list[Job]] = {}
+        sharing: dict[str, list[RunJob]] = {}
         for folder, config in sorted(self.configs.items(), key=lambda pair: pair[1].seed):
             if not read_outcome(folder).final:
-                sharing.setdefault(data_key(config), []).append(self.jobs[folder])
+                sharing.setdefault(data_cache.key(config), []).append(self.jobs[folder])
         return [job for jobs in sharing.values() for job in jobs]
 
     def check_data(self) -> None:
@@ -67,8 +69,10 @@ class Plan:
                 if read_outcome(trial.folder).final:
                     continue
                 with _about(cell):
-                    if (key := shelf.identities.of(data=config.data, partition=config.partition)) not in seen:
-                        data = shelf.federation(config)
+                    if (
+                        key := data_cache.identities.of(data=config.data, partition=config.partition)
+                    ) not in seen:
+                        data = data_cache.federation(config)
                         seen[key] = bool(data.validation), "accuracy" if data.description.classes else None
                     validates, usual_metric = seen[key]
                     scores.check_target(self._study.metric or usual_metric, cell.target)
@@ -86,15 +90,15 @@ class Plan:
                 trial.chosen = trial.tuned is winners[0].tuned
         self.still_to_choose = 0
 
-    def _merit(self, group: list[Trial], cell: Cell) -> tuple[int, float, float]:
+    def _merit(self, group: list[Trial], cell: StudyCell) -> tuple[int, float, float]:
         finished = sum(read_outcome(trial.folder).status == "done" for trial in group)
         histories = [read_history(trial.folder) for trial in group]
         return finished, *scores.merit(histories, self._study, cell.target)
 
-    def _first_seeds(self, cell: Cell) -> list[int]:
+    def _first_seeds(self, cell: StudyCell) -> list[int]:
         return self._seeds[: self._study.tune_seeds] if len(cell.candidates) > 1 else self._seeds
 
-    def _add(self, cell: Cell, tuned: Changes, seed: int) -> Trial:
+    def _add(self, cell: StudyCell, tuned: Changes, seed: int) -> Trial:
         study = self._study
         settings = override(override(self._base, cell.changes | tuned), {**self._overrides, "seed": seed})
         data = settings.get("data")
@@ -104,22 +108,22 @@ class Plan:
             config = resolve(settings)
         stop_at = cell.target if study.stop_at_target else None
         extra = None if stop_at is None else [study.metric, stop_at]
-        identity = shelf.identities.of_run(config, extra, [cell.variant, cell.condition])
+        identity = data_cache.identities.of_run(config, extra, [cell.variant, cell.condition])
         folder, chosen = self._out / RUNS / f"seed{seed}-{identity}", len(cell.candidates) == 1
         trial = Trial(cell.variant, cell.condition, tuned, seed, cell.target, folder, chosen, identity)
         if earlier := self._earlier.get(identity) or self._earlier.get(trial.describe()):
             with suppress(InputError):  # then it is another run
                 stored, former = read_file(earlier / CONFIG), resolve(settings, earlier)
-                name = shelf.identities.of_stored_run(former, extra, stored)
+                name = data_cache.identities.of_stored_run(former, extra, stored)
                 if identity in self._earlier or earlier.name.endswith(name):
                     trial.folder, config = earlier, former
-        self.jobs[trial.folder] = Job(settings, trial.folder, study.metric, stop_at)
+        self.jobs[trial.folder] = RunJob(settings, trial.folder, study.metric, stop_at)
         self.configs[trial.folder] = config
         return trial
 
 
 @contextmanager
-def _about(cell: Cell) -> Iterator[None]:
+def _about(cell: StudyCell) -> Iterator[None]:
     try:
         yield
     except InputError as error:

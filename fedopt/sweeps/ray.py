@@ -8,58 +8,57 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.core.files import replacing
 from fedopt.core.usercode import load_file
 from fedopt.data.federation import Federation
+from fedopt.executors.dispatch import Lost
 from fedopt.executors.ray import Ray
-from fedopt.executors.ray.pool import Lost, Pool, Sharing
+from fedopt.executors.ray.pool import Pool
 from fedopt.runs.folder import CHECKPOINT, MANIFEST
-from fedopt.sweeps.job import Job, play, record, shelf
-from fedopt.sweeps.pool import parts_of, register
-from fedopt.sweeps.records import OUTCOME, Outcome
+from fedopt.sweeps.job import Outcomes, RunJob, data_cache, parts_of, record, register, run_job
+from fedopt.sweeps.records import OUTCOME, RunOutcome
 
 Files = dict[str, bytes]  # by path within a run folder
 
 
-def play_runs(settings: Ray, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
-    if not jobs:
-        return
+def run_jobs_on_ray(settings: Ray, jobs: Sequence[RunJob]) -> Outcomes:
     configs = [resolve(job.settings, job.folder) for job in jobs]
     for config in configs:
         _load_code(config)
     with closing(Pool(settings, configs[0].device, len(jobs))) as pool:
 
-        def errands() -> Iterator[Sharing]:
-            latest, stored = None, None
+        def jobs_with_data() -> Iterator[tuple[tuple[RunJob, Files], Any]]:
+            latest, shared = None, None
             for job, config in zip(jobs, configs, strict=True):
-                if (federation := shelf.federation(config)) is not latest:
-                    latest, stored = federation, pool.share(federation)
+                if (federation := data_cache.federation(config)) is not latest:
+                    latest, shared = federation, pool.share(federation)
                 local = replace(job, settings={**job.settings, "executor": "local"})
-                yield Sharing((local, _read(job.folder)), stored)
+                yield (local, _read(job.folder)), shared
 
         pool.start(partial(register, parts_of(jobs)))
-        for place, result in pool.results(_play, errands(), ordered=False):
-            job = jobs[place]
-            if isinstance(result, Lost):
-                outcome = Outcome("failed", result.reason)
-            else:
+        for index, result in pool.as_completed(_run_in_scratch_folder, jobs_with_data()):
+            if not isinstance(result, Lost):
                 outcome, files = result
-                _write(job.folder, files)
-            yield job, record(job, outcome)
+                _write(jobs[index].folder, files)
+                result = record(jobs[index], outcome)
+            yield index, result
 
 
-def _play(_: None, errand: tuple[Job, Files], federation: Federation) -> tuple[Outcome, Files]:
-    job, files = errand
+def _run_in_scratch_folder(
+    _: None, job_and_files: tuple[RunJob, Files], federation: Federation
+) -> tuple[RunOutcome, Files]:
+    job, files = job_and_files
     with tempfile.TemporaryDirectory(prefix="fedopt-run-") as scratch:
         _write(Path(scratch), files)
-        return play(replace(job, folder=Path(scratch)), federation), _read(Path(scratch))
+        return run_job(replace(job, folder=Path(scratch)), federation), _read(Path(scratch))
 
 
 def _load_code(config: Config) -> None:
-    """Workers get the modules that the driver has loaded."""
+    """Load the files that the settings name, because only loaded modules are sent to workers."""
     for group in config.walk():
         for _, value in group:
             if isinstance(value, str) and ".py:" in value:
@@ -67,7 +66,7 @@ def _load_code(config: Config) -> None:
 
 
 def _read(folder: Path) -> Files:
-    """Less the outcome, which marks a run as finished and so is written last."""
+    """Every file but the outcome, which marks a run as finished and so is written last."""
     files = (file for file in folder.rglob("[!.]*") if file.is_file() and file.name != OUTCOME)
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 

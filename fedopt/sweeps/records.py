@@ -17,7 +17,7 @@ FORMAT = 1
 INDEX, OUTCOME, RUNS = "study.json", "outcome.json", "runs"
 
 
-class Outcome(NamedTuple):
+class RunOutcome(NamedTuple):
     status: Literal["done", "diverged", "failed", "unfinished"]
     reason: str = ""
 
@@ -48,7 +48,7 @@ class Trial:
         return read_history(self.folder)
 
     @cached_property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> RunOutcome:
         return read_outcome(self.folder)
 
 
@@ -56,11 +56,11 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
     return read_rows(folder / METRICS) if (folder / METRICS).exists() else []
 
 
-def read_outcome(folder: Path) -> Outcome:
+def read_outcome(folder: Path) -> RunOutcome:
     if not (folder / OUTCOME).exists():
-        return Outcome("unfinished")
+        return RunOutcome("unfinished")
     stored = read_stored(folder / OUTCOME)
-    return Outcome(stored["status"], stored["reason"])
+    return RunOutcome(stored["status"], stored["reason"])
 
 
 def read_stored(path: Path) -> dict[str, Any]:

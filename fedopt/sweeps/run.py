@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ from fedopt.core.devices import find_device
 from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.files import claim
 from fedopt.core.validation import validate
+from fedopt.executors.dispatch import Lost
+from fedopt.executors.ray import Ray
 from fedopt.runs.display import headline
-from fedopt.sweeps.job import shelf
-from fedopt.sweeps.plan import Plan
-from fedopt.sweeps.pool import PlaysRuns, Pool
-from fedopt.sweeps.records import INDEX, read_history, read_stored
+from fedopt.sweeps.job import data_cache, record
+from fedopt.sweeps.plan import StudyPlan
+from fedopt.sweeps.pool import ProcessPool
+from fedopt.sweeps.records import INDEX, RunOutcome, Trial, read_history
 from fedopt.sweeps.results import Results, load_study
-from fedopt.sweeps.study import Study, flatten
+from fedopt.sweeps.study import StudySettings, flatten
 
 
 def sweep(
@@ -34,7 +36,7 @@ def sweep(
     progress: bool = False,
     **keys: Any,
 ) -> Results:
-    """Play every run of a study that `out` does not hold yet. Other keywords are the keys of a study file.
+    """Train every run of a study that `out` does not hold yet.
 
     Args:
         study: a YAML file, whose top-level keys the keywords replace.
@@ -42,6 +44,7 @@ def sweep(
         workers: the most cores to use; on GPUs, the most runs at a time. Default: all.
         overrides: settings by dotted path that are laid over every run.
         progress: print a line for each run on standard error.
+        keys: the keys of a study file.
     """
     if workers is not None and workers < 1:
         raise SettingsError(f"workers: should be 1 or more (got {workers})")
@@ -50,19 +53,20 @@ def sweep(
         if not (written := read_file(file := Path(study).expanduser())):
             raise SettingsError(f"{file} is empty: a study has a `base`, and `variants` or a `grid`")
         keys, home = {"title": study_name(file), **written, **keys}, file.parent
-    checked = validate(Study, keys)
+    checked = validate(StudySettings, keys)
     with ExitStack() as stack:
-        stack.callback(shelf.clear)
-        plan = Plan(checked, checked.base_settings(home), flatten(overrides or {}), folder)
+        stack.callback(data_cache.clear)
+        plan = StudyPlan(checked, checked.base_settings(home), flatten(overrides or {}), folder)
         plan.check_data()
-        stack.enter_context(_claimed(folder))
-        gpus = _gpus({config.device for config in plan.configs.values()})
-        pool = stack.enter_context(closing(Pool(workers, len(plan.jobs), gpus)))
+        _check_folder(folder)
+        lock = claim(folder, "a sweep", patience=2)  # a killed sweep's workers take a moment to go
+        stack.callback(lock.release)
+        pool = ProcessPool(workers, len(plan.jobs), _gpus(plan))
         Results(checked.title, checked, plan.trials, folder).save_index()
-        tried = _play(plan, set(), pool, workers, progress)
+        tried = _run_pending(plan, set(), pool, workers, progress)
         plan.choose()
         Results(checked.title, checked, plan.trials, folder).save_index()
-        _play(plan, tried, pool, workers, progress)
+        _run_pending(plan, tried, pool, workers, progress)
         results = load_study(folder)
         results.save_tables()
     return results
@@ -72,42 +76,49 @@ def study_name(file: Path) -> str:
     return file.resolve().parent.name if file.stem == "study" else file.stem
 
 
-def _gpus(names: set[str]) -> list[int]:
-    """The numbers of the accelerators that runs on these devices use."""
+def _gpus(plan: StudyPlan) -> list[int]:
+    """The numbers of the accelerators that the runs use."""
+    names = {config.device for config in plan.configs.values()}
     numbers = {device.index for device in map(find_device, names) if device.type != "cpu"}
     return [n for n in range(torch.accelerator.device_count()) if n in numbers or None in numbers]
 
 
-def _play(plan: Plan, tried: set[Path], pool: Pool, workers: int | None, progress: bool) -> set[Path]:
+def _run_pending(
+    plan: StudyPlan, tried: set[Path], pool: ProcessPool, workers: int | None, progress: bool
+) -> set[Path]:
+    """Run the unfinished jobs whose folders are not in `tried`, and return these folders."""
     jobs = [job for job in plan.pending() if job.folder not in tried]
     if not jobs:
-        return tried
+        return set()
+    if isinstance(executor := plan.configs[jobs[0].folder].executor, Ray):
+        from fedopt.sweeps.ray import run_jobs_on_ray
+
+        executor = executor.model_copy(update={"workers": workers or executor.workers})
+        place, outcomes = "ray", run_jobs_on_ray(executor, jobs)
+    else:
+        place, outcomes = f"{pool.size} worker(s)", pool.run_jobs(jobs)
     past, total = len(plan.jobs) - len(jobs), len(plan.jobs) + plan.still_to_choose
-    executor = plan.configs[jobs[0].folder].executor
-    elsewhere = isinstance(executor, PlaysRuns)
     if progress and not tried:
-        place = executor.name if elsewhere else f"{pool.size} worker(s)"
         print(f"{total} runs on {place}" + (f"; {past} finished earlier" if past else ""), file=sys.stderr)
     trials = {trial.folder: trial for trial in plan.trials}
-    outcomes = executor.play_runs(jobs, workers) if isinstance(executor, PlaysRuns) else pool.play_runs(jobs)
-    for number, (job, outcome) in enumerate(outcomes, past + 1):
-        if progress:
-            trial, rows = trials[job.folder], read_history(job.folder)
-            ending = headline(rows[-1]) if outcome.status == "done" else f"{outcome.status}: {outcome.reason}"
-            print(f"{number}/{total}  {trial.describe()}:  {ending}", file=sys.stderr, flush=True)
-    return tried | {job.folder for job in jobs}
+    with closing(outcomes):
+        for number, (index, outcome) in enumerate(outcomes, past + 1):
+            if isinstance(outcome, Lost):
+                outcome = record(jobs[index], RunOutcome("failed", outcome.reason))
+            if progress:
+                line = _progress_line(trials[jobs[index].folder], outcome)
+                print(f"{number}/{total}  {line}", file=sys.stderr, flush=True)
+    return {job.folder for job in jobs}
 
 
-@contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    if (folder / INDEX).exists():
-        read_stored(folder / INDEX)
-    elif clash := next(
-        (name for name in ("run.json", "results.csv", "summary.csv") if (folder / name).exists()), None
-    ):
-        raise InputError(f"{folder} holds a {clash} that is not a study's; choose another --out.")
-    lock = claim(folder, "a sweep", patience=2)  # a killed sweep's workers take a moment to go
-    try:
-        yield
-    finally:
-        lock.release()
+def _progress_line(trial: Trial, outcome: RunOutcome) -> str:
+    if outcome.status == "done":
+        return f"{trial.describe()}:  {headline(read_history(trial.folder)[-1])}"
+    return f"{trial.describe()}:  {outcome.status}: {outcome.reason}"
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse to write over files that are not a study's. `StudyPlan` has read a study's index already."""
+    clashes = [name for name in ("run.json", "results.csv", "summary.csv") if (folder / name).exists()]
+    if clashes and not (folder / INDEX).exists():
+        raise InputError(f"{folder} holds a {clashes[0]} that is not a study's; choose another --out.")

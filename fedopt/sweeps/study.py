@@ -31,7 +31,7 @@ class Scoring(Settings):
 
 
 @dataclass(frozen=True)
-class Cell:
+class StudyCell:
     """One variant under one condition: an entry of the results table."""
 
     variant: str
@@ -44,7 +44,7 @@ class Cell:
         return ", ".join([self.variant, *(f"{axis}={value}" for axis, value in self.condition.items())])
 
 
-class Study(Scoring):
+class StudySettings(Scoring):
     title: str = Field(default="Study", coerce_numbers_to_str=True)
     base: Path | Changes = {}
     variants: dict[str, Changes] = {}
@@ -85,7 +85,7 @@ class Study(Scoring):
         """`folder` is where the study file lies."""
         return read_file(folder / self.base) if isinstance(self.base, Path) else override({}, self.base)
 
-    def cells(self) -> Iterator[Cell]:
+    def cells(self) -> Iterator[StudyCell]:
         axes = {axis: _options(axis, values) for axis, values in self.grid.items()}
         variants = self.variants
         if not variants and axes:
@@ -99,7 +99,7 @@ class Study(Scoring):
             for variant, own in variants.items():
                 yield self._cell(variant, condition, [*(changes for _, changes in picks), own], room)
 
-    def _cell(self, variant: str, condition: dict[str, str], layers: list[Changes], room: int) -> Cell:
+    def _cell(self, variant: str, condition: dict[str, str], layers: list[Changes], room: int) -> StudyCell:
         changes: Changes = {}
         tune, target = dict(self.tune), self.target
         for layer in layers:
@@ -123,7 +123,7 @@ class Study(Scoring):
         if math.prod(map(len, tune.values())) > room:
             raise SettingsError(f"the study has more than {MOST_RUNS:,} runs; split it")
         candidates = [dict(zip(tune, values, strict=True)) for values in itertools.product(*tune.values())]
-        return Cell(variant, condition, changes, candidates, target)
+        return StudyCell(variant, condition, changes, candidates, target)
 
 
 def label(value: Any) -> str:

@@ -19,7 +19,7 @@ from fedopt.core.errors import InputError
 from fedopt.report import clients, curves, sources, tables
 from fedopt.report.page import write_report
 from fedopt.report.view import View
-from fedopt.sweeps.records import Outcome, Trial
+from fedopt.sweeps.records import RunOutcome, Trial
 from fedopt.sweeps.results import Results
 from fedopt.sweeps.study import Scoring
 from tests.studies.conftest import QUICK
@@ -34,7 +34,7 @@ def trial(variant, accuracies, status="done", seed=0):
         {"round": number, "seconds": 2.0 + seed, "test_accuracy": value}
         for number, value in enumerate(accuracies, 1)
     ]
-    made.outcome = Outcome(status)
+    made.outcome = RunOutcome(status)
     return made
 
 
@@ -124,7 +124,7 @@ def test_weights_are_relative_to_an_equal_share_of_their_round():
 
 @given(st.text("a _*`[]()<>|&\\#$%{}~^!:/", min_size=1).map(lambda text: " ".join(text.split())))
 def test_names_stay_text_in_markdown_and_latex(name):
-    table = tables.Table("t", "Caption", ["", "x"], [[tables.Entry(name), tables.Entry("1")]])
+    table = tables.ReportTable("t", "Caption", ["", "x"], [[tables.Entry(name), tables.Entry("1")]])
     cell = [t for t in MarkdownIt("js-default").parse(table.markdown()) if t.type == "inline"][-2]
     assert {child.type for child in cell.children} <= {"text"}
     assert "".join(child.content for child in cell.children) == name

@@ -9,14 +9,14 @@ from fedopt.config.files import read_file
 from fedopt.config.resolve import validate
 from fedopt.core.errors import SettingsError
 from fedopt.sweeps import scores
-from fedopt.sweeps.plan import Plan
-from fedopt.sweeps.study import Scoring, Study
+from fedopt.sweeps.plan import StudyPlan
+from fedopt.sweeps.study import Scoring, StudySettings
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
 def plan_of(base=None, **keys):
-    return Plan(validate(Study, keys), base or {}, {}, Path("unused"))
+    return StudyPlan(validate(StudySettings, keys), base or {}, {}, Path("unused"))
 
 
 def rows(**columns):
@@ -105,6 +105,6 @@ def test_test_data_has_no_say_where_there_is_validation_data():
 
 @pytest.mark.parametrize("name", ["niid_bench", "local_work", "ida", "server_optimizers"])
 def test_the_published_studies_resolve(name):
-    study = validate(Study, read_file(EXPERIMENTS / name / "study.yaml"))
-    plan = Plan(study, study.base_settings(EXPERIMENTS / name), {}, Path("unused"))
+    study = validate(StudySettings, read_file(EXPERIMENTS / name / "study.yaml"))
+    plan = StudyPlan(study, study.base_settings(EXPERIMENTS / name), {}, Path("unused"))
     assert len(plan.jobs) == len(plan.trials) >= 8

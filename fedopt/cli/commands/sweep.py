@@ -27,12 +27,12 @@ def sweep(
     from fedopt.report.tables import headline_tables
     from fedopt.report.view import View
     from fedopt.sweeps import run
-    from fedopt.sweeps.study import Study
+    from fedopt.sweeps.study import StudySettings
 
     if stray := [word for word in words or [] if "=" not in word]:
         raise SettingsError(f"expected one study file, then KEY=VALUE; got {stray[0]}")
     given = read_arguments(words or [])
-    keys = {key: given.pop(key) for key in Study.model_fields if key in given}
+    keys = {key: given.pop(key) for key in StudySettings.model_fields if key in given}
     out = out or Path("runs", run.study_name(study))
     results = run.sweep(study, out=out, workers=workers, overrides=given, progress=True, **keys)
 
