@@ -22,6 +22,7 @@ from torch.nn.utils import parametrize
 
 from fedopt.core.errors import InputError, describe, is_users
 from fedopt.core.usercode import PREFIX
+from fedopt.models.copying import add_hooks, hooks_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Packed:
     buffers: list[np.ndarray]
 
     def open(self, shared: bool = False) -> Any:
-        """Unpickle the object. If `shared`, its CPU tensors are views of the buffers and must not be written."""
+        """The object. If `shared`, its CPU tensors are views of the buffers, and must not be written."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             return pickle.loads(self.pickled, buffers=[b if shared else b.copy() for b in self.buffers])
@@ -71,8 +72,8 @@ class _Pickler(cloudpickle.CloudPickler):
             dense = value.detach().cpu().resolve_conj().contiguous()
             raw = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
             return _tensor, (raw, value.dtype, tuple(value.shape), value.device, value.requires_grad)
-        if type(value) is nn.Parameter and value._backward_hooks:
-            return _hooked, (value.data, list(value._backward_hooks.values()))
+        if type(value) is nn.Parameter and any(hooks := hooks_of(value)):
+            return _hooked, (value.data, hooks)
         if isinstance(value, torch.jit.ScriptModule):
             torch.jit.save(value, stream := io.BytesIO())
             return _scripted, (stream.getvalue(),)
@@ -83,8 +84,7 @@ class _Pickler(cloudpickle.CloudPickler):
 
 def _hooked(data: torch.Tensor, hooks: list[Any]) -> nn.Parameter:
     parameter = nn.Parameter(data)
-    for hook in hooks:
-        parameter.register_hook(hook)
+    add_hooks(parameter, hooks)
     return parameter
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedopt.config.files import read_file
 from fedopt.core.errors import InputError
-from fedopt.runs.folder import CLIENTS, CONFIG, MANIFEST, PARTITION, read_manifest
+from fedopt.core.run_files import CLIENTS, CONFIG, MANIFEST, PARTITION, read_manifest
 from fedopt.sweeps.records import INDEX, RunOutcome, Trial
 from fedopt.sweeps.results import Results, load_study
 from fedopt.sweeps.scores import check_target

@@ -15,10 +15,10 @@ from fedopt.config.schema import Config
 from fedopt.core.errors import DivergedError, FedoptError, describe
 from fedopt.core.files import write_text, writing
 from fedopt.core.parts import Part
+from fedopt.core.run_files import METRICS, read_rows
 from fedopt.data.federation import Federation, federate
 from fedopt.data.source import DataSplits
 from fedopt.executors.dispatch import Lost
-from fedopt.runs.folder import METRICS, read_rows
 from fedopt.runs.simulation import run
 from fedopt.sweeps import scores
 from fedopt.sweeps.identity import Identities

@@ -11,8 +11,8 @@ from fedopt.config.files import override, read_file
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.core.errors import InputError, SettingsError
+from fedopt.core.run_files import CONFIG
 from fedopt.core.usercode import forget_edited
-from fedopt.runs.folder import CONFIG
 from fedopt.sweeps import scores
 from fedopt.sweeps.job import RunJob, data_cache
 from fedopt.sweeps.records import INDEX, RUNS, Trial, read_history, read_outcome

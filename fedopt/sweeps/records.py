@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fedopt.core.errors import InputError
+from fedopt.core.run_files import METRICS, read_rows
 from fedopt.core.text import printable
-from fedopt.runs.folder import METRICS, read_rows
 from fedopt.sweeps.study import label
 
 FORMAT = 1

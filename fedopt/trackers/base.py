@@ -12,5 +12,10 @@ Callback = Callable[[Mapping[str, Any]], object]
 
 class Tracker(Part, kind="tracker"):
     def open(self, folder: Path | None, first_round: int) -> AbstractContextManager[Callback]:
-        """A function to call with each row of the history, for as long as the run lasts."""
+        """A context that lasts as long as the run, and gives a function to call with each round's row.
+
+        Args:
+            folder: the run folder, if there is one.
+            first_round: the first round that will be reported, which is above 1 in a resumed run.
+        """
         raise NotImplementedError

@@ -1,19 +1,14 @@
 """Scalars for TensorBoard."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedopt.core.errors import SettingsError
 from fedopt.trackers.base import Callback, Tracker
-
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
 
 SPLITS = ("train", "test", "validation", "local_test")
 
@@ -21,9 +16,9 @@ SPLITS = ("train", "test", "validation", "local_test")
 class TensorBoard(Tracker, name="tensorboard"):
     """Writes each round's figures as scalars, into tensorboard/ in the run folder."""
 
-    dir: Path | None = None  # in its place; each run folder gets a folder of its own name there
+    dir: Path | None = None  # write here instead, into a folder with the run folder's name
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Any) -> None:
         if find_spec("tensorboard") is None:
             raise SettingsError(
                 "trackers: tensorboard is not installed. In fedopt's checkout: pip install '.[tensorboard]'"
@@ -42,7 +37,7 @@ class TensorBoard(Tracker, name="tensorboard"):
         else:
             raise SettingsError("trackers: tensorboard needs a run folder (`out=`) or a `dir` of its own")
         place.mkdir(parents=True, exist_ok=True)
-        # Rounds after the last checkpoint are played again; a session's start hides their first showing.
+        # A resumed run repeats the rounds after its checkpoint. START makes TensorBoard drop the old ones.
         waiting = [
             Event(file_version="brain.Event:2"),
             Event(step=first_round, session_log=SessionLog(status=SessionLog.START)),
@@ -57,7 +52,7 @@ class TensorBoard(Tracker, name="tensorboard"):
                     if key != "round" and isinstance(value, int | float)
                 ]
                 for event in [*waiting, Event(step=row["round"], summary=Summary(value=scalars))]:
-                    # Wall times would give away the `seconds` that a row withholds.
+                    # If the row hides `seconds`, wall times would reveal it.
                     event.wall_time = 0 if row["seconds"] is None else time.time()
                     RecordWriter(file).write(event.SerializeToString())
                 waiting.clear()

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import fedopt
 from fedopt.core.errors import InputError, SettingsError
-from fedopt.runs.folder import read_rows
+from fedopt.core.run_files import read_rows
 from fedopt.sweeps.results import load_study
 from tests.studies.conftest import QUICK
 from tests.support import FEDOPT, assert_same_state, random_clients
