@@ -163,7 +163,7 @@ def test_a_loss_that_mixes_its_batch_is_never_padded():
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_large_float32_products_equal_a_plain_loop(optimizer, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(activations, "WORTH_CONVERTING", 10_000)
+    monkeypatch.setattr(activations, "MIN_ONEDNN_TANH", 10_000)
     model = nn.Sequential(nn.Linear(300, 260), nn.Tanh(), nn.Linear(260, 280), nn.Tanh(), nn.Linear(280, 3))
     clients = random_clients([200, 64, 40, 33], (300,), dtype=torch.float32)
     expected = plain_fedavg(model, clients, partial(torch.optim.SGD, **OPTIMIZERS[optimizer]), 2, 2, batch=32)
@@ -194,9 +194,11 @@ def test_winograd_convolutions_equal_a_plain_loop(
 )
 def test_narrow_convolutions_that_put_the_batch_in_the_lanes_equal_a_plain_loop(first, settings, monkeypatch):
     monkeypatch.setattr(convolution, "suits_onednn", lambda _: True)  # on any processor
-    by_batch, calls = convolution.Convolution._by_batch, []
+    by_batch, calls = convolution.Convolution._input_gradient_over_batch, []
     monkeypatch.setattr(
-        convolution.Convolution, "_by_batch", lambda *given: calls.append(1) or by_batch(*given)
+        convolution.Convolution,
+        "_input_gradient_over_batch",
+        lambda *given: calls.append(1) or by_batch(*given),
     )
     torch.manual_seed(0)
     start = [nn.Conv2d(2, 3, 3), nn.ReLU(), *([nn.MaxPool2d(2)] if first == "pooled" else [])]

@@ -35,7 +35,7 @@ def assert_replays_change_nothing(monkeypatch, model, clients, client=None, **se
     monkeypatch.setattr(TracedStack, "_sweep", lambda *given: sweeps.append(wait) or sweep(*given))
     settings = {"algorithm": "fedavg", "rounds": 2, "device": "cpu", **settings}
     for wait in (2, math.inf):
-        monkeypatch.setattr(replay, "WORTH_RECORDING", wait)
+        monkeypatch.setattr(replay, "RECORD_AT_PASS", wait)
         client = {"batch_size": 4, **(client or {})}
         results.append(fedopt.simulate(model=model, clients=clients, client=client, **settings))
     assert sweeps.count(2) < sweeps.count(math.inf)
@@ -62,7 +62,7 @@ def test_every_way_to_step(name, method, monkeypatch):
 @pytest.mark.parametrize("precision", [None, "bf16"])
 @pytest.mark.parametrize("tile", [None, 2])
 def test_the_float32_kernels(tile, precision, monkeypatch):
-    monkeypatch.setattr(activations, "WORTH_CONVERTING", 10_000)
+    monkeypatch.setattr(activations, "MIN_ONEDNN_TANH", 10_000)
     monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
     torch.manual_seed(0)
     convolutions = [nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2)]

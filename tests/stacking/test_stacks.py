@@ -55,7 +55,7 @@ def test_small_clients_get_a_stack_of_their_own_where_they_would_be_padded():
 
 @given(data=st.data(), shape=st.lists(st.sampled_from([1, 2, 5, 16, 37]), min_size=2, max_size=4))
 def test_reordering_equals_torchs_copy(data, shape):
-    shape = [*shape, -(-reorder.WORTH_SHUFFLING // math.prod(shape))]
+    shape = [*shape, -(-reorder.MIN_SHUFFLED // math.prod(shape))]
     dtype, step = (
         data.draw(st.sampled_from([torch.float32, torch.float64])),
         data.draw(st.sampled_from([1, 1, 2])),

@@ -1,4 +1,4 @@
-"""torch's fused calls spelled out in smaller ones, which have stacked forms."""
+"""Decompositions of torch's fused calls into simpler ones that have stacked forms."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from fedopt.backends.stacked.operations.images import per_axis
 from fedopt.backends.stacked.operations.recurrent import gru_states
 from fedopt.core.torch_internals import safe_softmax
 
-LONGEST_ATTENTION = 512  # beyond it, the written-out form takes too much memory
+LONGEST_ATTENTION = 512  # beyond it, the attention matrix takes too much memory
 
 
 def _attention(
@@ -26,7 +26,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`scaled_dot_product_attention` written out, so that its dropout is a call of its own."""
+    """`scaled_dot_product_attention` decomposed, so that each client can draw its own dropout mask."""
     if enable_gqa or key.size(-2) > LONGEST_ATTENTION:
         raise NotStackableError("its attention is grouped, or over long sequences")
     logits = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
@@ -40,19 +40,8 @@ def _attention(
     return F.dropout(softmax(logits, -1), dropout_p) @ value
 
 
-def _convolution(*args: Any, **named: Any) -> Any:
-    """A strided 1 x 1 convolution, as in a ResNet's shortcuts, is slow in oneDNN. It is a linear layer."""
-    if named or args[4:] != ((0, 0), (1, 1), 1):  # no padding, dilation or groups, as nn.Conv2d says it
-        return NotImplemented
-    (x, weight, bias), (down, across) = args[:3], per_axis(args[3])
-    if x.ndim != 4 or weight.shape[2:] != (1, 1) or down == across == 1:
-        return NotImplemented
-    pixels = x[..., ::down, ::across].permute(0, 2, 3, 1)
-    return F.linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2).contiguous()
-
-
-def _convolution_in_a_row(*args: Any, **named: Any) -> Any:
-    """A sequence is an image of one row."""
+def _conv1d(*args: Any, **named: Any) -> Any:
+    """`conv1d` as `conv2d` on an image of one row."""
     if named or len(args) != 7 or args[0].ndim != 3:
         return NotImplemented
     x, weight, bias, stride, padding, dilation, groups = args
@@ -61,7 +50,7 @@ def _convolution_in_a_row(*args: Any, **named: Any) -> Any:
     return F.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, steps, padding, gaps, groups).squeeze(2)
 
 
-def _max_pool_in_a_row(
+def _max_pool1d(
     input: Tensor,
     kernel_size: Any,
     stride: Any = None,
@@ -70,6 +59,7 @@ def _max_pool_in_a_row(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
+    """`max_pool1d` as `max_pool2d` on an image of one row."""
     if input.ndim != 3 or return_indices:
         return NotImplemented
     kernel, steps, gaps = ((1, per_axis(size)[0]) for size in (kernel_size, stride or kernel_size, dilation))
@@ -95,29 +85,28 @@ def _instance_norm(
 
 
 def _gru(*args: Any) -> Any:
-    """Layer by layer and way by way. Packed sequences and a GPU's fused kernel are left as they are."""
+    """One recurrence for each layer and direction. Packed sequences and GPUs keep torch's kernel."""
     if isinstance(args[2], Tensor) or not args[0].is_cpu:
         return NotImplemented
-    x, starts, parameters, _, layers, dropout, training, both_ways, batch_first = args
-    x, ways, each = x.transpose(0, 1) if batch_first else x, 1 + both_ways, len(parameters) // len(starts)
-    ends = []
+    x, starts, parameters, _, layers, dropout, training, bidirectional, batch_first = args
+    x, per_cell = x.transpose(0, 1) if batch_first else x, len(parameters) // len(starts)
+    ends: list[Tensor] = []
     for layer in range(layers):
         x, states = F.dropout(x, dropout, training) if layer else x, []
-        for way in range(ways):
-            place = layer * ways + way
-            own = parameters[place * each : (place + 1) * each]  # the input's and the state's take turns
-            states.append(gru_states(bool(way), F.linear(x, *own[::2]), starts[place], *own[1::2]))
-            ends.append(states[way][0 if way else -1])
-        x = torch.cat(states, 2) if both_ways else states[0]
+        for reverse in (False, True) if bidirectional else (False,):
+            cell = len(ends)
+            own = parameters[cell * per_cell : (cell + 1) * per_cell]  # weight_ih, weight_hh, then the biases
+            states.append(gru_states(reverse, F.linear(x, *own[::2]), starts[cell], *own[1::2]))
+            ends.append(states[-1][0 if reverse else -1])
+        x = torch.cat(states, 2) if bidirectional else states[0]
     return x.transpose(0, 1) if batch_first else x, torch.stack(ends)
 
 
 # Each gives NotImplemented for a call that it leaves as it is.
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
-    "conv2d": _convolution,
-    "conv1d": _convolution_in_a_row,
-    "max_pool1d": _max_pool_in_a_row,
+    "conv1d": _conv1d,
+    "max_pool1d": _max_pool1d,
     "instance_norm": _instance_norm,
     "gru": _gru,
 }

@@ -1,4 +1,8 @@
-"""A classifier reads one position of a sequence, so its last position-wise layers skip the others."""
+"""Skips the positions of a sequence that nothing reads.
+
+A classifier often reads one position, as in `states[:, 0]`. The position-wise layers just before that index
+then need to compute only that position.
+"""
 
 from collections import Counter
 from dataclasses import replace
@@ -21,8 +25,8 @@ def narrow_to_the_position_read(graph: Graph) -> None:
                 return
 
 
-def _sequences(node: Node) -> list[Value]:
-    """The inputs of which each position of the result reads just its own. Empty for other calls."""
+def _positionwise_inputs(node: Node) -> list[Value]:
+    """The inputs that a position-wise call reads position by position. Empty for any other call."""
     if node.name not in _POSITIONWISE or len(node.outputs) != 1 or node.args[:1] != tuple(node.inputs[:1]):
         return []
     if node.name == "add":
@@ -35,9 +39,10 @@ def _sequences(node: Node) -> list[Value]:
 
 
 def _narrow(graph: Graph, pick: Node, axis: int, position: int) -> None:
+    """Rewrite each position-wise call whose result leads only to `pick`, the call that indexes."""
     uses, wanted, chosen = graph.uses(), Counter(pick.inputs), set()
     for node in reversed(graph.nodes):
-        if (read := _sequences(node)) and wanted[node.outputs[0]] == uses[node.outputs[0]]:
+        if (read := _positionwise_inputs(node)) and wanted[node.outputs[0]] == uses[node.outputs[0]]:
             chosen.add(id(node))
             wanted.update(read)
     if not chosen:
@@ -57,7 +62,7 @@ def _narrow(graph: Graph, pick: Node, axis: int, position: int) -> None:
         if node is pick:
             node = views.parts(narrowed[pick.inputs[0]], [(*index[:-1], 0)], pick.outputs)
         elif id(node) in chosen:
-            read = _sequences(node)
+            read = _positionwise_inputs(node)
             nodes += [views.parts(value, [index], [define(value)]) for value in read if value not in narrowed]
             swapped = {value: narrowed[value] if value in read else value for value in node.inputs}
             args, kwargs = substitute((node.args, node.kwargs), Value, swapped.__getitem__)

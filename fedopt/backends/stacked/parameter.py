@@ -12,9 +12,10 @@ from fedopt.core.messages import weighted_sum
 
 
 class Parameter:
-    """It may lie apart from the flat vectors, dense and in the order that its layer's kernel likes.
+    """A parameter's `value` and `gradient`, each `[capacity, *shape]`.
 
-    `value` and `gradient` are `[capacity, *shape]`, and become views of the flat vectors on `lend`.
+    They may be stored apart from the stack's flat vectors, in the memory order that the layer's kernel
+    prefers, until `lend` moves them into the flat vectors.
     """
 
     def __init__(
@@ -25,13 +26,13 @@ class Parameter:
         pieces: Pieces | None,
         order: Sequence[int] | None,
     ) -> None:
-        """`values` and `gradients` are the flat vectors.
+        """`values` and `gradients` are the flat vectors, `[capacity, P]`, and `slot` is its place in them.
 
-        Given `pieces`, it lies there instead, with its axes in any `order`, from the outermost in.
+        Given `pieces`, it is stored there instead, with its axes in `order`, outermost first.
         """
         self.slot = slot
-        # `.data` gives each view its own version, so that a step on one does not alarm autograd.
-        self.flat = self._apart = (slot.view(values).data, slot.view(gradients).data)
+        # `.data` gives each view its own version counter, so a step on one does not invalidate the rest.
+        self.flat = self._own_storage = (slot.view(values).data, slot.view(gradients).data)
         order = order if order and pieces is not None else range(len(slot.shape))
         self._axes = [0, *(axis + 1 for axis in order)]
         if pieces is not None:
@@ -40,14 +41,15 @@ class Parameter:
                 pieces.part(slot, len(values), vector).as_strided(like.shape, like.stride())
                 for vector in pieces[:2]
             )
-            self._apart = (value.data, gradient.data)
-        self.value, self.gradient = self._apart
+            self._own_storage = (value.data, gradient.data)
+        self.value, self.gradient = self._own_storage
         self.start, self._count = self.value[0], 0
         self.deferred = False  # whether `value` is still to be filled in
 
     def reset(self, start: Tensor, count: int) -> None:
+        """Begin `count` clients at `start`, which `materialize` copies only when it is needed."""
         self.start, self._count, self.deferred = start, count, True
-        self.value, self.gradient = self._apart
+        self.value, self.gradient = self._own_storage
 
     def materialize(self) -> None:
         if self.deferred:
@@ -55,6 +57,7 @@ class Parameter:
             self.value[: self._count] = self._ordered_start()
 
     def lend(self) -> None:
+        """Make `value` and `gradient` views of the flat vectors until the next `reset`."""
         before, (self.value, self.gradient) = self.value, self.flat
         if self.deferred:
             self.materialize()
@@ -62,15 +65,20 @@ class Parameter:
             self.value[: self._count] = before[: self._count]
 
     def pull(self, share: float, active: int) -> None:
+        """Move the first `active` clients the given `share` of the way back to the start."""
         if not self.deferred:
             self.value[:active].lerp_(self._ordered_start(), share)
 
     def write_delta(self, delta: Tensor, weights: Tensor | None) -> None:
-        """Start minus end, for each client or as one row of their weighted sum."""
+        """Write start minus value into `delta`: a row a client or, given `weights`, their weighted sum."""
         if self.deferred:
             delta.zero_()
             return
-        start, end, scratch = self._ordered_start(), self.value[: self._count], self._apart[1][: self._count]
+        start, end, scratch = (
+            self._ordered_start(),
+            self.value[: self._count],
+            self._own_storage[1][: self._count],
+        )
         if weights is None and delta.stride()[1:] == end.stride()[1:]:
             torch.sub(start, end, out=delta)
             return
@@ -80,16 +88,17 @@ class Parameter:
         delta.copy_(contiguous(scratch))
 
     def squared_change(self) -> Tensor:
+        """Each client's squared distance from the start."""
         if self.deferred:
             return self.value.new_zeros(self._count)
-        scratch = self._apart[1][: self._count]
+        scratch = self._own_storage[1][: self._count]
         torch.sub(self._ordered_start(), self.value[: self._count], out=scratch)
         return squared_norms(self._rows(scratch))
 
     def _ordered_start(self) -> Tensor:
         if self.start.stride() != self.value.stride()[1:]:
-            lent = self.value is self.flat[0]
-            self.start = contiguous(self.start) if lent else in_order(self.start[None], self._axes)[0]
+            in_flat = self.value is self.flat[0]
+            self.start = contiguous(self.start) if in_flat else in_order(self.start[None], self._axes)[0]
         return self.start
 
     def _rows(self, tensor: Tensor) -> Tensor:

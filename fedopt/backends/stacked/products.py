@@ -1,4 +1,4 @@
-"""Matrix products by the quickest kernel for their size.
+"""Matrix products by the fastest kernel for their size.
 
 torch's default BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is then twice as fast.
 """
@@ -18,21 +18,22 @@ from fedopt.core.torch_internals import get_fp32_precision, onednn_linear, set_f
 Result = TypeVar("Result")
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-WORTH_A_CALL = 3 << 19  # multiplications: below that, oneDNN's set-up costs more than it saves
-WORTH_COPYING = 64  # uses of each number
-WORTH_TRANSPOSING = 128
-# oneDNN compiles a kernel for each shape, which takes half a millisecond and keeps about a MiB. Among
-# ragged clients, shapes are kept few: lengths go in steps, and a stack of more than so many is not a batch.
-LENGTH_STEP, MOST_RAGGED = 256, 32
+MIN_MULTIPLICATIONS = 3 << 19  # in a smaller product, oneDNN's set-up costs more than it saves
+# oneDNN first copies a factor that has gaps, or a transposed left factor. That pays if the product then
+# uses each element at least so many times.
+MIN_USES_TO_COPY, MIN_USES_TO_TRANSPOSE = 64, 128
+# oneDNN compiles a kernel for each shape, which takes half a millisecond and keeps about a MiB. To limit the
+# number of shapes when clients differ in size, row counts are padded, and only small stacks are batched.
+LENGTH_STEP, MAX_RAGGED_CLIENTS = 256, 32
 
 
 @functools.cache
 def can_batch() -> bool:
-    """Whether oneDNN can take a whole stack in one call, in full float32.
+    """Whether oneDNN can multiply a whole stack in one call, in full float32.
 
-    torch hands it a stack only when allowed to round to bfloat16. oneDNN uses that leave only on processors
-    with AMX, so on others the switch selects the kernel and costs no precision, which a trial confirms.
-    The switch is the whole process's, so only a thread that computes alone in it may use it.
+    torch sends batched products to oneDNN only if its precision setting allows bfloat16. oneDNN rounds to
+    bfloat16 only on processors with AMX. On others the setting just selects the kernel, which a trial product
+    confirms. The setting is process-wide, so a thread may change it only under `flags.alone`.
     """
     features = torch.cpu.get_capabilities()
     if not (_ONEDNN and features.get("avx512_bf16")) or features.get("amx_tile", True):
@@ -46,10 +47,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, or two stacks of them."""
     if flags.bf16:
         return (rounded(left) @ rounded(right)).to(left.dtype)
-    large = left.numel() * right.shape[-1] >= WORTH_A_CALL
-    if large and left.ndim == 3 and _as_a_batch(left, right):
+    large = left.numel() * right.shape[-1] >= MIN_MULTIPLICATIONS
+    if large and left.ndim == 3 and _onednn_batched(left, right):
         return switched(torch.bmm, left, right)
-    if not (large and _one_by_one(left, right)):
+    if not (large and _onednn_per_matrix(left, right)):
         return torch.bmm(left, right) if left.ndim == 3 else torch.mm(left, right)
     if left.ndim == 2:
         # With gaps between its rows, oneDNN takes a reference kernel that is a hundred times slower.
@@ -64,20 +65,20 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, ke
     """`total += alpha * left @ right` over a stack or, without `keep`, `total = left @ right`."""
     if total.stride(2) != 1:
         total, left, right = total.mT, right.mT, left.mT
-    # The default BLAS is at its best when it adds.
-    large = left.numel() * right.shape[2] >= (2 if keep else 1) * WORTH_A_CALL
+    # The default BLAS adds in the same pass, so oneDNN needs a larger product to beat it at that.
+    large = left.numel() * right.shape[2] >= (2 if keep else 1) * MIN_MULTIPLICATIONS
     if flags.bf16:
-        _deposit(total, rounded(left) @ rounded(right), alpha, keep)
-    elif large and _as_a_batch(left, right) and total.stride()[1:] == (total.shape[2], 1):
+        _add_or_copy(total, rounded(left) @ rounded(right), alpha, keep)
+    elif large and _onednn_batched(left, right) and total.stride()[1:] == (total.shape[2], 1):
         switched(Tensor.baddbmm_, total, left, right, alpha=alpha, beta=int(keep))
-    elif not (large and _one_by_one(left, right)):
+    elif not (large and _onednn_per_matrix(left, right)):
         total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
     else:
         for own, *pair in zip(total, left.contiguous(), right, strict=True):
-            _deposit(own, product(*pair), alpha, keep)
+            _add_or_copy(own, product(*pair), alpha, keep)
 
 
-def _deposit(total: Tensor, result: Tensor, alpha: float, keep: bool) -> None:
+def _add_or_copy(total: Tensor, result: Tensor, alpha: float, keep: bool) -> None:
     if keep:
         total.add_(result, alpha=alpha)
     else:
@@ -85,7 +86,7 @@ def _deposit(total: Tensor, result: Tensor, alpha: float, keep: bool) -> None:
 
 
 def shared_product(stack: Tensor, matrix: Tensor) -> Tensor:
-    """Every client's examples times one matrix."""
+    """`stack @ matrix`, for `[clients, examples, width]` and one matrix that all clients share."""
     rows = stack.flatten(0, 1)
     parts = [product(part, matrix) for part in _in_common_lengths(rows, matrix.shape[1])]
     whole = parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -93,7 +94,7 @@ def shared_product(stack: Tensor, matrix: Tensor) -> Tensor:
 
 
 def add_joint_product(total: Tensor, left: Tensor, right: Tensor, keep: bool) -> None:
-    """Like `add_product` of `left.mT` and `right`, with one row of `total` for the sum over the stack."""
+    """Add the sum over clients of `left.mT @ right` to the one row of `total` or, without `keep`, set it."""
     lefts = _in_common_lengths(left.flatten(0, 1), right.shape[2])
     rights = _in_common_lengths(right.flatten(0, 1), left.shape[2])
     for place, (own_left, own_right) in enumerate(zip(lefts, rights, strict=True)):
@@ -101,9 +102,12 @@ def add_joint_product(total: Tensor, left: Tensor, right: Tensor, keep: bool) ->
 
 
 def _in_common_lengths(rows: Tensor, columns: int) -> list[Tensor]:
-    """The rows in one or two parts, the last filled up with zeros. `columns` is the other factor's width."""
+    """Split and zero-pad the rows to lengths that recur, which bounds the memory of oneDNN's kernels.
+
+    `columns` is the width of the product's other factor.
+    """
     count = rows.shape[0]
-    if not (flags.ragged and suits_onednn(rows) and rows.numel() * columns >= WORTH_A_CALL):
+    if not (flags.ragged and suits_onednn(rows) and rows.numel() * columns >= MIN_MULTIPLICATIONS):
         return [rows]
     step = max(LENGTH_STEP, 1 << max(0, count.bit_length() - 4))
     head, tail = rows[: count - count % step], rows[count - count % step :]
@@ -112,29 +116,30 @@ def _in_common_lengths(rows: Tensor, columns: int) -> list[Tensor]:
     return [part for part in (head, tail) if part.shape[0]]
 
 
-def _as_a_batch(left: Tensor, right: Tensor) -> bool:
+def _onednn_batched(left: Tensor, right: Tensor) -> bool:
+    """Whether one oneDNN call for the whole stack is allowed, and faster than the default BLAS."""
     clients, rows, inner = left.shape
     columns = right.shape[2]
     return (
         flags.alone
         and can_batch()
-        and not (flags.ragged and clients > MOST_RAGGED)
+        and not (flags.ragged and clients > MAX_RAGGED_CLIENTS)
         and min(rows, columns) >= 4
         and inner >= 8
         and suits_onednn(left)
-        and (columns >= WORTH_COPYING or _is_dense(left))
-        and (rows >= WORTH_COPYING or _is_dense(right))
+        and (columns >= MIN_USES_TO_COPY or _is_dense(left))
+        and (rows >= MIN_USES_TO_COPY or _is_dense(right))
     )
 
 
-def _one_by_one(left: Tensor, right: Tensor) -> bool:
+def _onednn_per_matrix(left: Tensor, right: Tensor) -> bool:
+    """Whether a oneDNN call for each matrix is faster than the default BLAS."""
     *_, rows, inner = left.shape
     columns = right.shape[-1]
     return (
-        rows * inner * columns >= WORTH_A_CALL
+        rows * inner * columns >= MIN_MULTIPLICATIONS
         and min(rows, inner) >= 24
-        # oneDNN first copies a transposed left side, which only a wide right side pays for.
-        and (left.stride(-1) == 1 or columns >= WORTH_TRANSPOSING)
+        and (left.stride(-1) == 1 or columns >= MIN_USES_TO_TRANSPOSE)
         and suits_onednn(left)
     )
 
@@ -149,7 +154,7 @@ def _is_dense(stack: Tensor) -> bool:
 
 @as_one_call
 def switched(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-    """With torch's products sent to oneDNN. `can_batch` says when that is safe."""
+    """Call `function` with torch's matrix products sent to oneDNN. `can_batch` says when that is safe."""
     before = get_fp32_precision("mkldnn", "matmul")
     set_fp32_precision("mkldnn", "matmul", "bf16")
     try:

@@ -1,4 +1,4 @@
-"""ModelStack that change the order of a tensor's axes in memory."""
+"""Copies that change the order of a tensor's axes in memory."""
 
 import functools
 import math
@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-WORTH_SHUFFLING = 1 << 14  # numbers
+MIN_SHUFFLED = 1 << 14  # elements, from which `contiguous` transposes by channel shuffles
 
 
 def contiguous(x: Tensor) -> Tensor:
-    """Where the innermost axis changes, torch's copy takes one number at a time.
+    """`x.contiguous()`, faster on a CPU where the innermost axis changes.
 
-    Its channel shuffle is a vectorised transposition, and two of those are still quicker.
+    torch's copy then moves one element at a time. `channel_shuffle` is a vectorised transposition, and even
+    two of those are faster.
     """
     if x.is_contiguous():
         return x
-    plan = _plan(x.shape, x.stride()) if x.is_cpu and x.numel() >= WORTH_SHUFFLING else None
+    plan = _plan(x.shape, x.stride()) if x.is_cpu and x.numel() >= MIN_SHUFFLED else None
     if plan is None:
         return x.contiguous()
     shape = x.shape
@@ -29,32 +30,18 @@ def contiguous(x: Tensor) -> Tensor:
 
 
 def in_order(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The same tensor, dense with `axes` from the outermost in."""
+    """The same values and shape, stored without gaps and with `axes` in that order, outermost first."""
     return contiguous(x.permute(*axes)).permute(*sorted(range(len(axes)), key=axes.__getitem__))
 
 
 def memory_order(x: Tensor) -> list[int]:
-    """The axes from the outermost in."""
+    """The order of the axes in memory, outermost first."""
     return sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
-
-
-def laid_like(other: Tensor, x: Tensor) -> Tensor:
-    """`x` itself, or a copy in the order of `other` if they differ in their innermost axis.
-
-    An elementwise kernel would take two such tensors one number at a time.
-    """
-    if x.stride() == other.stride() or 0 in x.stride() or _innermost(x) == _innermost(other):
-        return x
-    return in_order(x, memory_order(other))
-
-
-def _innermost(x: Tensor) -> int:
-    return min(range(x.ndim), key=lambda axis: x.stride(axis) if x.shape[axis] > 1 else math.inf)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(shape: torch.Size, strides: tuple[int, ...]) -> list[tuple[int, int]] | None:
-    """The rows and the size of the matrices that each shuffle transposes."""
+    """For each shuffle, the rows and the size of the matrices it transposes. None if a copy is better."""
     wanted = [axis for axis, size in enumerate(shape) if size > 1]
     order = sorted(wanted, key=lambda axis: -strides[axis])
     sizes = [shape[axis] for axis in order]

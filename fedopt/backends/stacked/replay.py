@@ -1,11 +1,12 @@
-"""Repeats a pass as a bare list of its torch calls.
+"""Records a pass as a flat list of torch calls, and replays that in place of the Python code.
 
-A sixth of a small step is Python that decides the same things every time, and views that come out the same.
-A recording keeps only the calls that compute, on the same strides, so it gives the same bits.
+A sixth of a small step goes to Python that makes the same decisions and the same views every time.
+A recording keeps only the calls that compute, with the same strides, so a replay gives the same bits.
 
-Recorded code must follow three rules, outside `as_one_call`. It reads no tensor's values. It hands on an
-argument that is no tensor as it is, and derives nothing from it. And each tensor that it touches is an
-argument, the result of a torch call, or there to stay, as a parameter is.
+Outside `as_one_call`, recorded code must follow three rules:
+1. It reads no tensor's values in Python.
+2. It passes on arguments that are not tensors unchanged, and computes nothing from them.
+3. Each tensor is an argument, the result of a torch call, or outlives the recording, as a parameter does.
 """
 
 from __future__ import annotations
@@ -26,19 +27,22 @@ from fedopt.backends.stacked.graph import leaves
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-WORTH_RECORDING = 8  # passes of one kind so far
-_MAY_DO_NOTHING = {"contiguous", "to", "flatten", "reshape"}
+RECORD_AT_PASS = 8  # rarer kinds of pass would not repay their recording
+_MAY_DO_NOTHING = {"contiguous", "to", "flatten", "reshape"}  # no-ops if they return their input
 
 
-class _Thread(threading.local):
-    recorder: _Recorder | None = None
+class _RecordingThread(threading.local):
+    recorder: _CallRecorder | None = None
 
 
-_thread = _Thread()
+_thread = _RecordingThread()
 
 
 def as_one_call(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Every replay runs it in full. The tensors that it returns must have the same strides each time."""
+    """Record `function` as a single call, so that every replay runs its Python code.
+
+    The tensors that it returns must have the same strides each time.
+    """
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -47,7 +51,7 @@ def as_one_call(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
         _thread.recorder = None
         try:
             result = function(*args, **kwargs)
-            recorder.note(function, args, kwargs, result)
+            recorder.record(function, args, kwargs, result)
             return result
         finally:
             _thread.recorder = recorder
@@ -56,19 +60,20 @@ def as_one_call(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
 
 
 class Replayed:
-    """For one kind of pass: the same calls each time, on arguments that differ only in their values."""
+    """Runs one kind of pass, which makes the same calls each time on arguments of the same shapes."""
 
     def __init__(self) -> None:
         self._calls = 0
         self._replay: Callable[..., Any] | None = None
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(*arguments)`, or its recording once there is one."""
         if self._replay is not None:
             return self._replay(*arguments)
         self._calls += 1
-        if self._calls < WORTH_RECORDING:
+        if self._calls < RECORD_AT_PASS:
             return function(*arguments)
-        recorder = _thread.recorder = _Recorder(arguments)
+        recorder = _thread.recorder = _CallRecorder(arguments)
         try:
             with recorder:
                 result = function(*arguments)
@@ -83,7 +88,7 @@ class _Variable:
     """An argument or a call's result, which differs from one replay to the next."""
 
     name: str
-    geometry: tuple[Any, ...]
+    geometry: tuple[Any, ...]  # shape, strides and storage offset
 
 
 @dataclass
@@ -92,7 +97,7 @@ class _Line:
     names: set[str] = field(default_factory=set)  # the variables that it reads or sets
 
 
-class _Recorder(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
     def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__()
         # By the id of each variable, and of each view of one. A new tensor may take a freed one's id.
@@ -109,17 +114,17 @@ class _Recorder(TorchFunctionMode):
         tensors, first = leaves(result, Tensor), args[0] if args else None
         if result is first:
             if func.__name__ not in _MAY_DO_NOTHING:
-                self.note(func, args, kwargs or {}, None)
+                self.record(func, args, kwargs or {}, None)
         elif tensors and all(_is_view(tensor, first) for tensor in tensors) and not _writes(kwargs or {}):
             self._variables.update(dict.fromkeys(map(id, tensors), self._variable(first)))
-        elif tensors or result is None:  # anything else is a question, such as for a shape
-            self.note(func, args, kwargs or {}, None if _writes(kwargs or {}) else result)
+        elif tensors or result is None:  # other calls only query a tensor, as for its shape
+            self.record(func, args, kwargs or {}, None if _writes(kwargs or {}) else result)
         return result
 
-    def note(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+    def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         line = _Line()
-        given = [self._spell(each, line) for each in args]
-        given += [f"{key}={self._spell(each, line)}" for key, each in kwargs.items()]
+        given = [self._expression(each, line) for each in args]
+        given += [f"{key}={self._expression(each, line)}" for key, each in kwargs.items()]
         line.text = f"{self._constant(function)}({', '.join(given)})"
         if leaves(result, Tensor):
             line.text = f"{self._targets(result, line)} = {line.text}"
@@ -127,7 +132,7 @@ class _Recorder(TorchFunctionMode):
 
     def compile(self, result: Any) -> Callable[..., Any]:
         last = _Line()
-        body, later = [f"return {self._spell(result, last)}"], last.names
+        body, later = [f"return {self._expression(result, last)}"], last.names
         for line in reversed(self._lines):
             # Memory that is freed early is still in the cache when the next tensor takes it.
             body += [*(f"del {name}" for name in sorted(line.names - later)), line.text]
@@ -158,11 +163,12 @@ class _Recorder(TorchFunctionMode):
         self._constants[name] = item
         return name
 
-    def _spell(self, item: Any, line: _Line) -> str:
+    def _expression(self, item: Any, line: _Line) -> str:
+        """Python source for `item`: a constant, a variable, a view of one, or a container of those."""
         if (variable := self._variable(item)) is None:
             if type(item) not in (tuple, list) or not self._varies(item):
                 return self._constant(item)
-            items = "".join(f"{self._spell(each, line)}, " for each in item)
+            items = "".join(f"{self._expression(each, line)}, " for each in item)
             return f"[{items}]" if type(item) is list else f"({items})"
         line.names.add(name := variable.name)
         if (geometry := _geometry(item)) == variable.geometry:

@@ -14,25 +14,26 @@ from fedopt.backends.stacked.operations import pooled, views
 
 
 def simplify(graph: Graph) -> None:
+    """Apply every rewrite to `graph`, in place."""
     _drop_unused(graph)
-    graph.nodes = list(map(_free_of_strides, graph.nodes))
-    _take_parts_together(graph)
+    graph.nodes = list(map(_for_any_strides, graph.nodes))
+    _merge_slices(graph)
     narrow_to_the_position_read(graph)
     _pool_before_relu(graph)
-    _join_first_convolution_and_pooling(graph)
+    _fuse_convolution_and_pooling(graph)
 
 
 def _drop_unused(graph: Graph) -> None:
     needed, kept = {*graph.results, *graph.updated.values()}, []
     for node in reversed(graph.nodes):
-        # Normalisation may update its running statistics without a trace in the graph.
+        # Normalisation may update its running statistics in place, which the graph does not show.
         if node.name in ("batch_norm", "instance_norm") or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             kept.append(node)
     graph.nodes = kept[::-1]
 
 
-def _free_of_strides(node: Node) -> Node:
+def _for_any_strides(node: Node) -> Node:
     """A stack's strides differ from the traced ones, so calls that rely on them are replaced."""
     first, output = node.inputs[0], node.outputs[0]
     if node.name == "adaptive_avg_pool2d" and output.shape[-2:] == (1, 1):
@@ -46,12 +47,12 @@ def _free_of_strides(node: Node) -> Node:
     return Node(node.name, torch.reshape, (first, output.shape), {}, node.outputs)
 
 
-def _take_parts_together(graph: Graph) -> None:
-    """All plain slices of a tensor become one call, so that their gradients fill one tensor."""
+def _merge_slices(graph: Graph) -> None:
+    """Merge all basic indexing of a tensor into one call, so that the gradients fill a single tensor."""
     nodes: list[Node] = []
     calls: dict[Value, Node] = {}
     for node in graph.nodes:
-        if (indices := _plain_indices(node)) is None:
+        if (indices := _basic_indices(node)) is None:
             nodes.append(node)
             continue
         if (whole := node.inputs[0]) not in calls:
@@ -62,7 +63,7 @@ def _take_parts_together(graph: Graph) -> None:
     graph.nodes = nodes
 
 
-def _plain_indices(node: Node) -> list[tuple[Any, ...]] | None:
+def _basic_indices(node: Node) -> list[tuple[Any, ...]] | None:
     if len(node.inputs) > 1:
         return None
     if node.name == "__getitem__":
@@ -77,7 +78,7 @@ def _plain_indices(node: Node) -> list[tuple[Any, ...]] | None:
 
 
 def _pairs(graph: Graph, first: str, second: str) -> Iterator[tuple[int, Node, Node]]:
-    """Adjacent calls of these names, where only the second reads the first's result. The last comes first."""
+    """Adjacent calls with these names where only the second reads the first's result, from the end back."""
     uses = graph.uses()
     for place, (node, after) in reversed(list(enumerate(pairwise(graph.nodes)))):
         adjacent = (node.name, after.name) == (first, second) and after.args[:1] == tuple(node.outputs)
@@ -86,16 +87,16 @@ def _pairs(graph: Graph, first: str, second: str) -> Iterator[tuple[int, Node, N
 
 
 def _pool_before_relu(graph: Graph) -> None:
-    """The two commute, and this order leaves the ReLU a fraction of the work."""
+    """The two commute, and this order gives the ReLU fewer elements."""
     for place, relu, pool in _pairs(graph, "relu", "max_pool2d"):
         smaller = replace(pool.outputs[0], index=relu.outputs[0].index)
         graph.nodes[place] = replace(pool, args=(relu.inputs[0], *pool.args[1:]), outputs=[smaller])
         graph.nodes[place + 1] = Node("relu", torch.relu, (smaller,), {}, pool.outputs)
 
 
-def _join_first_convolution_and_pooling(graph: Graph) -> None:
+def _fuse_convolution_and_pooling(graph: Graph) -> None:
     for place, convolution, pool in _pairs(graph, "conv2d", "max_pool2d"):
         if pooled.suits(convolution, pool):
             graph.nodes[place : place + 2] = [replace(convolution, name=pooled.NAME, outputs=pool.outputs)]
-    for place, joined, relu in _pairs(graph, pooled.NAME, "relu"):
-        graph.nodes[place : place + 2] = [replace(joined, name=pooled.WITH_RELU, outputs=relu.outputs)]
+    for place, fused, relu in _pairs(graph, pooled.NAME, "relu"):
+        graph.nodes[place : place + 2] = [replace(fused, name=pooled.WITH_RELU, outputs=relu.outputs)]

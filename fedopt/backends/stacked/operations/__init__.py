@@ -1,1 +1,1 @@
-"""What each torch call becomes for a stack of clients: its way forward, and its way back."""
+"""The forward and backward pass of each torch call, for a stack of clients at once."""

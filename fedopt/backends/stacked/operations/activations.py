@@ -1,6 +1,4 @@
-"""Stacked forms of activations, spared a trip through vmap and autograd."""
-
-from __future__ import annotations
+"""Stacked forms of activations, which avoid the overhead of vmap and autograd."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,30 +9,34 @@ from torch import Tensor
 from fedopt.backends.stacked.graph import Node
 from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
 from fedopt.backends.stacked.products import suits_onednn
-from fedopt.backends.stacked.reorder import laid_like, memory_order
+from fedopt.backends.stacked.reorder import memory_order
 
 aten = torch.ops.aten
-WORTH_CONVERTING = 50_000  # numbers, for oneDNN's tanh: torch's own is several times slower on AMD
+MIN_ONEDNN_TANH = (
+    50_000  # elements. From here on oneDNN's tanh is used: torch's is several times slower on AMD.
+)
 
 
-class _Kind(NamedTuple):
+class _Derivative(NamedTuple):
     backward: Callable[..., Tensor]  # from the gradient, the input or output, and the settings
     settings: dict[str, Any]  # with their defaults
-    from_output: bool = False
+    from_output: bool = False  # whether `backward` takes the output, and not the input
 
 
 KINDS = {
-    "tanh": _Kind(aten.tanh_backward.default, {}, from_output=True),
-    "sigmoid": _Kind(aten.sigmoid_backward.default, {}, from_output=True),
-    "silu": _Kind(aten.silu_backward.default, {}),
-    "hardswish": _Kind(aten.hardswish_backward.default, {}),
-    "gelu": _Kind(
+    "tanh": _Derivative(aten.tanh_backward.default, {}, from_output=True),
+    "sigmoid": _Derivative(aten.sigmoid_backward.default, {}, from_output=True),
+    "silu": _Derivative(aten.silu_backward.default, {}),
+    "hardswish": _Derivative(aten.hardswish_backward.default, {}),
+    "gelu": _Derivative(
         lambda g, x, form: aten.gelu_backward.default(g, x, approximate=form), {"approximate": "none"}
     ),
-    "elu": _Kind(lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x), {"alpha": 1.0}),
-    "hardtanh": _Kind(aten.hardtanh_backward.default, {"min_val": -1.0, "max_val": 1.0}),
-    "relu6": _Kind(lambda g, x: aten.hardtanh_backward.default(g, x, 0, 6), {}),
-    "leaky_relu": _Kind(
+    "elu": _Derivative(
+        lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x), {"alpha": 1.0}
+    ),
+    "hardtanh": _Derivative(aten.hardtanh_backward.default, {"min_val": -1.0, "max_val": 1.0}),
+    "relu6": _Derivative(lambda g, x: aten.hardtanh_backward.default(g, x, 0, 6), {}),
+    "leaky_relu": _Derivative(
         lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False), {"negative_slope": 0.01}
     ),
 }
@@ -47,15 +49,14 @@ class ReLU(Operation):
         super().__init__(node.inputs, node.outputs)
         self._relu = torch.relu_ if in_place else torch.relu
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        y = self._relu(inputs[0])
+    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+        y = self._relu(x)
         return y, y
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        gradient = laid_like(saved, gradients[0])
-        if gradient is gradients[0] and not run.owns_gradient:
-            return [aten.threshold_backward.default(gradient, saved, 0)]
-        return [aten.threshold_backward.grad_input(gradient, saved, 0, grad_input=gradient)]
+    def backward(self, run: Run, y: Tensor, gradient: Tensor) -> Gradients:
+        if run.owns_gradient:
+            return [aten.threshold_backward.grad_input(gradient, y, 0, grad_input=gradient)]
+        return [aten.threshold_backward.default(gradient, y, 0)]
 
 
 class Activation(Operation):
@@ -63,21 +64,21 @@ class Activation(Operation):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
-        self._kind = KINDS[node.name]
+        self._derivative = KINDS[node.name]
         self._function = _tanh if node.name == "tanh" else node.function
-        values = node.bind("input", **self._kind.settings)[1:]
-        self._settings = dict(zip(self._kind.settings, values, strict=True))
+        values = node.bind("input", **self._derivative.settings)[1:]
+        self._settings = dict(zip(self._derivative.settings, values, strict=True))
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        y = self._function(inputs[0], **self._settings)
-        return y if self._kind.from_output else inputs[0], y
+    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+        y = self._function(x, **self._settings)
+        return y if self._derivative.from_output else x, y
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [self._kind.backward(laid_like(saved, gradients[0]), saved, *self._settings.values())]
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        return [self._derivative.backward(gradient, saved, *self._settings.values())]
 
 
 def _tanh(x: Tensor) -> Tensor:
-    if x.numel() < WORTH_CONVERTING or not suits_onednn(x):
+    if x.numel() < MIN_ONEDNN_TANH or not suits_onednn(x):
         return x.tanh()
     if not (dense := x.permute(memory_order(x))).is_contiguous():
         return x.tanh()

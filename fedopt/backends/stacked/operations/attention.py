@@ -1,6 +1,4 @@
-"""Stacked forms of what attention is made of."""
-
-from __future__ import annotations
+"""Stacked forms of attention's matrix products and softmax."""
 
 from typing import Any
 
@@ -13,7 +11,7 @@ from fedopt.core.torch_internals import log_softmax_backward, softmax_backward
 
 
 class MatrixProduct(Operation):
-    """Of two tensors with the same leading axes."""
+    """`matmul` of two tensors with the same leading axes."""
 
     fresh = True
 
@@ -21,12 +19,12 @@ class MatrixProduct(Operation):
         super().__init__(node.inputs, node.outputs)
         self._shapes = [value.shape for value in (*node.inputs, *node.outputs)]
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        left, right = map(_as_matrices, inputs)
+    def forward(self, run: Run, left: Tensor, right: Tensor) -> tuple[Any, ...]:
+        left, right = _as_matrices(left), _as_matrices(right)
         return (left, right), product(left, right).view(-1, *self._shapes[2])
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (left, right), gradient = saved, _as_matrices(gradients[0])
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        (left, right), gradient = saved, _as_matrices(gradient)
         return [
             product(gradient, right.mT).view(-1, *self._shapes[0]) if self.needs[0] else None,
             product(left.mT, gradient).view(-1, *self._shapes[1]) if self.needs[1] else None,
@@ -34,7 +32,7 @@ class MatrixProduct(Operation):
 
 
 def _as_matrices(tensor: Tensor) -> Tensor:
-    """One dense stack, transposed if that is how it lies."""
+    """As `[matrices, rows, columns]` without gaps. Column-major matrices stay so, which saves a copy."""
     if tensor.stride(-2) == 1 and tensor.stride(-1) != 1:
         return tensor.mT.contiguous().flatten(0, -3).mT
     return tensor.contiguous().flatten(0, -3)
@@ -47,9 +45,9 @@ class Softmax(Operation):
         logarithmic = node.name == "log_softmax"
         self._backward = log_softmax_backward if logarithmic else softmax_backward
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        y = self._function(inputs[0], self._axis)
+    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+        y = self._function(x, self._axis)
         return y, y
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [self._backward(gradients[0], saved, self._axis, saved.dtype)]
+    def backward(self, run: Run, y: Tensor, gradient: Tensor) -> Gradients:
+        return [self._backward(gradient, y, self._axis, y.dtype)]

@@ -1,59 +1,53 @@
 """The contract of a stacked operation."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Value
 from fedopt.backends.stacked.operations.masks import Masks
 
-if TYPE_CHECKING:
-    from fedopt.backends.stacked.operations.dense import DenseWeight
-
 Gradients = Sequence[Tensor | None]
 
 
 @dataclass(slots=True)
 class Run:
-    """What one pass over a stack's rows is given."""
+    """The context of one forward and backward pass over some rows of a stack."""
 
     rows: slice
-    dense: dict[str, DenseWeight]
+    dense: dict[str, Any]  # each linear layer's DenseWeight, by the weight's name
     masks: Masks | None = None  # if the model has dropout
-    # Dense layers deliver their own weight's gradient in the first of these ways that is set: into `held`,
-    # as input and output gradient; as a step, times `alpha`; into `targets`, in place of or added to them.
-    held: list[tuple[DenseWeight, Tensor, Tensor]] | None = None
-    alpha: float | None = None  # minus the rate
-    targets: dict[str, Tensor] | None = None
-    adding: bool = False
+    # A linear layer handles its own weight's gradient, according to the first of these three that is set.
+    held: list[tuple[Any, Tensor, Tensor]] | None = None  # append the weight, input and output gradient
+    alpha: float | None = None  # take an SGD step; this is minus the learning rate
+    targets: dict[str, Tensor] | None = None  # write the gradient here, by the weight's name
+    adding: bool = False  # whether gradients are added to `targets`, rather than replacing them
     with_gradients: bool = True
-    stepped: set[int] = field(default_factory=set)  # the tables that have taken their own step
-    owns_gradient: bool = False  # whether the operation now going back may overwrite the gradient it is given
+    stepped: set[int] = field(default_factory=set)  # the embedding tables that took their own SGD step
+    owns_gradient: bool = False  # whether the `backward` now running may overwrite its output's gradient
 
 
 class Operation:
-    """Works on `[clients, *shape]` for each of its values, with any strides. It keeps no state."""
+    """One traced call for all clients. Each tensor is `[clients, *traced shape]`, with any strides.
 
-    calls = 1  # roughly how many simple layers it equals in Python's time
-    fresh = False  # its output is a new tensor that it does not save, so its only reader may overwrite it
-    hands_on = False  # its gradients may be views, and not new tensors
+    Threads share an operation, so a pass must not change it.
+    """
+
+    # From the Run and the inputs, to what `backward` will need followed by the outputs.
+    forward: Callable[..., tuple[Any, ...]]
+    # From the Run, what `forward` saved and the outputs' gradients, to the gradients that `needs` asks for.
+    backward: Callable[..., Gradients]
+
+    calls = 1  # its overhead in Python, in units of a simple layer's
+    fresh = False  # its output is a new tensor that it does not save, so a sole reader may overwrite it
+    hands_on = False  # `backward` may return views of its gradient, which must not be overwritten
     uses_autograd = False
-    light = False  # vmap does as well on it, so it does not interrupt a run of mapped calls
+    light = False  # it is as fast under vmap, so it may join the vmapped calls before it
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self.inputs = [value.index for value in inputs]
         self.outputs = [value.index for value in outputs]
         self.needs = [value.needs_gradient for value in inputs]
         self.differentiable = any(value.needs_gradient for value in outputs)
-
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        """What `backward` will need, then the outputs."""
-        raise NotImplementedError
-
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        """The gradient of each input that `needs` one."""
-        raise NotImplementedError

@@ -1,7 +1,5 @@
 """A stack of convolutions as one grouped convolution."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -15,13 +13,16 @@ from fedopt.backends.stacked.products import suits_onednn
 from fedopt.backends.stacked.reorder import in_order
 
 aten = torch.ops.aten
-LANES = 16
-CONVOLUTIONS = {"conv2d": 2, "conv3d": 3, "conv_transpose2d": 2, "conv_transpose3d": 3}  # and their axes
+LANES = 16  # float32 numbers in an AVX-512 register
+CONVOLUTIONS = {"conv2d": 2, "conv3d": 3, "conv_transpose2d": 2, "conv_transpose3d": 3}  # spatial axes
 _TRANSPOSED = {"bias": None, "stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 
 
 def convolution_arguments(node: Node) -> tuple[list[Value], list[list[int]], int] | None:
-    """The input, weight and any bias; stride, padding and dilation; groups. None for unusual calls."""
+    """([input, weight, bias if any], [stride, padding, dilation], groups).
+
+    None for an input without a batch axis, or for `same` padding that is not symmetric.
+    """
     axes = CONVOLUTIONS.get(node.name, 2)
     if "transpose" in node.name:
         x, weight, bias, stride, padding, _, groups, dilation = node.bind("input", "weight", **_TRANSPOSED)
@@ -50,27 +51,29 @@ class Convolution(Operation):
         extra = node.bind("input", "weight", **_TRANSPOSED)[5] if transposed else 0
         self._geometry = (*geometry, transposed, per_axis(extra, len(geometry[0])))
         self._groups, self._outputs = groups, node.outputs[0].shape[1]
-        self._narrow = (
-            node.name == "conv2d" and self.needs[0] and _too_narrow(tensors[0], tensors[1], geometry, groups)
+        self._few_channels = (
+            node.name == "conv2d"
+            and self.needs[0]
+            and _has_few_channels(tensors[0], tensors[1], geometry, groups)
         )
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        clients = inputs[0].shape[0]
-        x = merge_channels(inputs[0])
-        weight = inputs[1].movedim(2, -1).contiguous().flatten(0, 1).movedim(-1, 1)
-        bias = inputs[2].flatten() if len(inputs) == 3 else None
-        x, weight, bias = rounded(x), rounded(weight), None if bias is None else rounded(bias)
+    def forward(
+        self, run: Run, images: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> tuple[Any, ...]:
+        clients, x = images.shape[0], rounded(merge_channels(images))
+        weight = rounded(weight.movedim(2, -1).contiguous().flatten(0, 1).movedim(-1, 1))
+        bias = None if bias is None else rounded(bias.flatten())
         y = aten.convolution.default(x, weight, bias, *self._geometry, self._groups * clients)
-        return (x, weight), split_channels(y.to(inputs[0].dtype), clients)
+        return (x, weight), split_channels(y.to(images.dtype), clients)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (x, weight), clients, dtype = saved, gradients[0].shape[0], gradients[0].dtype
-        gradient = rounded(merge_channels(gradients[0]))
-        swapped = self._narrow and suits_onednn(x)
-        mask = [self.needs[0] and not swapped, *self.needs[1:], False][:3]
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        (x, weight), clients, dtype = saved, gradient.shape[0], gradient.dtype
+        gradient = rounded(merge_channels(gradient))
+        over_batch = self._few_channels and suits_onednn(x)
+        mask = [self.needs[0] and not over_batch, *self.needs[1:], False][:3]
         back, *others = self._gradients(gradient, x, weight, clients, mask)
-        if swapped:
-            back = self._by_batch(gradient, x, weight, clients)
+        if over_batch:
+            back = self._input_gradient_over_batch(gradient, x, weight, clients)
         elif self.needs[0]:
             back = split_channels(back.to(dtype), clients)
         wanted = zip(others, self.needs[1:], strict=False)
@@ -84,10 +87,10 @@ class Convolution(Operation):
             gradient, x, weight, [self._outputs * clients], *self._geometry, self._groups * clients, mask
         )
 
-    def _by_batch(self, gradient: Tensor, x: Tensor, weight: Tensor, clients: int) -> Tensor:
-        """The input's gradient, with the examples in a vector's lanes where the channels are too few.
+    def _input_gradient_over_batch(self, gradient: Tensor, x: Tensor, weight: Tensor, clients: int) -> Tensor:
+        """The input's gradient for a convolution with few channels, vectorised over the batch instead.
 
-        Convolution commutes, so the kernels can play the images and the images the kernels.
+        Convolution is commutative, so the weights are passed as images and the output's gradient as weights.
         """
         (batch, _, *sides), channels = x.shape, weight.shape[1]
         images, kernels = (in_order(each.transpose(0, 1), channels_last(4)) for each in (weight, gradient))
@@ -96,8 +99,8 @@ class Convolution(Operation):
         return back.unflatten(1, (clients, batch)).movedim(0, 2)
 
 
-def _too_narrow(x: Value, weight: Value, geometry: list[list[int]], groups: int) -> bool:
-    """Whether `_by_batch` is quicker. The costs are measured ones, in multiplications for each output."""
+def _has_few_channels(x: Value, weight: Value, geometry: list[list[int]], groups: int) -> bool:
+    """Whether vectorising over the batch is faster. The constants are measured, in multiplications."""
     (batch, channels, *sides), kernel = x.shape, weight.shape[2:].numel()
     if geometry[0] != [1, 1] or geometry[2] != [1, 1] or groups > 1 or max(sides) > LANES:
         return False

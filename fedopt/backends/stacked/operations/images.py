@@ -1,10 +1,8 @@
-"""How a stack's images lie in memory.
+"""The memory layout of a stack's images.
 
-The clients are beside the channels, and both innermost: a stack of convolutions is then one grouped
-convolution, and pooling and normalisation fill their vector registers.
+Clients and channels merge into one innermost axis. A stack of convolutions is then one grouped convolution,
+and pooling and normalisation vectorise over that axis.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -15,6 +13,7 @@ from fedopt.backends.stacked.reorder import contiguous
 
 
 def channels_last(ndim: int) -> tuple[int, ...]:
+    """The order of the axes in memory, outermost first."""
     return 0, *range(2, ndim), 1
 
 
@@ -24,12 +23,13 @@ def merge_channels(x: Tensor) -> Tensor:
         return x.transpose(0, 1).flatten(1, 2).contiguous()
     clients, batch, channels, *sides = x.shape
     dense, merged = contiguous(x.permute(1, *range(3, x.ndim), 0, 2)), clients * channels
-    # Spelled out, because torch reads the layout from the strides, also those of axes of one.
+    # The strides are set explicitly, because torch infers channels-last from all of them, even at size 1.
     outermost, *strides = (merged * math.prod(sides[axis:]) for axis in range(len(sides) + 1))
     return dense.as_strided((batch, merged, *sides), (outermost, 1, *strides))
 
 
 def split_channels(x: Tensor, clients: int) -> Tensor:
+    """The inverse of `merge_channels`, as a view."""
     batch, merged, *sides = x.shape
     return x.view(batch, clients, merged // clients, *sides).transpose(0, 1)
 

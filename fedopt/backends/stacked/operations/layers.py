@@ -1,7 +1,5 @@
 """Stacked forms of arithmetic, means, dropout and embeddings."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -24,15 +22,15 @@ class Arithmetic(Operation):
         self._shapes = [value.shape for value in node.inputs]
         in_place = in_place and self._shapes[0] == result and node.name != "mul"
         self._function = getattr(Tensor, f"{node.name}_" if in_place else node.name)
-        # Broadcasting adds its axes after the clients'.
+        # An input that is broadcast gets its missing axes after the client axis.
         self._aligned = [None if s == result else (*[1] * (len(result) - len(s)), *s) for s in self._shapes]
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
         a, b = (x.view(-1, *shape) if shape else x for x, shape in zip(inputs, self._aligned, strict=True))
         return (a, b) if self._name == "mul" else None, self._function(a, b)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [self._gradient(side, saved, gradients[0]) if self.needs[side] else None for side in (0, 1)]
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        return [self._gradient(side, saved, gradient) if self.needs[side] else None for side in (0, 1)]
 
     def _gradient(self, side: int, factors: Any, gradient: Tensor) -> Tensor:
         if self._name == "mul":
@@ -43,7 +41,7 @@ class Arithmetic(Operation):
 
 
 class WithNumber(Operation):
-    """A sum, product or quotient, as in BatchNorm's count of batches and attention's scale."""
+    """A tensor plus, times or over a Python number, as in BatchNorm's batch count and attention's scale."""
 
     light = hands_on = True
     NAMES = ("add", "mul", "div")
@@ -52,11 +50,11 @@ class WithNumber(Operation):
         super().__init__(node.inputs, node.outputs)
         self._function, self._number, self._scales = node.function, node.args[1], node.name != "add"
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        return None, self._function(inputs[0], self._number)
+    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+        return None, self._function(x, self._number)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [self._function(gradients[0], self._number)] if self._scales else gradients
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        return [self._function(gradient, self._number) if self._scales else gradient]
 
 
 class Mean(Operation):
@@ -66,46 +64,46 @@ class Mean(Operation):
         super().__init__(node.inputs, node.outputs)
         self._before, self._after = node.inputs[0].shape, node.outputs[0].shape
         self._axes = [axis % len(self._before) + 1 for axis in axes]
-        self._kept = [1 if axis in self._axes else size for axis, size in enumerate(self._before, 1)]
+        self._keepdim_shape = [1 if axis in self._axes else size for axis, size in enumerate(self._before, 1)]
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        return None, inputs[0].mean(self._axes).view(-1, *self._after)
+    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+        return None, x.mean(self._axes).view(-1, *self._after)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        gradient = gradients[0].reshape(-1, *self._kept) * (self._after.numel() / self._before.numel())
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        gradient = gradient.reshape(-1, *self._keepdim_shape) * (self._after.numel() / self._before.numel())
         return [gradient.expand(-1, *self._before)]
 
 
 class Dropout(Operation):
     def __init__(self, node: Node) -> None:
-        x, chance = node.bind("input", p=0.5)
+        x, p = node.bind("input", p=0.5)
         super().__init__([x], node.outputs)
-        self._kept = 1 - chance
-        self._shape, self._part = node.kwargs.get("part", (x.shape, ()))  # see `narrowing`
+        self._keep = 1 - p
+        # `narrowing` may have cut the input to one position. The mask is still drawn whole.
+        self._shape, self._part = node.kwargs.get("part", (x.shape, ()))
         self._strides = node.outputs[0].strides
-        if node.name != "dropout":  # whole channels
+        if node.name != "dropout":  # dropout1d, 2d and 3d drop whole channels
             unbatched = node.name != "dropout2d" and len(x.shape) == int(node.name[-2]) + 1
             axes = 1 if unbatched else 2
             self._shape = torch.Size([*x.shape[:axes], *[1] * (len(x.shape) - axes)])
             self._strides = torch.empty(self._shape, device="meta").stride()
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        (x,) = inputs
+    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
         masks = x.new_empty_strided((len(x), *self._shape), (self._shape.numel(), *self._strides))
-        if self._kept:
+        if self._keep:
             assert run.masks is not None
-            run.masks.fill(masks, self._kept)
+            run.masks.fill(masks, self._keep)
         else:
             masks.zero_()
         masks = masks[:, *self._part] if self._part else masks
         return masks, x * masks
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        return [gradients[0] * saved]
+    def backward(self, run: Run, masks: Tensor, gradient: Tensor) -> Gradients:
+        return [gradient * masks]
 
 
 class Embedding(Operation):
-    """A table that nothing else reads takes plain SGD's step itself, on only the rows that were read."""
+    """Under plain SGD, a table that no other call reads is updated here, in just the rows looked up."""
 
     def __init__(self, node: Node, exclusive: Collection[Value]) -> None:
         defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False}
@@ -116,13 +114,12 @@ class Embedding(Operation):
         self._padding = None if padding is None else padding % table.shape[0]
         self._exclusive = table in exclusive
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        tokens, tables = inputs
+    def forward(self, run: Run, tokens: Tensor, tables: Tensor) -> tuple[Any, ...]:
         vectors = [torch.embedding(table, own) for table, own in zip(tables, tokens, strict=True)]
-        return inputs, torch.stack(vectors)
+        return (tokens, tables), torch.stack(vectors)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (tokens, tables), (gradient,) = saved, gradients
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        tokens, tables = saved
         if self._padding is not None:
             gradient = gradient.masked_fill((tokens == self._padding).unsqueeze(-1), 0)
         alpha = run.alpha if self._exclusive else None

@@ -1,7 +1,5 @@
 """Any other torch calls, run for all clients by vmap and differentiated by autograd."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from fedopt.backends.stacked.replay import as_one_call
 
 
 class Mapped(Operation):
-    """Consecutive calls share one trip through vmap and autograd, which is most of their cost."""
+    """Consecutive calls go through vmap and autograd together, since that overhead is most of their cost."""
 
     uses_autograd = hands_on = True
 
@@ -34,7 +32,7 @@ class Mapped(Operation):
         return tuple(known[value] for value in self._results)
 
     @as_one_call
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
         if not (self.differentiable and run.with_gradients):
             return None, *self._mapped(*inputs)
         leaf_inputs = [
@@ -45,7 +43,7 @@ class Mapped(Operation):
         return (leaf_inputs, outputs), *(output.detach() for output in outputs)
 
     @as_one_call
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+    def backward(self, run: Run, saved: Any, *gradients: Tensor | None) -> Gradients:
         inputs, outputs = saved
         pairs = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None and y.requires_grad]
         wanted = [x for x in inputs if x.requires_grad]

@@ -13,11 +13,11 @@ LEVELS = 1 << 16
 
 class Masks(Protocol):
     def fill(self, masks: Tensor, kept: float) -> None:
-        """Set dense `[clients, ...]` to 1 / kept with the chance `kept`, and to 0 otherwise."""
+        """Set each element of dense `[clients, ...]` to 1 / kept with probability `kept`, else to 0."""
 
 
 class TorchMasks:
-    """What torch's own dropout draws on a CPU."""
+    """The very masks that torch's dropout would draw on a CPU."""
 
     def __init__(self, seeds: np.ndarray, device: torch.device) -> None:
         self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds.tolist()]
@@ -30,7 +30,7 @@ class TorchMasks:
 
 
 class QuickMasks:
-    """From raw bits, at a twentieth of torch's cost on a CPU. The chance is rounded to 16 bits."""
+    """Masks from raw random bits, twenty times faster on a CPU. The probability is rounded to 16 bits."""
 
     def __init__(self, seeds: np.ndarray, device: torch.device) -> None:
         self._generators = [np.random.SFC64(seed) for seed in seeds.tolist()]

@@ -1,7 +1,5 @@
 """Stacked forms of normalisation."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -13,11 +11,11 @@ from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
 from fedopt.backends.stacked.operations.images import merge_channels, split_channels
 
 aten = torch.ops.aten
-WORTH_CENTRING = 1 << 15  # numbers in a channel
+MIN_CENTRED = 1 << 15  # elements in a channel, from which BatchNorm subtracts the mean first
 
 
 class BatchNorm(Operation):
-    """Each client's channels are channels of their own, so their statistics do not mix."""
+    """One BatchNorm over clients * channels channels, so that each client keeps its own statistics."""
 
     fresh = True
 
@@ -35,13 +33,13 @@ class BatchNorm(Operation):
         self._places = [place for place, value in enumerate(tensors) if value]
         super().__init__([tensors[place] for place in self._places], node.outputs)
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
         given = dict(zip(self._places, inputs, strict=True))
         x = merge_channels(inputs[0])
         mean, variance, weight, bias = (given[n].flatten() if n in given else None for n in range(1, 5))
-        # On channels last the kernel adds a channel's numbers one by one, which an offset would ruin.
+        # The channels-last kernel sums a channel sequentially, which loses precision if the mean is large.
         offset = None
-        if self._training and x.numel() >= WORTH_CENTRING * x.shape[1]:
+        if self._training and x.numel() >= MIN_CENTRED * x.shape[1]:
             offset = x.mean((0, *range(2, x.ndim)), keepdim=True)
             x = x - offset
         y, *batch_statistics = torch.native_batch_norm(
@@ -54,11 +52,11 @@ class BatchNorm(Operation):
             given[2].copy_(variance.view(given[2].shape))
         return (x, weight, mean, variance, *batch_statistics), split_channels(y, inputs[0].shape[0])
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        clients, needs = gradients[0].shape[0], dict(zip(self._places, self.needs, strict=True))
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        clients, needs = gradient.shape[0], dict(zip(self._places, self.needs, strict=True))
         wanted = [needs.get(place, False) for place in (0, 3, 4)]
         back, weight, bias = aten.native_batch_norm_backward.default(
-            merge_channels(gradients[0]), *saved, self._training, self._eps, wanted
+            merge_channels(gradient), *saved, self._training, self._eps, wanted
         )
         results = {3: weight, 4: bias}
         return [
@@ -68,7 +66,7 @@ class BatchNorm(Operation):
 
 
 class GroupNorm(Operation):
-    """Each client's groups are groups of their own."""
+    """One GroupNorm with clients * groups groups."""
 
     fresh = True
 
@@ -78,22 +76,22 @@ class GroupNorm(Operation):
         )
         super().__init__([value for value in (x, weight, bias) if value], node.outputs)
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        clients, x = inputs[0].shape[0], self._merged(inputs[0])
-        weight, bias = [*(tensor.flatten().contiguous() for tensor in inputs[1:]), None, None][:2]
+    def forward(self, run: Run, images: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
+        clients, x = images.shape[0], self._merged(images)
+        weight, bias = [*(tensor.flatten().contiguous() for tensor in parameters), None, None][:2]
         sizes = (*x.shape[:2], math.prod(x.shape[2:]), clients * self._groups)
-        # On channels last the kernel takes the variance from sums of squares, which an offset would ruin.
+        # Centre first: the channels-last kernel computes E[x^2] - E[x]^2, which cancels if the mean is large.
         means = x.mean(tuple(range(2, x.ndim)), keepdim=True) if x.ndim > 2 else x
         means = means.reshape(len(x), sizes[3], -1)
         x = x - means.mean(2, keepdim=True).expand_as(means).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
         y, *statistics = aten.native_group_norm.default(x, weight, bias, *sizes, self._eps)
         return (x, *statistics, weight, *sizes), split_channels(y, clients)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        clients, count = gradients[0].shape[0], len(self.needs)
-        # On channels last the kernel crashes unless it is asked for the input's gradient.
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        clients, count = gradient.shape[0], len(self.needs)
+        # The channels-last kernel crashes unless it is asked for the input's gradient.
         back, *others = aten.native_group_norm_backward.default(
-            self._merged(gradients[0]), *saved, [True, count > 1, count > 2]
+            self._merged(gradient), *saved, [True, count > 1, count > 2]
         )
         results = [split_channels(back, clients), *(own.view(clients, -1) for own in others[: count - 1])]
         return [own if needed else None for own, needed in zip(results, self.needs, strict=True)]
@@ -114,18 +112,18 @@ class LayerNorm(Operation):
         super().__init__([x, weight, bias], node.outputs)
         self._shape = list(shape)
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
         x, weight, bias = (tensor.reshape(tensor.shape[0], -1, *self._shape) for tensor in inputs)
         normal, *statistics = torch.native_layer_norm(x, self._shape, None, None, self._eps)
         return (x, weight, normal, statistics), torch.addcmul(bias, normal, weight).view(inputs[0].shape)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
         x, weight, normal, statistics = saved
-        gradient, back = gradients[0].reshape(x.shape), None
+        shape, gradient, back = gradient.shape, gradient.reshape(x.shape), None
         if self.needs[0]:
             back = aten.native_layer_norm_backward.default(
                 gradient * weight, x, self._shape, *statistics, None, None, [True, False, False]
-            )[0].view(gradients[0].shape)
+            )[0].view(shape)
         return [
             back,
             normal.mul_(gradient).sum(1) if self.needs[1] else None,

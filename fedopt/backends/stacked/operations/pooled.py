@@ -1,11 +1,10 @@
 """A first convolution and the 2 x 2 max-pooling after it, as one matrix product.
 
-A convolution over one or three channels leaves most of a vector's lanes empty. Here the four convolutions
-under a pooled pixel read one patch, a pixel larger than the kernel, with four shifted copies of the weights.
-The batch is the innermost axis, so that patches are copied in long runs.
+A convolution with one or three input channels vectorises badly. But the four outputs that are pooled into one
+pixel all read the same patch, one pixel taller and wider than the kernel. So each patch is multiplied by four
+shifted copies of the weights, one for each corner of the pooling window, and the largest result is kept.
+The batch is the innermost axis, so that patches are copied in long contiguous runs.
 """
-
-from __future__ import annotations
 
 from typing import Any
 
@@ -22,10 +21,11 @@ from fedopt.backends.stacked.products import product
 from fedopt.backends.stacked.reorder import contiguous
 
 NAME, WITH_RELU = "pooled_conv2d", "pooled_conv2d_relu"
-LARGEST_PATCH = 3 * 6 * 6
+LARGEST_PATCH = 3 * 6 * 6  # elements: three channels under a 5 x 5 kernel
 
 
 def suits(convolution: Node, pool: Node) -> bool:
+    """Whether PooledConvolution can replace these two calls."""
     if (arguments := convolution_arguments(convolution)) is None:
         return False
     (x, weight, *_), (stride, _, dilation), groups = arguments
@@ -51,8 +51,7 @@ class PooledConvolution(Operation):
         outputs, channels, height, width = self._weight_shape
         self._shifted_shape = (4 * outputs, channels * (height + 1) * (width + 1))
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        x, weight, *bias = inputs
+    def forward(self, run: Run, x: Tensor, weight: Tensor, *bias: Tensor) -> tuple[Any, ...]:
         clients, batch = x.shape[:2]
         patches, shifted = self._patches(x), weight.new_zeros(clients, *self._shifted_shape)
         runs = self._corners(shifted)
@@ -68,14 +67,14 @@ class PooledConvolution(Operation):
             y.relu_()
         return (patches, corners, rows, y), split_channels(merge_channels(y.movedim(4, 1)), clients)
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (patches, corners, rows, y), gradient = saved, contiguous(gradients[0].movedim(1, 4))
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        (patches, corners, rows, y), gradient = saved, contiguous(gradient.movedim(1, 4))
         if self._with_relu:
             gradient = torch.ops.aten.threshold_backward.default(gradient, y, 0)
         results: list[Tensor | None] = [None] * len(self.needs)
         if self.needs[1]:
-            _to_the_winner(gradient.flatten(1), *rows.unbind(1))
-            _to_the_winner(rows, *corners.unbind(2))
+            _maximum_backward_(gradient.flatten(1), *rows.unbind(1))
+            _maximum_backward_(rows, *corners.unbind(2))
             shifted = product(corners.view(len(patches), -1, patches.shape[2]), patches.mT)
             # Two additions, because torch's sum is slow over such strides.
             results[1] = self._kernels(torch.add(*torch.add(*self._corners(shifted).unbind(1)).unbind(1)))
@@ -88,7 +87,7 @@ class PooledConvolution(Operation):
         (clients, batch), (_, channels, height, width) = x.shape[:2], self._weight_shape
         down, across = self._sides
         x = F.pad(x, self._padding) if any(self._padding) else x
-        # Even and odd columns apart, so that every other column is one run.
+        # Separate the even columns from the odd, so that a stride of two columns reads contiguous memory.
         x = x[..., : 2 * across + width - 1].unflatten(4, (-1, 2)).permute(0, 2, 3, 5, 4, 1).contiguous()
         parity = x.shape[4] * batch
         row, channel = 2 * parity, 2 * parity * x.shape[2]
@@ -99,19 +98,19 @@ class PooledConvolution(Operation):
         return windows.contiguous().view(clients, self._shifted_shape[1], -1)
 
     def _corners(self, shifted: Tensor) -> Tensor:
-        """`[clients, 2, 2, numbers]`: each corner's weights from its first to its last, with the gaps."""
+        """A view, `[clients, 2, 2, span]`, of each shifted copy from its first weight to its last."""
         corner, row = self._weight_shape[0] * self._shifted_shape[1], self._weight_shape[3] + 1
         shape = (shifted.shape[0], 2, 2, corner - row - 1)
         return shifted.as_strided(shape, (4 * corner, 2 * corner + row, corner + 1, 1))
 
     def _kernels(self, corner: Tensor) -> Tensor:
-        """The weights among one corner's numbers."""
+        """A view of the weights in one such span, without the zeros between them."""
         (_, _, height, width), patch = self._weight_shape, self._shifted_shape[1]
         strides = (corner.stride(0), patch, (height + 1) * (width + 1), width + 1, 1)
         return corner.as_strided((corner.shape[0], *self._weight_shape), strides)
 
 
-def _to_the_winner(gradient: Tensor, first: Tensor, second: Tensor) -> None:
-    """Overwrites two rivals with their gradients. As in torch, a tie goes to the first."""
+def _maximum_backward_(gradient: Tensor, first: Tensor, second: Tensor) -> None:
+    """Overwrite the two arguments of a maximum with their gradients. As in torch, the first wins a tie."""
     torch.ops.aten.threshold_backward.grad_input(gradient, second.sub_(first), 0, grad_input=second)
     torch.sub(gradient, second, out=first)

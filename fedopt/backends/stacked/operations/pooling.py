@@ -1,7 +1,5 @@
 """Stacked forms of pooling and resizing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -32,21 +30,21 @@ class MaxPool(Operation):
         x, *self._geometry = pooling_arguments(node)
         super().__init__([x], node.outputs)
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        x = merge_channels(inputs[0])
-        y, winners = aten.max_pool2d_with_indices.default(x, *self._geometry)
-        return (x, winners), split_channels(y, inputs[0].shape[0])
+    def forward(self, run: Run, images: Tensor) -> tuple[Any, ...]:
+        x = merge_channels(images)
+        y, indices = aten.max_pool2d_with_indices.default(x, *self._geometry)
+        return (x, indices), split_channels(y, images.shape[0])
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (x, winners), (gradient,) = saved, gradients
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        x, indices = saved
         back = aten.max_pool2d_with_indices_backward.default(
-            merge_channels(gradient), x, *self._geometry, winners
+            merge_channels(gradient), x, *self._geometry, indices
         )
         return [split_channels(back, gradient.shape[0])]
 
 
 class Channelwise(Operation):
-    """Any call that treats each channel by itself takes the clients' channels together, under autograd."""
+    """A call that treats channels independently runs once on all clients' channels, under autograd."""
 
     NAMES = frozenset(
         ["interpolate", "max_pool3d"]
@@ -64,14 +62,12 @@ class Channelwise(Operation):
         batched = len(x.shape) >= (5 if node.name.endswith("3d") else 4)
         return node.name in cls.NAMES and batched and node.args[:1] == (x,) and not (others or more)
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
-        x, y = _with_graph(
-            self._function, merge_channels(inputs[0]), self.differentiable and run.with_gradients
-        )
-        return (x, y), split_channels(y.detach(), inputs[0].shape[0])
+    def forward(self, run: Run, images: Tensor) -> tuple[Any, ...]:
+        x, y = _with_graph(self._function, merge_channels(images), self.differentiable and run.with_gradients)
+        return (x, y), split_channels(y.detach(), images.shape[0])
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
-        (x, y), (gradient,) = saved, gradients
+    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+        x, y = saved
         (back,) = _grad(y, x, merge_channels(gradient))
         return [split_channels(back, gradient.shape[0])]
 
