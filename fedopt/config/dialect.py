@@ -1,4 +1,7 @@
-"""The YAML of config files: numbers as people type them, no surprising booleans, and bounded size."""
+"""The YAML of config files: numbers as people type them, no surprising booleans, and bounded size.
+
+A YAML 1.2 library would not do: it reads the label `007` as 7, and does not limit what aliases expand to.
+"""
 
 import re
 from typing import Any
@@ -23,8 +26,9 @@ class Loader(yaml.SafeLoader):
 
     def __init__(self, stream: str | bytes) -> None:
         super().__init__(stream)
-        self._depth = self._reached = self._values = 0
-        self._extents: dict[yaml.Node | None, tuple[int, int]] = {}  # a finished node's values and levels
+        self._depth = self._values = 0
+        self._reached = 0  # the deepest level inside the node that is being composed
+        self._extents: dict[yaml.Node | None, tuple[int, int]] = {}  # an anchor's values and levels
 
     def fetch_flow_collection_start(self, TokenClass: Any) -> None:
         # The scanner runs ahead of the composer, and slows with every bracket that is open.

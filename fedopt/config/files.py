@@ -12,7 +12,7 @@ from fedopt.config.dialect import Dumper, Loader
 from fedopt.core.errors import SettingsError
 
 LARGEST_FILE = 4 << 20
-_RIVALS = {"client.epochs": "steps", "client.steps": "epochs"}
+_EXCLUSIVE = {"client.epochs": "steps", "client.steps": "epochs"}  # overriding one unsets the other
 # By the end of the dotted path, because a study holds the same settings further in.
 _PATH_KEY = re.compile(r"(^|\.)((data|trackers)\.(\w+_)?(path|dir)|plugins|server\.warm_start)$")
 _CODE_KEY = re.compile(r"(^|\.)(model|loss)(\.name|\.function)?$")
@@ -45,12 +45,13 @@ def read_file(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path}: expected lines of `key: value`, with a space after each colon")
     # A pipe, as in `fedopt simulate <(...)`, lies in no folder of the user's.
     folder = path.expanduser().absolute().parent if path.expanduser().is_file() else Path.cwd()
-    if "server" in settings and (folder / "run.json").exists():  # earlier runs stored a warm start as typed
+    if "server" in settings and (folder / "run.json").exists():  # old runs hold a relative warm_start
         settings |= anchor({"server": settings["server"]}, Path.cwd())
     return anchor(settings, folder)
 
 
 def parse(text: str | bytes, origin: str) -> Any:
+    """The value of YAML text. `origin` names its file or key in messages."""
     try:
         return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
@@ -94,6 +95,7 @@ def anchor(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def names_a_file(key: str, value: Any) -> bool:
+    """Whether the setting at the dotted path `key` is one of fedopt's own paths, or `FILE.py:NAME`."""
     if key.startswith("model.") and key.count(".") > 1:
         return False
     if _CODE_KEY.search(key):
@@ -119,13 +121,17 @@ def override(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
                 section[parent] = {} if inner is None else {"name": inner}
             section = section[parent]
         section[key] = _unshared(overrides[path])
-        if path in _RIVALS and f"client.{_RIVALS[path]}" not in overrides and overrides[path] is not None:
-            section.pop(_RIVALS[path], None)
+        if (
+            path in _EXCLUSIVE
+            and f"client.{_EXCLUSIVE[path]}" not in overrides
+            and overrides[path] is not None
+        ):
+            section.pop(_EXCLUSIVE[path], None)
     return result
 
 
 def _value(text: str, key: str) -> Any:
-    """A word is YAML only if it looks it, so that `label=Case #` and `path=a: b.csv` mean what they say."""
+    """Parses only what looks like YAML, so that `label=Case #` and `path=a: b.csv` stay text."""
     text = text.strip()
     if text[:1] in "[{'\"" or re.fullmatch(r"[-+]?[\w.][\w.+-]*|~", text):
         return parse(text, key)

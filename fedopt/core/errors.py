@@ -55,17 +55,17 @@ def describe(error: BaseException) -> str:
     what = without_controls(f"{type(error).__name__}: {error}")
     if isinstance(error, SystemExit):
         what = f"it calls sys.exit({error.code!r})"
-    return f"{what} ({place})" if (place := users_line(error)) else what
+    return f"{what} ({place})" if (place := _users_line(error)) else what
 
 
 def is_users_failure(error: BaseException) -> bool:
-    """Whether the user's code failed. Their signal handler may end the program as it likes."""
+    """Whether the error came through the user's code. One that a signal handler raised does not count."""
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
     by_signal = any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
-    return not (by_signal or isinstance(error, FedoptError)) and users_line(error) is not None
+    return not (by_signal or isinstance(error, FedoptError)) and _users_line(error) is not None
 
 
-def users_line(error: BaseException) -> str | None:
+def _users_line(error: BaseException) -> str | None:
     """The innermost place in the user's own code that an exception passed through."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if is_users(frame.f_globals.get("__name__"), frame.f_code.co_filename):
@@ -75,7 +75,7 @@ def users_line(error: BaseException) -> str | None:
 
 def is_users(module: str | None, file: str) -> bool:
     """Whether code is neither ours, nor Python's, nor an installed library's."""
-    # The named libraries wherever they are installed: every command ends in a sys.exit of typer's.
+    # By name, since they may be installed anywhere. typer's sys.exit ends every command.
     ours = (module or "").partition(".")[0] in (*OUR_PACKAGES, "torch", "typer", "click")
     standard = file.startswith(("<frozen ", os.path.dirname(os.__file__) + os.sep))  # noqa: PTH120
     return not (ours or standard or "site-packages" in file or "dist-packages" in file)

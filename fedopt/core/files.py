@@ -1,4 +1,4 @@
-"""Files that are whole or absent whenever the process dies, in folders that one process writes at a time."""
+"""Atomic writes, checksummed tensor files, and the lock that gives a folder one writer."""
 
 from __future__ import annotations
 
@@ -26,7 +26,13 @@ CRC = "fedopt-crc32:"
 
 
 def claim(folder: Path, user: str, patience: float = 0) -> filelock.BaseFileLock:
-    """Make the folder, and hold it until the lock is released. `user` is what else may be holding it."""
+    """Make the folder and lock it.
+
+    Args:
+        folder: stays locked until the result is released.
+        user: what would be holding the lock, such as "a run", for the message.
+        patience: seconds to wait for it.
+    """
     try:
         if folder.is_file():
             raise InputError(f"{folder} is a file, and --out names a folder")
@@ -42,7 +48,7 @@ def claim(folder: Path, user: str, patience: float = 0) -> filelock.BaseFileLock
 
 @contextmanager
 def writing(path: str | Path) -> Iterator[None]:
-    """The system's own error for a full disk names no file."""
+    """Turns a failed write into a WriteError that names `path`, as the system's own error does not."""
     try:
         yield
     except WriteError:
@@ -54,7 +60,7 @@ def writing(path: str | Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path that takes the place of `path` once it is safely on disk."""
-    # In a folder of its own, because safetensors adds a file with a random name, which a kill would strand.
+    # In a folder of its own, because safetensors adds a file with a random name, which a kill would leave.
     scratch = path.with_name(SCRATCH.format(path.name))
     shutil.rmtree(scratch, ignore_errors=True)
     try:
@@ -69,7 +75,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def discard_unfinished(folder: Path) -> None:
-    """What killed writes have left. Writing the same file again also removes it."""
+    """Remove the temporary files of writes that were killed."""
     for scratch in folder.glob(SCRATCH.format("*")):
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -80,7 +86,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """For what can be made again, so in place, and with any folders that it needs."""
+    """Not atomic, so only for files that can be made again. Makes the folders that it needs."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
@@ -102,12 +108,10 @@ def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None 
         mode = partial.stat().st_mode  # safetensors ignores the umask
         save_file(tensors, partial, metadata)
         partial.chmod(mode)
-        with partial.open(
-            "rb+"
-        ) as file:  # it also shuffles the metadata, and equal runs should give equal files
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little"))) | {
-                "__metadata__": metadata
-            }
+        # safetensors shuffles the metadata, and equal runs should give equal files.
+        with partial.open("rb+") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header["__metadata__"] = metadata
             file.seek(8)
             file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
 
@@ -132,11 +136,11 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
             metadata = file.metadata() or {}
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
-    if (stored := metadata.pop("checksum", "")).startswith(CRC) and stored != _file_checksum(
-        tensors, metadata
-    ):
+    if not (stored := metadata.pop("checksum", "")).startswith(CRC):
+        return tensors, metadata
+    if stored != _file_checksum(tensors, metadata):
         raise InputError(f"{path} is damaged: its content is not what was written. Put a copy of it back.")
-    for name in json.loads(metadata.pop("complex", "[]")) if stored.startswith(CRC) else ():
+    for name in json.loads(metadata.pop("complex", "[]")):
         tensors[name] = torch.view_as_complex(tensors[name])
     return tensors, metadata
 

@@ -90,20 +90,20 @@ class Settings(BaseModel):
         """The marks of the incidental settings here and in the groups inside, by dotted path."""
         marks: dict[str, Incidental] = {}
         for key, field in cls.model_fields.items():
-            marks |= {key: mark for mark in field.metadata if isinstance(mark, Incidental)}
+            marks.update((key, mark) for mark in field.metadata if isinstance(mark, Incidental))
             if isinstance(group := field.annotation, type) and issubclass(group, Settings):
                 marks |= {f"{key}.{inner}": mark for inner, mark in group.incidental().items()}
         return marks
 
-    def departures(self) -> set[str]:
-        """The keys that are set to something else than a run without them would have had."""
+    def non_default_keys(self) -> set[str]:
+        """The keys given a value other than their default, or than their former default if they have one."""
         fields = type(self).model_fields
         implied = {key: field.default for key, field in fields.items()} | self._former_defaults()
         given = self.model_fields_set
         return {key for key, value in self if key not in fields or (key in given and value != implied[key])}
 
     def resuming(self, stored: Any) -> Self:
-        """These settings with the defaults of the run that dumped `stored`."""
+        """These settings, with each default that has changed since taken from `stored`, a run's `dump`."""
         if not isinstance(stored, Mapping):
             return self
         given = {key: getattr(self, key) for key in self.model_fields_set}
@@ -134,7 +134,8 @@ class Part(Settings):
     kind: ClassVar[str]
     name: ClassVar[str]
     default_name: ClassVar[str | None] = None
-    # By method, the attributes that let the runtime go around it. A subclass that replaces it loses them.
+    # For a method, the attributes that let the runtime use a faster equivalent in its place.
+    # A user's subclass that overrides the method gets the kind's defaults for them.
     shortcuts: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     def __init_subclass__(
@@ -151,12 +152,9 @@ class Part(Settings):
             cls.name = name
             _registry[cls.kind][name] = cls
         if not cls.__module__.startswith("fedopt."):
-            depth = {
-                key: place for place, base in reversed(list(enumerate(cls.__mro__))) for key in vars(base)
-            }
             for method, attributes in cls.shortcuts.items():
                 for attribute in attributes:
-                    if depth[method] < depth[attribute]:
+                    if _defined_at(cls, method) < _defined_at(cls, attribute):
                         setattr(cls, attribute, inspect.getattr_static(KINDS[cls.kind], attribute))
 
     @classmethod
@@ -174,7 +172,7 @@ class Part(Settings):
         if cls is not KINDS.get(getattr(cls, "kind", "")) or isinstance(given, cls):
             return super()._build(given, validate)
         if isinstance(given, Mapping) and not isinstance(name := given.get("name", ""), str):
-            # An override has refined an object from Python, which stands where a name would.
+            # After `model=obj` and `model.key=1`, the object is under `name`. Unpack its own settings.
             own = {"name": name.name, **dict(name)} if isinstance(name, cls) else cls.expand(name)
             given = (
                 {**own, **given, "name": own["name"]} if isinstance(own, dict) and "name" in own else given
@@ -193,6 +191,11 @@ class Part(Settings):
 
     def dump(self) -> dict[str, Any]:
         return {"name": self.name, **super().dump()}
+
+
+def _defined_at(cls: type, attribute: str) -> int:
+    """How far up the method resolution order the attribute is defined."""
+    return next(depth for depth, base in enumerate(cls.__mro__) if attribute in vars(base))
 
 
 @functools.cache

@@ -56,7 +56,7 @@ def sources(path: str | Path) -> dict[Path, bytes]:
 
 
 def forget_edited() -> None:
-    """Have edited files run again when next needed. Call it before a run, whose code then stays as it is."""
+    """Unload the files that were edited since they ran. Call it before a run, never during one."""
     for file, texts in list(_loaded.items()):
         edited = {path for path, text in texts.items() if not path.is_file() or path.read_bytes() != text}
         if edited:
@@ -66,6 +66,7 @@ def forget_edited() -> None:
 
 
 def _prepare_imports(file: Path) -> None:
+    """Make the file's imports find the current text of the modules in its own folder."""
     for path in _loaded[file]:
         with suppress(OSError):  # bytecode counts as current after an edit of equal size in the same second
             Path(importlib.util.cache_from_source(str(path))).unlink()

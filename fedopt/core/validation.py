@@ -1,4 +1,4 @@
-"""Builds any group of settings, with one readable refusal. It imports no part, and so not torch."""
+"""Builds any group of settings, with one readable error. It imports no part, and so not torch."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -15,7 +15,10 @@ LARGEST = {int: 10**9, float: 1e30}
 
 
 def validate(kind: type[S], given: Any, *path: str) -> S:
-    """Build settings, or raise a SettingsError with a line for each wrong key."""
+    """Build `kind` from `given`, or raise a SettingsError with a line for each wrong key.
+
+    `path` is where these settings lie in the config, for the messages.
+    """
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -28,15 +31,14 @@ def validate(kind: type[S], given: Any, *path: str) -> S:
 
 
 def check_limits(group: Settings, path: str = "") -> None:
-    """Users' own parts and arguments are theirs to bound."""
+    """Refuse absurdly large numbers in built-in settings that have no upper bound of their own."""
     for key, field in type(group).model_fields.items():
         value: Any = None if field.exclude else getattr(group, key)
         bounded = any(hasattr(rule, "le") or hasattr(rule, "lt") for rule in field.metadata)
         exempt = bounded or key.endswith("seed") or not type(group).__module__.startswith("fedopt.")
         for item in value if isinstance(value, tuple) else [value]:
-            if isinstance(item, Part) or (
-                isinstance(item, Settings) and path != "data."
-            ):  # not a data's scale
+            # Groups inside `data` hold the data's own values, such as a column's scale.
+            if isinstance(item, Part) or (isinstance(item, Settings) and path != "data."):
                 check_limits(item, f"{path}{key}.")
             elif not exempt and type(item) in LARGEST and abs(item) > LARGEST[type(item)]:
                 raise SettingsError(

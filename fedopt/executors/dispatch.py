@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import itertools
 import logging
+import multiprocessing
+import os
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -120,3 +123,15 @@ class Dispatcher(ABC):
                 repeated = f"{job.deaths} workers died on the same job. The last: " if job.deaths > 1 else ""
                 job.done, job.result = True, Lost(repeated + reason)
         self._add_workers(1)
+
+
+def exit_with_parent() -> None:
+    """Call this in a worker process, so that it ends even if its parent is killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

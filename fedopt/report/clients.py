@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -24,17 +26,7 @@ from fedopt.sweeps.records import Trial
 MOST_CLIENTS, MOST_COLUMNS, MOST_DOTS = 100, 200, 200
 MEANS = ("mean", "plain-mean")
 _AS_CELLS: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
-SHARE_TICKS = {
-    1 / 8: "1/8",
-    1 / 4: "1/4",
-    1 / 2: "1/2",
-    2 / 3: "2/3",
-    1: "equal",
-    1.5: "1.5",
-    2: "2",
-    4: "4",
-    8: "8",
-}
+SHARE_TICKS = ("1/8", "1/4", "1/2", "2/3", "1", "1.5", "2", "4", "8")
 
 
 def partition_charts(view: View) -> Iterator[style.Chart]:
@@ -54,14 +46,13 @@ def partition_charts(view: View) -> Iterator[style.Chart]:
 
 
 def partition_figure(partitions: Mapping[str, Mapping[str, Any]]) -> Figure:
-    """A heat map of classes by clients for each title's `holdings`; without classes, the clients' sizes."""
+    """A heat map of classes by clients for each title's partition.json; without classes, their sizes."""
     figure, grid = style.panels(list(partitions), height=1.9)
     for axes, held in zip(grid, partitions.values(), strict=True):
         if held["classes"]:
             image = axes.imshow(np.transpose(held["counts"]), cmap="Blues", vmin=0, **_AS_CELLS)
-            figure.colorbar(image, ax=axes, pad=0.02, ticks=MaxNLocator(4, integer=True)).outline.set_visible(
-                False
-            )
+            bar = figure.colorbar(image, ax=axes, pad=0.02, ticks=MaxNLocator(4, integer=True))
+            bar.outline.set_visible(False)
             _name_ticks(axes.yaxis, held["classes"], 12)
             axes.set_ylabel("Class")
             axes.tick_params(axis="y", labelsize=7, length=0)
@@ -125,7 +116,8 @@ def weight_charts(view: View) -> Iterator[style.Chart]:
         axes.tick_params(axis="y", labelsize=7, length=0)
     style.label_edges(grid, "Round", "Client")
     bar = figure.colorbar(image, ax=grid, pad=0.02, aspect=20 + 2 * len(grid), extend="both")
-    ticks = {np.log2(share): text for share, text in SHARE_TICKS.items() if abs(np.log2(share)) <= limit}
+    ticks = {at: text for text in SHARE_TICKS if abs(at := math.log2(Fraction(text))) <= limit}
+    ticks[0] = "equal"
     bar.set_ticks(list(ticks), labels=list(ticks.values()))
     bar.set_label("Weight, in equal shares")
     caption = (
@@ -137,7 +129,10 @@ def weight_charts(view: View) -> Iterator[style.Chart]:
 
 
 def relative_weights(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], int, np.ndarray]:
-    """Names, the last round, and clients by rounds with 1 for an equal share. Long runs are averaged down."""
+    """The clients' names, the last round, and a matrix of clients by rounds in which 1 is an equal share.
+
+    In a long run, each column is the mean of several rounds.
+    """
     frequent = Counter(name for row in rows for name in row["clients"]).most_common(MOST_CLIENTS)
     names = sorted((name for name, _ in frequent), key=lambda name: (len(name) * name.isdigit(), name))
     places, rounds = {name: place for place, name in enumerate(names)}, rows[-1]["round"]
@@ -156,8 +151,8 @@ def _takes_a_mean(trial: Trial) -> bool:
 
 
 def _client_scores(view: View, trials: Sequence[Trial]) -> np.ndarray:
-    sound = [trial for trial in trials if trial.outcome.status != "diverged"]
-    rows = [row for trial in sound for row in client_rows(trial, "test", last=True)]
+    stable = [trial for trial in trials if trial.outcome.status != "diverged"]
+    rows = [row for trial in stable for row in client_rows(trial, "test", last=True)]
     values = [own.get(view.metric) for row in rows for own in row["test"].values()]
     return np.sort([value * view.scale for value in values if value is not None])
 
@@ -166,7 +161,7 @@ def _draw_boxes(axes: Axes, scores: Sequence[np.ndarray]) -> None:
     jitter = np.random.default_rng(0).uniform(-0.22, 0.22, MOST_DOTS)
     for place, values in enumerate(scores):
         if len(values):
-            colour = style.look(place)["color"]
+            colour = style.line_style(place)["color"]
             dots = values[np.linspace(0, len(values) - 1, min(len(values), MOST_DOTS)).round().astype(int)]
             axes.scatter(dots, place + jitter[: len(dots)], s=7, color=colour, alpha=0.45, linewidths=0)
             worst, lower, median, upper, best = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,9 +20,8 @@ from fedopt.sweeps.scores import direction
 MOST_POINTS = 500
 
 
-@dataclass(frozen=True)
-class Cost:
-    """What a curve runs along."""
+class Cost(NamedTuple):
+    """A horizontal axis: the running total of what each round costs."""
 
     name: str
     label: str
@@ -80,23 +78,24 @@ def _curves(
     conditions = list(dict.fromkeys(line[0] for line in lines))
     figure, grid = style.panels(conditions)
     for condition, axes in zip(conditions, grid, strict=True):
-        sound = []
+        stable = []
         for _, variant, group, (x, mean, deviation) in (line for line in lines if line[0] == condition):
-            look, mean, deviation = style.look(view.variants.index(variant)), mean * scale, deviation * scale
+            look = style.line_style(view.variants.index(variant))
+            mean, deviation = mean * scale, deviation * scale
             if group[0].outcome.status == "diverged":
                 axes.plot(x, mean, **look, linewidth=0.7, alpha=0.7, marker="x", markevery=[-1])
                 continue
-            sound.append(mean)
+            stable.append(mean)
             axes.plot(x, mean, **look, marker="o" if len(x) < 3 else "")
             if len(group) > 1:
                 axes.fill_between(
                     x, mean - deviation, mean + deviation, color=look["color"], alpha=0.15, lw=0
                 )
             if tested and group[0].target is not None:
-                sound.append(np.array([group[0].target * scale]))
+                stable.append(np.array([group[0].target * scale]))
                 axes.axhline(group[0].target * scale, color="#777777", linewidth=0.7, linestyle=(0, (4, 3)))
-        if sound and key != "epsilon":
-            _frame(axes, sound, direction(key))
+        if stable and key != "epsilon":
+            _zoom(axes, stable, direction(key))
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost is ROUNDS))
         if cost is BYTES:
@@ -105,30 +104,33 @@ def _curves(
         axes.grid()
     style.label_edges(grid, cost.label, quantity)
     style.add_legend(figure, view.variants)
-    notes = [f"{quantity} against {cost.name}."]
-    if any(len(group) > 1 for _, _, group, _ in lines):
-        notes.append("Lines are means over seeds; bands are one standard deviation to either side.")
+    notes = _notes(view, [group for _, _, group, _ in lines], cost, tested)
+    return style.Chart(name, " ".join([f"{quantity} against {cost.name}.", *notes]), figure)
+
+
+def _notes(view: View, groups: Sequence[Sequence[Trial]], cost: Cost, tested: bool) -> Iterator[str]:
+    if any(len(group) > 1 for group in groups):
+        yield "Lines are means over seeds; bands are one standard deviation to either side."
     if view.results.scoring.stop_at_target:
-        notes.append("A line ends where its first seed stops.")
+        yield "A line ends where its first seed stops."
     if tested and view.has_target:
-        notes.append("The grey dashes mark the target.")
-    if any(group[0].outcome.status == "diverged" for _, _, group, _ in lines):
-        notes.append("A thin line that ends in a cross is a run that diverged.")
-    if cost is BYTES and "bytes_down" not in lines[0][2][0].history[0]:
-        notes.append("Simulated runs count the tensors that would travel.")
-    return style.Chart(name, " ".join(notes), figure)
+        yield "The grey dashes mark the target."
+    if any(group[0].outcome.status == "diverged" for group in groups):
+        yield "A thin line that ends in a cross is a run that diverged."
+    if cost is BYTES and "bytes_down" not in groups[0][0].history[0]:
+        yield "Simulated runs count the tensors that would travel."
 
 
 def _groups(trials: Sequence[Trial]) -> list[list[Trial]]:
     """The finished seeds together, or those under way if there are none; each diverged one alone."""
     started = [trial for trial in trials if trial.history and trial.outcome.status != "diverged"]
-    sound = [trial for trial in started if trial.outcome.status == "done"] or started
+    stable = [trial for trial in started if trial.outcome.status == "done"] or started
     diverged = [[trial] for trial in trials if trial.outcome.status == "diverged"]
-    return [sound, *diverged] if sound else diverged
+    return [stable, *diverged] if stable else diverged
 
 
-def _frame(axes: Axes, curves: list[np.ndarray], better: int) -> None:
-    """Leave out the steep start, which would flatten the part where methods differ."""
+def _zoom(axes: Axes, curves: list[np.ndarray], better: int) -> None:
+    """Set the vertical range without the steep start, which would flatten where methods differ."""
     rising = [better * curve for curve in curves]
     worst = min(curve[len(curve) // 10 :].min() if len(curve) >= 20 else curve.min() for curve in rising)
     best = max(curve.max() for curve in rising)
@@ -149,10 +151,7 @@ def score_charts(view: View) -> Iterator[style.Chart]:
     figure, (axes,) = style.panels([""])
     numbers, count = view.numeric_axis(), len(view.conditions)
     for place, (mean, deviation) in enumerate(scores.transpose(0, 2, 1) * view.scale):
-        look: dict[str, Any] = style.look(place) | {
-            "marker": style.MARKERS[place % len(style.MARKERS)],
-            "elinewidth": 0.8,
-        }
+        look = style.line_style(place, marker=True) | {"elinewidth": 0.8}
         if numbers:
             order = np.argsort(numbers)
             axes.errorbar(np.array(numbers)[order], mean[order], deviation[order], capsize=2, **look)

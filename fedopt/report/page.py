@@ -43,7 +43,7 @@ def write_report(
         folders: runs, studies, or folders of them.
         out: the page. Default: report.html in the one folder, or here if there are several.
             Figures and tables go into a folder beside it, of the same name without `.html`.
-        target, metric, score: as in a study file, whose own they replace.
+        target, metric, score: as in a study file. They replace a study's own.
         formats: of the figures' files.
     """
     paths = [Path(folder).expanduser() for folder in folders]
@@ -54,7 +54,7 @@ def write_report(
     given = {key: value for key, value in (("metric", metric), ("score", score)) if value is not None}
     checked = validate(Scoring, given)
     views = list(map(View, sources.gather(paths, {key: getattr(checked, key) for key in given}, target)))
-    page = _place(Path(out).expanduser() if out else paths[0] if len(paths) == 1 else Path())
+    page = _page_path(Path(out).expanduser() if out else paths[0] if len(paths) == 1 else Path())
     files: dict[str, bytes] = {}
     with style.styled():
         prefixes = [f"{number}-" if len(views) > 1 else "" for number in range(1, len(views) + 1)]
@@ -71,7 +71,7 @@ def write_report(
     return page
 
 
-def _place(out: Path) -> Path:
+def _page_path(out: Path) -> Path:
     page = out if out.suffix in (".html", ".htm") else out / "report.html"
     if file := next((path for path in (page.with_suffix(""), *page.parents) if path.is_file()), None):
         raise InputError(f"{file} is a file, and the report needs a folder there; choose another --out")
@@ -94,7 +94,7 @@ def _section(view: View, prefix: str, formats: Sequence[str], files: dict[str, b
         for kind, text in (("md", table.markdown()), ("tex", table.latex())):
             files[f"{prefix}{table.name}.{kind}"] = text.encode(errors="replace")
     settings = [own for trials in view.results.cells() if (own := sources.settings_of(trials[0].folder))]
-    common = sources.shared(settings) if settings else {}
+    common = sources.common_settings(settings) if settings else {}
     if len({trial.seed for trial in view.trials}) > 1:
         common.pop("seed", None)
     return {

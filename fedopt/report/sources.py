@@ -13,7 +13,7 @@ import numpy as np
 
 from fedopt.config.files import read_file
 from fedopt.core.errors import InputError
-from fedopt.core.run_files import CLIENTS, CONFIG, MANIFEST, PARTITION, read_manifest
+from fedopt.core.run_files import CLIENTS, CONFIG, MANIFEST, PARTITION, parse_rows, read_manifest
 from fedopt.sweeps.records import INDEX, RunOutcome, Trial
 from fedopt.sweeps.results import Results, load_study
 from fedopt.sweeps.scores import check_target
@@ -38,13 +38,13 @@ def settings_of(folder: Path) -> dict[str, Any]:
     return read_file(folder / CONFIG) if (folder / CONFIG).exists() else {}
 
 
-def shared(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def common_settings(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What all these settings agree on."""
     same: dict[str, Any] = {}
     for key, first in settings[0].items():
         values = [own.get(key) for own in settings]
         if all(isinstance(value, dict) for value in values):
-            if inner := shared(values):  # type: ignore[arg-type]
+            if inner := common_settings(values):  # type: ignore[arg-type]
                 same[key] = inner
         elif first not in (None, []) and all(value == first for value in values):
             same[key] = first
@@ -53,22 +53,25 @@ def shared(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def partition_of(trial: Trial) -> dict[str, Any] | None:
     path = trial.folder / PARTITION
-    return _parse(path.read_bytes(), path) if path.exists() else None
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
 
 
 def client_rows(trial: Trial, having: str, last: bool = False) -> list[dict[str, Any]]:
-    """The rounds of clients.jsonl with this key. The file can be large, so no others are parsed."""
+    """The rows of clients.jsonl `having` a key, or the `last` one. It can be large: no others are parsed."""
     path, mark = trial.folder / CLIENTS, f'"{having}":'.encode()
     if not path.exists():
         return []
     with path.open("rb") as file:
         lines = (line for line in file if mark in line and line.endswith(b"\n"))
-        rows = [_parse(line, path) for line in (deque(lines, 1) if last else lines)]
+        rows = parse_rows(b"".join(deque(lines, 1) if last else lines), path)
     return [row for row in rows if having in row]
 
 
 def column(trial: Trial, key: str) -> np.ndarray:
-    """NaN where a round does not have the figure, as under privacy."""
+    """One figure of each round, or NaN where the run has not recorded it."""
     return np.array([row.get(key) for row in trial.history], float)
 
 
@@ -80,13 +83,6 @@ def traffic(trial: Trial) -> np.ndarray:
         measured = column(trial, f"bytes_{way}")
         total += np.where(np.isnan(measured), column(trial, "clients") * payload.get(way, np.nan), measured)
     return total
-
-
-def _parse(content: bytes, path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(content)
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
 
 
 def _expand(folder: Path) -> list[Path]:

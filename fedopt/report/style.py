@@ -88,17 +88,18 @@ def label_edges(grid: Sequence[Axes], x: str, y: str) -> None:
         axes.set_ylabel("" if place % columns else y)
 
 
-def look(place: int) -> dict[str, Any]:
-    """A variant keeps its look in every figure."""
-    return {"color": COLOURS[place % len(COLOURS)], "linestyle": DASHES[place // len(COLOURS) % len(DASHES)]}
+def line_style(variant: int, marker: bool = False) -> dict[str, Any]:
+    """Keywords for `plot`, by which the variant with this index looks the same in every figure."""
+    repeat, colour = divmod(variant, len(COLOURS))
+    style = {"color": COLOURS[colour], "linestyle": DASHES[repeat % len(DASHES)]}
+    return style | {"marker": MARKERS[variant % len(MARKERS)]} if marker else style
 
 
 def add_legend(figure: Figure, variants: Sequence[str], markers: bool = False) -> None:
     if not 1 < len(variants) <= len(COLOURS) * len(DASHES):
         return
     names = [printable(name, 2 * LONGEST_LABEL) for name in variants]
-    marks = [MARKERS[place % len(MARKERS)] if markers else "" for place in range(len(names))]
-    lines = [Line2D([], [], marker=mark, **look(place)) for place, mark in enumerate(marks)]
+    lines = [Line2D([], [], **line_style(place, markers)) for place in range(len(names))]
     fit = max(1, int(figure.get_figwidth() / (0.55 + 0.066 * max(map(len, names)))))
     rows = math.ceil(len(names) / fit)
     figure.legend(lines, names, loc="outside upper center", ncols=math.ceil(len(names) / rows))
@@ -106,7 +107,7 @@ def add_legend(figure: Figure, variants: Sequence[str], markers: bool = False) -
 
 
 def render(figure: Figure, formats: Iterable[str]) -> dict[str, bytes]:
-    """The same bytes for the same figure."""
+    """The figure's file in each format. They hold no date, so equal figures give equal bytes."""
     layout = figure.get_layout_engine()
     assert layout is not None
     layout.execute(figure)

@@ -76,11 +76,11 @@ def headline_tables(view: View) -> Iterator[ReportTable]:
         caption = f"{view.quantity}, {view.rule}. {view.seeds_note}"
         yield _grid(view, "scores", caption, view.quantity, lambda trials: _score(view, trials))
     if view.has_target:
-        caption = f"Rounds until the test {view.metric} first reaches {_goal(view)}. {view.seeds_note}"
+        caption = f"Rounds until the test {view.metric} first reaches {_target_text(view)}. {view.seeds_note}"
         yield _grid(view, "rounds-to-target", caption, "Rounds", lambda trials: _rounds(view, trials))
 
 
-def _goal(view: View) -> str:
+def _target_text(view: View) -> str:
     unit = "%" if view.scale == 100 else ""
     aims = [(t, f"{t.target * view.scale:g}{unit}") for t in view.trials if t.target is not None]
     if len({goal for _, goal in aims}) == 1:
@@ -117,6 +117,7 @@ def detail_tables(view: View) -> Iterator[ReportTable]:
 def _grid(
     view: View, name: str, caption: str, quantity: str, entry: Callable[[list[Trial]], Entry]
 ) -> ReportTable:
+    """A table of variants by conditions, with the best `entry` under each condition marked."""
     columns = []
     for condition in view.conditions:
         cells = [view.cell(variant, condition) for variant in view.variants]

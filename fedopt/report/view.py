@@ -16,7 +16,7 @@ class View:
     def __init__(self, results: Results) -> None:
         self.results, self.metric = results, results.metric
         labels = {label for trial in results.trials for label in trial.condition.values()}
-        self._bare = {
+        self._standalone = {
             label for label in labels if " " in label or (len(results.axes) == 1 and label[:1].isalpha())
         }
         self._cells = {(trials[0].variant, self.condition(trials[0])): trials for trials in results.cells()}
@@ -28,19 +28,19 @@ class View:
         self.quantity = f"Test {self.metric.replace('_', ' ')}" + (" (%)" if self.scale == 100 else "")
 
     def condition(self, trial: Trial) -> str:
-        """A label such as `Dirichlet 0.5` speaks for itself; `0.5` needs its axis."""
+        """The trial's condition as text. `Dirichlet 0.5` stands alone, but `0.5` gets its axis's name."""
         pairs = trial.condition.items()
-        return ", ".join(label if label in self._bare else f"{axis} = {label}" for axis, label in pairs)
+        return ", ".join(label if label in self._standalone else f"{axis} = {label}" for axis, label in pairs)
 
     def cell(self, variant: str, condition: str) -> list[Trial]:
         return self._cells.get((variant, condition), [])
 
     def mean_score(self, trials: Sequence[Trial]) -> tuple[float, float]:
-        """Of the scores of the runs that finished."""
+        """The mean and the deviation of the scores of the runs that finished."""
         return mean_and_deviation([self.results.score(trial) for trial in trials])
 
     def pages(self) -> Iterator[tuple[str, list[str]]]:
-        """As many conditions as fit in a figure, with an ending for its name."""
+        """As many conditions as fit in a figure, with a suffix for its file's name."""
         for page, start in enumerate(range(0, len(self.conditions), MOST_PANELS)[:MOST_PAGES]):
             yield f"-{page + 1}" if page else "", self.conditions[start : start + MOST_PANELS]
 
@@ -56,6 +56,7 @@ class View:
 
     @property
     def rule(self) -> str:
+        """The study's `score`, in words for a caption."""
         score = self.results.scoring.score
         if score != "best":
             return (

@@ -28,7 +28,7 @@ from fedopt.data.source import Source
 if TYPE_CHECKING:
     from fedopt.data.federation import Federation
 
-WHOLE_BYTES = 256 << 20  # of examples in memory; beyond it, evenly spaced ones stand for the rest
+WHOLE_BYTES = 256 << 20  # in-memory examples beyond this are sampled evenly
 CHUNK_BYTES = 1 << 20
 SAMPLE_BYTES, SAMPLE_ROWS = 4 << 20, 256  # of examples that may have to be read one by one
 FROZEN_VALUES = 1 << 16  # of each frozen tensor
@@ -38,21 +38,23 @@ _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def of_code(value: Any, variables: bool = False) -> str | None:
-    """Of the user's code behind a setting, less comments, docstrings and place. None if there is none.
+    """A digest of the user's code behind a setting, or None if there is none.
 
+    Comments, docstrings and the files' locations do not count.
     With `variables`, the plain values of the globals and class attributes that it reads count too.
     """
-    lines = list(_Code(variables).lines(value))
+    lines = list(_CodeWalker(variables).lines(value))
     return hashlib.sha256(repr(lines).encode()).hexdigest()[:16] if lines else None
 
 
 def of_frozen(model: nn.Module) -> str:
-    """No checkpoint holds these weights, so a resumed run must be given the same again."""
+    """A digest of the frozen weights. No checkpoint holds them, so a resumed run must get the same."""
     frozen = (p.detach().flatten() for p in model.parameters() if not p.requires_grad)
     return str(checksum(flat[:: len(flat) // FROZEN_VALUES + 1] for flat in frozen))
 
 
 def of_data(federation: Federation) -> dict[str, str]:
+    """Digests of the partition and of each split's examples, by their keys in run.json."""
     train, held = federation.train, federation.local_test
     labels = () if federation.labels is None else (federation.labels,)
     numbers = (torch.tensor(own, dtype=torch.int64) for own in (train.order, train.offsets, *labels))
@@ -78,13 +80,13 @@ def _of_examples(examples: Examples) -> Iterator[tuple[str, int]]:
 
     if isinstance(examples, TensorExamples | PixelExamples):
         yield "whole", read(WHOLE_BYTES // size, CHUNK_BYTES // size + 1)
-    # A Dataset that draws from a generator of its own never gives the same twice.
+    # Read twice, because a Dataset with random transforms has no stable digest.
     elif (sample := read(rows := min(SAMPLE_ROWS, SAMPLE_BYTES // size + 8), 1)) == read(rows, 1):
         yield "sample", sample
 
 
-class _Code:
-    """Follows functions and classes to those that they use. A library's count by name alone."""
+class _CodeWalker:
+    """Lists the user's code that a value uses, directly or not. Library code counts only by its name."""
 
     def __init__(self, variables: bool) -> None:
         self._variables = variables
@@ -147,7 +149,7 @@ class _Code:
                 yield from self._used(item)
 
     def _used(self, value: Any) -> Iterator[str]:
-        """Other objects are state, which callbacks may change as a run goes."""
+        """Code that is referred to. Other objects are left out, since callbacks may change them."""
         if isinstance(value, type) or inspect.isroutine(value):
             yield from self.lines(value) if _is_users(inspect.unwrap(value)) else [_name(value)]
         elif self._variables and _is_plain(value):

@@ -1,9 +1,9 @@
-"""Whether a run may carry on from a stored one."""
+"""Checks that a run which resumes is the one that its folder holds."""
 
 from __future__ import annotations
 
 import json
-import platform
+import sys
 from collections.abc import Collection, Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -35,11 +35,23 @@ FREE_ON_RESUME = (
 def check_same_run(
     folder: Path, settings: dict[str, Any], manifest: dict[str, Any], config: Config, identity: dict[str, Any]
 ) -> None:
-    """Compares the stored `settings` with `config`, and the stored `manifest` with `identity`."""
-    identity = json.loads(json.dumps(identity))
-    digests, stored = identity.pop("digests"), manifest.get("digests", {})
-    _check_settings(folder, settings, config, digests.keys() & stored.keys())
+    """Raises InputError if anything but incidental settings and accepted changes differs.
 
+    Args:
+        folder: the run folder, for messages.
+        settings, manifest: its config.yaml and run.json.
+        config, identity: the same two for the run that wants to resume.
+    """
+    identity = json.loads(json.dumps(identity))  # as it would be stored
+    digests = identity.pop("digests")
+    _check_settings(folder, settings, config, digests.keys() & manifest.get("digests", {}).keys())
+    _check_description(folder, manifest, config, identity)
+    _check_digests(folder, manifest, config, digests)
+
+
+def _check_description(
+    folder: Path, manifest: dict[str, Any], config: Config, identity: dict[str, Any]
+) -> None:
     encoding = manifest["description"].get("encoding", {})
     if encoding.get("label", {}).keys() == {"counts"}:  # where earlier releases kept `class_counts`
         del encoding["label"]
@@ -48,20 +60,21 @@ def check_same_run(
     moved = ((f"tensor {place}", old, new) for place, (old, new) in enumerate(names, 1) if old != new)
     changed = _differences({key: value for key, value in manifest.items() if key in identity}, identity)
     for key, before, now in chain(moved, changed):
-        # Counts of classes, and a table's means and spreads, follow from the values.
-        # Under a split by position, other counts would also put rows that trained among the test rows.
+        # Class counts and a table's means change with its values, so `accept_changes=data` covers them.
+        # Not so the counts under a split by position, where they would move trained rows into the test set.
         counts = key == "class_counts" and config.data.holdout != "by-position"
-        follows = counts or type(before) is type(now) is float
-        if not (follows and "data" in config.accept_changes):
+        acceptable = counts or type(before) is type(now) is float
+        if not (acceptable and "data" in config.accept_changes):
             raise InputError(
                 f"the run in {folder} had other data or another model: "
-                f"{key} was {before!r:.80}, now {now!r:.80}.{_how_to_accept('data') if follows else ''}"
+                f"{key} was {before!r:.80}, now {now!r:.80}.{_how_to_accept('data') if acceptable else ''}"
             )
 
+
+def _check_digests(folder: Path, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> None:
+    stored = manifest.get("digests", {})
     # Another Python compiles the same code to other instructions.
-    same_python = str(manifest["versions"].get("python")).split(".")[:2] == [
-        *platform.python_version_tuple()[:2]
-    ]
+    same_python = str(manifest["versions"].get("python")).startswith("{}.{}.".format(*sys.version_info))
     for key in (key for key in digests if stored.get(key, digests[key]) != digests[key]):
         kind, _, part = key.partition("/")
         if kind == "split":
@@ -79,7 +92,7 @@ def check_same_run(
 def _check_settings(
     folder: Path, settings: dict[str, Any], config: Config, digested: Collection[str]
 ) -> None:
-    chosen = {key for group in config.walk() for key in group.departures()}
+    chosen = {key for group in config.walk() for key in group.non_default_keys()}
     # Files may move where a digest of their content is compared.
     movable = {key.removeprefix("code/") for key in digested if key.startswith("code/")} - {"data"}
     movable |= {"data"} if "data/shares" in digested else set()
@@ -99,7 +112,7 @@ def _how_to_accept(kind: str) -> str:
 def _differences(
     before: Any, now: Any, chosen: Collection[str] = (), path: str = ""
 ) -> Iterator[tuple[str, Any, Any]]:
-    """A new key counts only if the user has `chosen` its value: a later release may add others."""
+    """Each dotted path that differs, with both values. A key that `before` lacks counts only if `chosen`."""
     if isinstance(before, dict) and isinstance(now, dict):
         for key in now | before:
             if key in before or key in chosen:

@@ -1,4 +1,4 @@
-"""When two runs are the same run."""
+"""The digest that names a run's folder in a study. Runs with the same digest are trained once."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from fedopt.runs.digests import of_code
 
 # Where a run happens and who watches it do not make it another run.
 INCIDENTAL = ("device", "stack", "executor", "checkpoint_seconds", "trackers", "deployment", "accept_changes")
+KNOWN_BY_NAME = ("builtins", "torch", "numpy")  # packages whose classes count without their code
 
 
 class Identities:
@@ -30,7 +31,13 @@ class Identities:
         self._objects: dict[int, tuple[object, str]] = {}  # held, so that no other takes the id
 
     def of_run(self, config: Config, extra: object, place: object) -> str:
-        """`place` in the study stands for private data, of which no digest may be stored."""
+        """The digest of a run.
+
+        Args:
+            config: its settings.
+            extra: anything else that changes its result.
+            place: its place in the study, used instead of the data's digest if that may not be stored.
+        """
         settings = {key: value for key, value in config if key not in INCIDENTAL}
         code = of_code([*settings.values(), *(f"{file}:" for file in config.plugins)], variables=True)
         if config.hides_data:
@@ -38,11 +45,12 @@ class Identities:
         return self.of(extra=extra, code=code, **settings)
 
     def of_stored_run(self, config: Config, extra: object, stored: Mapping[str, Any]) -> str:
-        """What `of_run` gave in the release that dumped `stored`, before it looked into the code."""
-        settings = _known_to(stored, config)
+        """The digest that named a run whose config.yaml is `stored`, if the index has no `identity`."""
+        settings = _without_later_settings(stored, config)
         return self.of(extra=extra, **{key: settings[key] for key in settings.keys() - INCIDENTAL})
 
     def of(self, **settings: Any) -> str:
+        """The digest of any settings."""
         return _sha(json.dumps(sorted(self._leaves(settings, ""))).encode())[:12]
 
     def _leaves(self, value: Any, key: str) -> Iterator[tuple[str, str]]:
@@ -69,7 +77,7 @@ class Identities:
                 ) from error
 
     def _file(self, name: str) -> str:
-        """The content of a file or of a folder's own files; of deeper ones, such as images, the sizes."""
+        """A digest of a file or a folder. Files in subfolders, such as images, count by name and size."""
         if name not in self._files:
             path, self._files[name] = Path(name).expanduser(), name
             if path.is_file():
@@ -87,21 +95,21 @@ class Identities:
         if id(value) not in self._objects:
             self._objects[id(value)] = value, "itself"
             digest = hashlib.sha256()
-            _Walker(SimpleNamespace(write=digest.update), protocol=5).dump(value)
+            _ContentPickler(SimpleNamespace(write=digest.update), protocol=5).dump(value)
             self._objects[id(value)] = value, digest.hexdigest()
         return self._objects[id(value)][1]
 
 
-def _known_to(stored: Any, value: Any) -> Any:
-    """Less the settings that were added after `stored` was dumped, unless they are used."""
+def _without_later_settings(stored: Any, value: Any) -> Any:
+    """`value` without the settings that `stored` lacks, unless they differ from their defaults."""
     if not (isinstance(value, Settings) and isinstance(stored, Mapping)):
         return value
-    added = value.dump().keys() - stored.keys() - value.departures()
-    known = {key: _known_to(stored.get(key), item) for key, item in value if key not in added}
+    added = value.dump().keys() - stored.keys() - value.non_default_keys()
+    known = {key: _without_later_settings(stored.get(key), item) for key, item in value if key not in added}
     return {"name": getattr(value, "name", None), **known}
 
 
-class _Walker(pickle.Pickler):
+class _ContentPickler(pickle.Pickler):
     """Pickle would write a tensor's address, and only the name of a function or class."""
 
     def persistent_id(self, value: Any) -> Any:
@@ -112,11 +120,7 @@ class _Walker(pickle.Pickler):
             return f"{value.dtype} {list(value.shape)} {value.requires_grad} {_sha(flat.data)}"
         if isinstance(value, ModuleType):
             return value.__name__
-        if isinstance(value, type) and value.__module__.partition(".")[0] not in (
-            "builtins",
-            "torch",
-            "numpy",
-        ):
+        if isinstance(value, type) and value.__module__.partition(".")[0] not in KNOWN_BY_NAME:
             methods = [own for own in vars(value).values() if isinstance(own, FunctionType)]
             return repr([value.__qualname__, *(_code(method.__code__) for method in methods)])
         return None

@@ -23,15 +23,22 @@ VALIDATION = 0.1  # held back from every run of a study that tunes, so that all 
 
 
 class StudyPlan:
-    """First every candidate on the tuning seeds; then, in `choose`, the winners on the other seeds."""
+    """A study's runs: at first every candidate on the tuning seeds, after `choose` also the winners' others.
+
+    Args:
+        study: the study file's keys.
+        base: the settings that its variants change.
+        overrides: settings by dotted path that are laid over every run.
+        out: the study's folder, which may hold runs already.
+    """
 
     def __init__(
         self, study: StudySettings, base: dict[str, Any], overrides: Mapping[str, Any], out: Path
     ) -> None:
         forget_edited()
         trials = load_study(out).trials if (out / INDEX).exists() else []
-        # Runs that an earlier release named keep their folders, and with them its defaults.
-        self._earlier = {
+        # Folders that are not named by today's digest. Their runs keep them, and their old defaults.
+        self._old_folders = {
             trial.identity or trial.describe(): trial.folder
             for trial in trials
             if not (trial.identity and trial.folder.name.endswith(trial.identity))
@@ -53,7 +60,7 @@ class StudyPlan:
         return [trial for trials in self._trials for trial in trials]
 
     def pending(self) -> list[RunJob]:
-        """Unfinished runs, seed by seed, so that neighbours share a partition and early tables are whole."""
+        """Unfinished runs, seed by seed so that the tables fill evenly, and grouped by their data."""
         sharing: dict[str, list[RunJob]] = {}
         for folder, config in sorted(self.configs.items(), key=lambda pair: pair[1].seed):
             if not read_outcome(folder).final:
@@ -68,7 +75,7 @@ class StudyPlan:
                 config = self.configs[trial.folder]
                 if read_outcome(trial.folder).final:
                     continue
-                with _about(cell):
+                with _naming_cell(cell):
                     if (
                         key := data_cache.identities.of(data=config.data, partition=config.partition)
                     ) not in seen:
@@ -80,6 +87,7 @@ class StudyPlan:
                         raise SettingsError("data.validation: `tune` needs validation data to choose on")
 
     def choose(self) -> None:
+        """Pick each cell's best candidate, and add its runs on the remaining seeds."""
         for cell, trials in zip(self._cells, self._trials, strict=True):
             if len(cell.candidates) == 1:
                 continue
@@ -104,26 +112,26 @@ class StudyPlan:
         data = settings.get("data")
         if self._tunes and not (isinstance(data, Mapping) and "validation" in data):
             settings = override(settings, {"data.validation": VALIDATION})
-        with _about(cell):
+        with _naming_cell(cell):
             config = resolve(settings)
         stop_at = cell.target if study.stop_at_target else None
         extra = None if stop_at is None else [study.metric, stop_at]
         identity = data_cache.identities.of_run(config, extra, [cell.variant, cell.condition])
         folder, chosen = self._out / RUNS / f"seed{seed}-{identity}", len(cell.candidates) == 1
         trial = Trial(cell.variant, cell.condition, tuned, seed, cell.target, folder, chosen, identity)
-        if earlier := self._earlier.get(identity) or self._earlier.get(trial.describe()):
-            with suppress(InputError):  # then it is another run
-                stored, former = read_file(earlier / CONFIG), resolve(settings, earlier)
+        if old := self._old_folders.get(identity) or self._old_folders.get(trial.describe()):
+            with suppress(InputError):  # if the old folder is unreadable, this is a new run
+                stored, former = read_file(old / CONFIG), resolve(settings, old)
                 name = data_cache.identities.of_stored_run(former, extra, stored)
-                if identity in self._earlier or earlier.name.endswith(name):
-                    trial.folder, config = earlier, former
+                if identity in self._old_folders or old.name.endswith(name):
+                    trial.folder, config = old, former
         self.jobs[trial.folder] = RunJob(settings, trial.folder, study.metric, stop_at)
         self.configs[trial.folder] = config
         return trial
 
 
 @contextmanager
-def _about(cell: StudyCell) -> Iterator[None]:
+def _naming_cell(cell: StudyCell) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 
 from fedopt.core.cores import can_fork, usable_cores
-from fedopt.executors.dispatch import Dispatcher, WorkerDiedError
+from fedopt.executors.dispatch import Dispatcher, WorkerDiedError, exit_with_parent
 from fedopt.executors.pickling import Packed, UserModules, pack_input
 from fedopt.sweeps.job import Outcomes, RunJob, parts_of, register, run_job
 from fedopt.sweeps.records import RunOutcome
@@ -118,7 +117,7 @@ class ProcessPool(Dispatcher):
 
 def _serve(pipe: Connection, jobs: Sequence[RunJob] | None, threads: int, gpu: int | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes Ctrl-C on, once
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    exit_with_parent()
     try:
         signal.signal(signal.SIGTERM, _stop)
         torch.set_num_threads(threads)
@@ -145,10 +144,3 @@ def _set_up_spawned(gpu: int | None, modules: UserModules, state: Packed) -> Seq
 def _stop(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise KeyboardInterrupt
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

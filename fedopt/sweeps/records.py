@@ -23,7 +23,7 @@ class RunOutcome(NamedTuple):
 
     @property
     def final(self) -> bool:
-        """Whether playing the run again would end the same way."""
+        """Whether running it again would end the same way."""
         return self.status in ("done", "diverged")
 
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Results:
+    """The runs of a study, read from their folders when first needed."""
+
     title: str
     scoring: Scoring
     trials: list[Trial]
@@ -30,7 +32,7 @@ class Results:
 
     @cached_property
     def metric(self) -> str:
-        """Accuracy only if every evaluated run has one."""
+        """The study's own metric. Otherwise accuracy if every evaluated run has one, else loss."""
         found = {scores.metric_of(trial.history, self.scoring.metric) for trial in self.trials} - {None}
         return max(map(str, found), default="loss")
 
@@ -54,7 +56,7 @@ class Results:
         rows = []
         for trials in self.cells():
             runs = pd.DataFrame([self._row(trial, {}) for trial in trials])
-            row = {**_place(trials[0]), "seeds": len(runs)}
+            row = {**_label_columns(trials[0]), "seeds": len(runs)}
             row |= {status: int((runs["status"] == status).sum()) for status in ("done", "diverged")}
             for name in (f"test_{self.metric}", "rounds_to_target"):
                 # A mean over only the seeds that got there would flatter the variant.
@@ -70,9 +72,11 @@ class Results:
         """One row for each round of each run."""
         import pandas as pd
 
-        places = [{**_place(trial), "seed": trial.seed, "chosen": trial.chosen} for trial in self.trials]
-        pairs = zip(places, self.trials, strict=True)
-        return pd.DataFrame([{**place, **row} for place, trial in pairs for row in trial.history])
+        rows = []
+        for trial in self.trials:
+            labels = {**_label_columns(trial), "seed": trial.seed, "chosen": trial.chosen}
+            rows += [labels | row for row in trial.history]
+        return pd.DataFrame(rows)
 
     def cells(self) -> list[list[Trial]]:
         """The chosen runs of each variant under each condition."""
@@ -103,7 +107,7 @@ class Results:
     def _row(self, trial: Trial, tuned: dict[str, None]) -> dict[str, Any]:
         last = trial.history[-1] if trial.history else {}
         return {
-            **_place(trial, tuned),
+            **_label_columns(trial, tuned),
             "seed": trial.seed,
             "chosen": trial.chosen,
             "status": trial.outcome.status,
@@ -118,7 +122,7 @@ class Results:
 
 
 def load_study(folder: str | os.PathLike[str]) -> Results:
-    """The results in a study's folder, as far as its runs have come."""
+    """The results in a study's `folder`, as far as its runs have come. Trains nothing."""
     path = Path(folder).expanduser()
     if not (path / INDEX).exists():
         raise InputError(f"{path} is not a study's folder: it has no {INDEX}")
@@ -130,7 +134,7 @@ def load_study(folder: str | os.PathLike[str]) -> Results:
         raise InputError(f"{path / INDEX} is damaged: {error!r:.200}") from None
 
 
-def _place(trial: Trial, tuned: dict[str, None] | None = None) -> dict[str, Any]:
+def _label_columns(trial: Trial, tuned: dict[str, None] | None = None) -> dict[str, Any]:
     values = {
         key: label(value) if isinstance(value, dict | list) else value for key, value in trial.tuned.items()
     }

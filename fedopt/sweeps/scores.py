@@ -29,22 +29,22 @@ def check_target(metric: str | None, target: float | None) -> None:
 
 
 def direction(metric: str) -> int:
-    """Multiplied by this, more is better."""
+    """1 if more of the metric is better, -1 if less is."""
     return -1 if metric.endswith(LOWER_IS_BETTER) else 1
 
 
 def score(rows: Sequence[Row], split: str, metric: str, rule: str | int) -> float:
-    """`best` is taken at the best round on validation data, where there is any."""
+    """A run's figure by `rule`: `last`, `best`, or the number of last evaluations to average.
+
+    `best` is taken at the best round on validation data, if there is any. NaN if nothing was evaluated.
+    """
     key = f"{split}_{metric}"
     seen = [row for row in rows if row.get(key) is not None]
     if not seen:
         return math.nan
     if rule == "best":
-        judge = (
-            f"validation_{metric}"
-            if all(row.get(f"validation_{metric}") is not None for row in seen)
-            else key
-        )
+        validation = f"validation_{metric}"
+        judge = validation if all(row.get(validation) is not None for row in seen) else key
         return float(max(seen, key=lambda row: direction(metric) * row[judge])[key])
     return statistics.fmean(row[key] for row in seen[-(rule if isinstance(rule, int) else 1) :])
 
@@ -61,7 +61,7 @@ def rounds_to(rows: Sequence[Row], split: str, metric: str, target: float | None
 
 
 def merit(histories: Sequence[Sequence[Row]], scoring: Scoring, target: float | None) -> tuple[float, float]:
-    """Orders one candidate's runs against another's, on validation data alone. More is better."""
+    """A sort key for one candidate's runs, from validation data alone. More is better."""
     metric = metric_of(histories[0], scoring.metric) or "loss"
     mean = statistics.fmean(score(rows, "validation", metric, scoring.score) for rows in histories)
     rounds = 0.0

@@ -45,6 +45,8 @@ class StudyCell:
 
 
 class StudySettings(Scoring):
+    """The keys of a study file."""
+
     title: str = Field(default="Study", coerce_numbers_to_str=True)
     base: Path | Changes = {}
     variants: dict[str, Changes] = {}
@@ -68,12 +70,16 @@ class StudySettings(Scoring):
         if isinstance(variants, list):
             listed = [one if isinstance(one, Mapping) else {"algorithm": one} for one in variants]
             return _distinct([(_describe(flatten(one)), one) for one in listed])
-        return _labelled(variants)
+        return _with_text_labels(variants)
 
     @field_validator("grid", mode="before")
     @classmethod
     def _name_conditions(cls, grid: Any) -> Any:
-        return {axis: _labelled(values) for axis, values in grid.items()} if isinstance(grid, dict) else grid
+        return (
+            {axis: _with_text_labels(values) for axis, values in grid.items()}
+            if isinstance(grid, dict)
+            else grid
+        )
 
     @model_validator(mode="after")
     def _seeds_have_their_own_key(self) -> Self:
@@ -82,7 +88,7 @@ class StudySettings(Scoring):
         return self
 
     def base_settings(self, folder: Path) -> dict[str, Any]:
-        """`folder` is where the study file lies."""
+        """A `base` that names a file is read relative to `folder`, the study file's."""
         return read_file(folder / self.base) if isinstance(self.base, Path) else override({}, self.base)
 
     def cells(self) -> Iterator[StudyCell]:
@@ -100,6 +106,7 @@ class StudySettings(Scoring):
                 yield self._cell(variant, condition, [*(changes for _, changes in picks), own], room)
 
     def _cell(self, variant: str, condition: dict[str, str], layers: list[Changes], room: int) -> StudyCell:
+        """`layers` are the changes of each axis and of the variant. `room` is the most candidates allowed."""
         changes: Changes = {}
         tune, target = dict(self.tune), self.target
         for layer in layers:
@@ -127,6 +134,7 @@ class StudySettings(Scoring):
 
 
 def label(value: Any) -> str:
+    """A setting's value as tables show it, such as `adam(lr=0.1)`."""
     if isinstance(value, Mapping):
         rest = ", ".join(f"{key}={label(item)}" for key, item in value.items() if key != "name")
         return f"{value['name']}({rest})".removesuffix("()") if "name" in value else rest
@@ -139,7 +147,7 @@ def _describe(changes: Changes) -> str:
     return ", ".join(words) or "base"
 
 
-def _labelled(entries: Any) -> Any:
+def _with_text_labels(entries: Any) -> Any:
     """YAML reads the label `0.1` as a number, and an empty entry as None."""
     if not isinstance(entries, Mapping):
         return entries

@@ -59,7 +59,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
 def _start(home: Path) -> None:
     # Workers run users' code, which expects its caches under the real home.
     real_home = dict.fromkeys(["HOME", "USERPROFILE"], str(Path.home()))
-    # Later Rays require a token, and would store their own under the scratch home, out of the workers' sight.
+    # Newer versions of Ray need a token. They would store one in `home`, where workers do not look.
     token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     # Ray read the loopback variable into this constant when it was imported.
     with (
