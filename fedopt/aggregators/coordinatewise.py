@@ -1,4 +1,4 @@
-"""Robust rules that take each coordinate by itself (Yin et al. 2018)."""
+"""Robust rules that treat each coordinate independently (Yin et al. 2018)."""
 
 import functools
 from typing import ClassVar
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedopt.aggregators.base import Aggregator
 
-LARGEST_NETWORK = 24  # up to so many rows, comparing whole rows beats sorting each column
+MAX_NETWORK_ROWS = 24  # up to here, a sorting network over whole rows beats sorting each column
 
 
 class Median(Aggregator, name="median"):
@@ -38,7 +38,7 @@ class TrimmedMean(Aggregator, name="trimmed-mean"):
 def _mean_of_middle(rows: Tensor, cut: int) -> Tensor:
     """The mean of each column without its `cut` smallest and `cut` largest values."""
     middle = slice(cut, len(rows) - cut)
-    if len(rows) <= LARGEST_NETWORK:
+    if len(rows) <= MAX_NETWORK_ROWS:
         lines = list(rows)
         for low, high in _sorting_network(len(rows)):
             smaller = torch.minimum(lines[low], lines[high])

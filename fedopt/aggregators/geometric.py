@@ -1,4 +1,4 @@
-"""Robust rules that weigh whole updates by their lengths and the distances between them."""
+"""Robust rules that weigh whole updates by their norms and the distances between them."""
 
 from __future__ import annotations
 
@@ -19,14 +19,15 @@ from fedopt.core.errors import SettingsError
 if TYPE_CHECKING:
     from fedopt.backends.problem import Problem
 
-CLOSEST = 1e-7  # of the median length: inner products in float64 resolve no smaller distance
-FAR_APART = 0.05  # of the lengths: those in float32 give larger distances in full,
-SHORTEST = 1e-10  # unless the squares in them underflow
-LONGEST = 1e150  # longer rows overflow in the formulas, and get no weight
+# Distances come from inner products, which limits how small a distance can be told from zero.
+RESOLUTION_64 = 1e-7  # in float64, as a share of the median norm
+RESOLUTION_32 = 0.05  # at full accuracy in float32, as a share of the norms
+UNDERFLOW_32 = 1e-10  # smaller distances are lost when float32 squares them
+MAX_NORM = 1e150  # larger updates would overflow, and get no weight
 
 
-class _Weighing(Aggregator):
-    """Parameters and buffers are weighed apart, so that neither can hide in the spread of the other."""
+class _WeightedSum(Aggregator):
+    """Parameters and buffers get separate weights, so that large buffers cannot mask an outlying update."""
 
     robust: ClassVar[bool] = True
 
@@ -43,7 +44,7 @@ class _Weighing(Aggregator):
         return Aggregate(tensors, cohort.clients, cohort.examples, weights["delta"])
 
 
-class Krum(_Weighing, name="krum"):
+class Krum(_WeightedSum, name="krum"):
     """The update closest to its n - faulty - 2 nearest others, by squared distance (Blanchard et al. 2017).
 
     `faulty` defaults to the most that n updates allow, (n - 3) // 2, and falls to that in a short round.
@@ -68,7 +69,7 @@ class Krum(_Weighing, name="krum"):
         distances.mul_(-2).add_(squares + squares[:, None]).nan_to_num_(torch.inf, torch.inf, torch.inf)
         distances.clamp_(min=0).fill_diagonal_(torch.inf)
         scores = distances.topk(max(1, rows.count - faulty - 2), largest=False).values.sum(1)
-        # Among equals the shorter update wins: two updates are always equally far from each other.
+        # A tie goes to the smaller norm. Ties are common: mutual nearest neighbours can score the same.
         ranking = np.lexsort((squares.numpy(), scores.numpy()))
         kept = torch.from_numpy(ranking[: self._kept(rows.count, faulty)])
         return torch.zeros_like(scores).index_fill_(0, kept, 1 / len(kept))
@@ -92,10 +93,11 @@ class MultiKrum(Krum, name="multi-krum"):
         return min(self.keep or count, count - faulty)
 
 
-class GeometricMedian(_Weighing, name="geometric-median"):
+class GeometricMedian(_WeightedSum, name="geometric-median"):
     """The point with the least sum of distances to the updates, by smoothed Weiszfeld iterations.
 
-    They stop when no weight changes by more than `tolerance` of itself.
+    Each iterate is a mean of the updates, weighted by 1 / their distance from the iterate before. It stops
+    when no weight changes by more than `tolerance` of itself.
     """
 
     iterations: PositiveInt = 2000
@@ -105,32 +107,32 @@ class GeometricMedian(_Weighing, name="geometric-median"):
         # Every iterate is a weighted mean of the rows, so their inner products are all that is needed.
         gram = rows.total(_inner_products).numpy()
         weights = self._weights(gram)
-        if rows.dtype != torch.float64 and not _resolved(gram, weights):
-            # Four times slower, it holds huge updates, and the small distances that get the most weight.
+        if rows.dtype != torch.float64 and not _float32_suffices(gram, weights):
+            # float64 is four times slower, but copes with huge updates and with tiny distances.
             weights = self._weights(rows.total(lambda block: _inner_products(as_float64(block))).numpy())
         return torch.from_numpy(weights)
 
     def _weights(self, gram: np.ndarray) -> np.ndarray:
-        usable, weights = gram.diagonal() < LONGEST**2, np.zeros(len(gram))
+        usable, weights = gram.diagonal() < MAX_NORM**2, np.zeros(len(gram))
         if usable.any():
             weights[usable] = self._weiszfeld(gram[np.ix_(usable, usable)])
         return weights
 
     def _weiszfeld(self, gram: np.ndarray) -> np.ndarray:
-        lengths = np.sqrt(gram.diagonal())
-        typical = np.sort(lengths)[(len(lengths) - 1) // 2]
+        norms = np.sqrt(gram.diagonal())
+        typical = np.sort(norms)[(len(norms) - 1) // 2]
         if not typical:
-            return np.asarray((lengths == 0) / (lengths == 0).sum())
-        weights = _inverse_shares(np.maximum(lengths, typical))
+            return np.asarray((norms == 0) / (norms == 0).sum())
+        weights = _inverse_shares(np.maximum(norms, typical))
         for _ in range(self.iterations):
-            distances = np.maximum(_squared_distances(gram, weights), (CLOSEST * typical) ** 2)
+            distances = np.maximum(_squared_distances(gram, weights), (RESOLUTION_64 * typical) ** 2)
             before, weights = weights, _inverse_shares(np.sqrt(distances))
             if (abs(weights - before) <= self.tolerance * weights).all():
                 break
         return weights
 
 
-class NormClip(_Weighing, name="norm-clip"):
+class NormClip(_WeightedSum, name="norm-clip"):
     """The plain mean, once each update is scaled down to an L2 norm of at most `norm`.
 
     Without `norm`, and always for buffers, the bound is the median norm of the round.
@@ -139,9 +141,9 @@ class NormClip(_Weighing, name="norm-clip"):
     norm: PositiveFloat | None = None
 
     def weigh(self, rows: Rows, name: str) -> Tensor:
-        lengths = rows.total(lambda block: vector_norm(as_float64(block), dim=1).square_()).sqrt()
-        bound = self.norm if self.norm and name == "delta" else min(float(lengths.median()), LONGEST)
-        return torch.where(lengths > bound, bound / lengths, 1) / rows.count
+        norms = rows.total(lambda block: vector_norm(as_float64(block), dim=1).square_()).sqrt()
+        bound = self.norm if self.norm and name == "delta" else min(float(norms.median()), MAX_NORM)
+        return torch.where(norms > bound, bound / norms, 1) / rows.count
 
 
 def _inner_products(block: Tensor) -> Tensor:
@@ -154,12 +156,12 @@ def _squared_distances(gram: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.asarray(gram.diagonal() - 2 * products + weights @ products)
 
 
-def _resolved(gram: np.ndarray, weights: np.ndarray) -> bool:
+def _float32_suffices(gram: np.ndarray, weights: np.ndarray) -> bool:
     """Whether inner products in float32 are exact enough for these weights."""
     if not np.isfinite(gram).all():
         return False
-    lengths = np.sqrt(gram.diagonal())
-    least = np.maximum(FAR_APART * (lengths + weights @ lengths), SHORTEST)
+    norms = np.sqrt(gram.diagonal())
+    least = np.maximum(RESOLUTION_32 * (norms + weights @ norms), UNDERFLOW_32)
     return bool((_squared_distances(gram, weights) > least**2).all())
 
 

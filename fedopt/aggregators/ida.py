@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fedopt.backends.problem import Problem
 
 
-class IDA(Aggregator, name="ida"):
+class InverseDistance(Aggregator, name="ida"):
     """Weights 1 / (d + eps), with d the L1 distance of a client's parameters from the plain mean.
 
     `intrac` also divides by the client's training accuracy, floored at chance. `by_size` also

@@ -1,7 +1,5 @@
 """The contract of a loss."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -15,9 +13,9 @@ from fedopt.core.errors import SettingsError
 from fedopt.core.messages import Tensors
 from fedopt.core.parts import Part
 from fedopt.data.description import Description
-from fedopt.data.examples import Batch
+from fedopt.data.examples import IGNORED, Batch, Sample
 from fedopt.losses.metrics import class_sums
-from fedopt.losses.outputs import IGNORED, argument_names, own_loss, scores
+from fedopt.losses.outputs import argument_names, own_loss, scores
 from fedopt.models.base import call
 
 
@@ -25,20 +23,20 @@ class Loss(Part, kind="loss"):
     """Implement `each`. Sample weights multiply its values, and the mean is over the batch's examples."""
 
     _description: Description = PrivateAttr(default_factory=Description)
-    _named: bool = PrivateAttr(default=True)
+    _named: bool = PrivateAttr(default=True)  # chosen by the user, and not by default
 
     shortcuts: ClassVar[Mapping[str, tuple[str, ...]]] = {"each": ("mean", "stacked", "by_client")}
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """One value an example. Their mean is the batch's loss."""
+        """The loss of each example, from a batch's `outputs` and `targets`."""
         raise NotImplementedError
 
     def separable(self, targets: Any) -> bool:
-        """Whether `stacked` can take batches that are padded with examples that weigh nothing."""
+        """Whether examples with such `targets` have independent losses, so that a batch can be padded."""
         return True
 
     def bind(self, description: Description, device: torch.device) -> Self:
-        """This loss, ready for such data. Raises SettingsError if it does not suit them."""
+        """A copy for the described data on `device`. Raises SettingsError if it does not suit the data."""
         bound = self.model_copy()
         bound._description = description
         return bound
@@ -48,6 +46,7 @@ class Loss(Part, kind="loss"):
         return None
 
     def check_model(self, model: nn.Module) -> None:
+        """Raise SettingsError if the default loss would silently replace the `model`'s training_step."""
         if not self._named and callable(getattr(model, "training_step", None)):
             raise SettingsError(
                 f"loss: {type(model).__name__} has a training_step, which fedopt does not call. "
@@ -56,7 +55,7 @@ class Loss(Part, kind="loss"):
             )
 
     def as_default(self) -> Self:
-        """This loss, giving way to one that the model returns."""
+        """This loss as the default, which a loss that the model returns overrides."""
         default = self.model_copy()
         default._named = False
         return default
@@ -73,18 +72,20 @@ class Loss(Part, kind="loss"):
         return call(model, inputs)
 
     def passes_labels(self, model: Any, targets: Any) -> bool:
+        """Whether `model` is called with `targets` as its `labels` argument."""
         if self._named or not (isinstance(targets, Tensor) and targets.ndim > 1):
             return False
         shifted_already = self._description.encoding.get("next_token")
         return "labels" in argument_names(model) and not shifted_already
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
-        """The loss of one client's batch, from whatever the model returned."""
+        """One client's loss for a batch, from the model's whole `outputs`, with any sample `weights`."""
         if self.gives_way(outputs):
             return labelled_mean(own_loss(outputs), targets, weights)
         return weighted_mean(self.each(scores(outputs), targets), weights)
 
     def gives_way(self, outputs: Any) -> bool:
+        """Whether the loss in the model's `outputs` is used in place of this one."""
         return own_loss(outputs) is not None and not self._named
 
     def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -96,14 +97,28 @@ class Loss(Part, kind="loss"):
         return losses.detach(), gradient
 
     def by_client(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Each client's loss, from `outputs` of `[clients, batch, ...]`."""
         if not self.separable(batch.client(0).targets):
             rows = enumerate(outputs.unbind())
             return torch.stack([self.mean(own, *batch.client(row)[1:]) for row, own in rows])
         values = self.each(outputs.flatten(0, 1), batch.targets.flatten(0, 1)).view(len(outputs), -1)
         return values.mean(1) if batch.weights is None else (values * batch.weights).mean(1)
 
+    def metric_sums(self, outputs: Any, sample: Sample, count: int) -> Tensors:
+        """The metric sums for a model's `outputs` on `sample`, a batch of `count` examples."""
+        predictions, targets = scores(outputs), sample.targets
+        measurable = isinstance(targets, Tensor) and isinstance(predictions, Tensor) and predictions.ndim > 0
+        # A model that computes its own loss may shift a sequence's labels first, so ours would not line up.
+        measurable = measurable and not (targets.ndim > 1 and self.gives_way(outputs))
+        sums = self.measure(predictions, targets) if measurable else {}
+        examples = torch.tensor(count)
+        weight = sums["hits"][1] if "hits" in sums else examples
+        mean = self.mean(outputs, targets, sample.weights).cpu().double()  # not every device has float64
+        sums |= {"examples": examples, "loss": mean * weight, "weight": weight}
+        return {name: value.cpu().double() for name, value in sums.items()}
+
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        """A batch's sums for the metrics beside the loss itself; see `fedopt.losses.metrics`."""
+        """A batch's metric sums other than the loss; see `fedopt.losses.metrics`."""
         classes_fit = targets.shape in (scores.shape[:-1], scores.shape[:1] + scores.shape[2:])
         classified = classes_fit and scores.numel() > targets.numel() and not targets.is_floating_point()
         return class_sums(scores, targets) if classified else {}
@@ -128,7 +143,7 @@ class Loss(Part, kind="loss"):
 
 
 def _as_built_in(function: Any) -> dict[str, Any] | None:
-    """torch's own losses at their defaults are ours, which are faster in a stack and know their metrics."""
+    """The built-in twin of a torch loss at its defaults, which is faster in a stack and has metrics."""
     for name, plain, module in (
         ("cross-entropy", F.cross_entropy, nn.CrossEntropyLoss),
         ("logistic", F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
@@ -142,23 +157,26 @@ def _as_built_in(function: Any) -> dict[str, Any] | None:
 
 
 def call_with_labels(model: Any, inputs: Any, labels: Any) -> Any:
+    """Call `model` on `inputs` with a `labels` argument, as Hugging Face models take it."""
     if isinstance(inputs, Mapping):
         return model(**{"labels": labels, **inputs})
     return call(partial(model, labels=labels), inputs)
 
 
-def stacked_means(values: Tensor, slopes: Tensor, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """`Loss.stacked` for the mean of a value for each output. It overwrites the values and their slopes."""
-    values, slopes = values.view(*outputs.shape[:2], -1), slopes.view(*outputs.shape[:2], -1)
+def stacked_means(values: Tensor, gradient: Tensor, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """`Loss.stacked` from each output's loss and its derivative, both of which it overwrites."""
+    values, gradient = values.view(*outputs.shape[:2], -1), gradient.view(*outputs.shape[:2], -1)
     if batch.weights is not None:
         weights = batch.weights.unsqueeze(2)
         values.mul_(weights)
-        slopes.mul_(weights)
-    return values.mean((1, 2)), slopes.div_(slopes.shape[1:].numel()).view(outputs.shape).to(outputs.dtype)
+        gradient.mul_(weights)
+    return values.mean((1, 2)), gradient.div_(gradient.shape[1:].numel()).view(outputs.shape).to(
+        outputs.dtype
+    )
 
 
 def labelled_mean(values: Any, targets: Any, weights: Tensor | None) -> Tensor:
-    """A user's mean over no labels is NaN. Such a batch adds nothing."""
+    """`weighted_mean`, but 0 for a batch whose labels are all ignored, where a user's loss gives NaN."""
     mean = weighted_mean(values, weights)
     if isinstance(targets, Tensor) and targets.dtype == torch.int64 and mean.isnan():
         labels = targets[:, 1:] if targets.ndim == 2 else targets  # nothing predicts a sequence's first token
@@ -168,6 +186,7 @@ def labelled_mean(values: Any, targets: Any, weights: Tensor | None) -> Tensor:
 
 
 def weighted_mean(values: Any, weights: Tensor | None) -> Tensor:
+    """The mean of `values`, after multiplying each example's by its sample weight, if there are any."""
     values = torch.as_tensor(values)
     if weights is None:
         return values.mean()

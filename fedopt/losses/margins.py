@@ -13,12 +13,12 @@ from fedopt.losses.metrics import class_sums
 
 
 class Margin(Classification):
-    """A function of the signed score. Two classes take one output; more are each set against the rest."""
+    """A function of the signed score. Two classes take one output; more are one-versus-rest."""
 
     def of_margins(self, margins: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def slopes(self, margins: Tensor) -> Tensor:
+    def derivative(self, margins: Tensor) -> Tensor:
         """The derivative of `of_margins`."""
         raise NotImplementedError
 
@@ -29,29 +29,28 @@ class Margin(Classification):
         return self.of_margins(scores * _signs(scores, labels)).sum(1)
 
     def of_probabilities(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        outputs, yes, no = self._questions(outputs, targets)
+        outputs, yes, no = self._binary_tasks(outputs, targets)
         return (yes * self.of_margins(outputs) + no * self.of_margins(-outputs)).mean(1)
 
     def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         if batch.targets.is_floating_point():
-            scores, yes, no = self._questions(outputs.flatten(0, 1), batch.targets.flatten(0, 1))
-            values = (yes * self.of_margins(scores)).addcmul_(no, self.of_margins(opposite := -scores))
-            slopes = (yes * self.slopes(scores)).addcmul_(no, self.slopes(opposite), value=-1)
-            return stacked_means(values, slopes, outputs, batch)
+            scores, yes, no = self._binary_tasks(outputs.flatten(0, 1), batch.targets.flatten(0, 1))
+            losses = (yes * self.of_margins(scores)).addcmul_(no, self.of_margins(opposite := -scores))
+            derivatives = (yes * self.derivative(scores)).addcmul_(no, self.derivative(opposite), value=-1)
+            return stacked_means(losses, derivatives, outputs, batch)
         if outputs.shape[:-1] != batch.targets.shape:
             return super().stacked(outputs, batch)
         labels, shares = self._shares(batch.targets, outputs.dtype, batch)
         signs, shares = _signs(outputs, labels), shares.unsqueeze(-1)
         margins = outputs * signs
-        return total_by_client(self.of_margins(margins), shares), self.slopes(margins).mul_(signs).mul_(
-            shares
-        )
+        losses = total_by_client(self.of_margins(margins), shares)
+        return losses, self.derivative(margins).mul_(signs).mul_(shares)
 
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
         return class_sums(scores, targets > 0.5 if targets.is_floating_point() else targets)
 
-    def _questions(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each output is a question of its own: a row of them an example, and the weights of yes and no."""
+    def _binary_tasks(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each output as a binary task: `[examples, outputs]`, and the weights of its labels 1 and 0."""
         yes = targets.clamp(min=0).reshape(len(targets), -1)  # -1 counts as 0
         no = 1 - yes
         if self.class_weights is not None:
@@ -70,7 +69,7 @@ class Logistic(Margin, name="logistic"):
     def of_margins(self, margins: Tensor) -> Tensor:
         return -F.logsigmoid(margins)
 
-    def slopes(self, margins: Tensor) -> Tensor:
+    def derivative(self, margins: Tensor) -> Tensor:
         return margins.neg().sigmoid_().neg_()
 
     def probabilities(self, scores: Tensor) -> Tensor:
@@ -89,7 +88,7 @@ class Hinge(Margin, name="hinge"):
         shortfall = (1 - margins).relu()
         return shortfall.square() if self.squared else shortfall
 
-    def slopes(self, margins: Tensor) -> Tensor:
+    def derivative(self, margins: Tensor) -> Tensor:
         excess = (margins - 1).clamp_(max=0)
         return excess.mul_(2) if self.squared else excess.sign_()
 

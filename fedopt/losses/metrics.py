@@ -1,54 +1,41 @@
-"""Metrics as float64 sums, so that batches and clients merge exactly.
+"""Metric sums: named float64 tensors that merge exactly across batches and clients.
 
 examples        how many there were
-loss, weight    the mean loss times what it is a mean over, and that count
-hits            right predictions, and labels
-classes         for each class: right predictions, labels, predictions
+loss, weight    the total loss, and the number of examples or labels that it is the total of
+hits            correct predictions, and labels
+classes         for each class: correct predictions, labels, predictions
 labels          the same for each label, where an example has several
-ranks           with two classes, for each distinct score in rising order: it, its negatives, its positives
+ranks           with two classes, a row for each distinct score, in rising order: score, negatives, positives
 errors          the sum of squared errors, and their count
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedopt.core.messages import Tensors
-from fedopt.data.examples import Sample
-from fedopt.losses.outputs import IGNORED, best_classes, by_label, scores
+from fedopt.data.examples import IGNORED, Sample
+from fedopt.data.source import Source
+from fedopt.losses.outputs import best_classes, by_label
 
-if TYPE_CHECKING:
-    from fedopt.data.source import Source
-    from fedopt.losses.base import Loss
-
-MOST_CLASSES = 1000  # beyond it, as with a vocabulary, only accuracy is reported
+MAX_CLASSES = 1000  # beyond it, as with a vocabulary, only accuracy is reported
 MIN_COUNT = 3  # for data that has no `min_count` setting
 SHAPES = {"examples": (), "loss": (), "weight": (), "hits": (2,), "errors": (2,)}
-MOST_ROWS = {"classes": MOST_CLASSES, "labels": MOST_CLASSES, "ranks": 2**16}  # scores are rounded to float16
+MAX_ROWS = {"classes": MAX_CLASSES, "labels": MAX_CLASSES, "ranks": 2**16}  # scores are rounded to float16
 
 
-def tally(outputs: Any, sample: Sample, count: int, loss: Loss) -> Tensors:
-    """The sums of one batch of `count` examples."""
-    predictions, targets = scores(outputs), sample.targets
-    # A model that computes its own loss may shift a sequence's labels first, so ours would not line up.
-    measurable = isinstance(targets, Tensor) and isinstance(predictions, Tensor) and predictions.ndim > 0
-    measurable = measurable and not (targets.ndim > 1 and loss.gives_way(outputs))
-    sums = loss.measure(predictions, targets) if measurable else {}
-    examples = torch.tensor(count)
-    weight = sums["hits"][1] if "hits" in sums else examples
-    mean = loss.mean(outputs, targets, sample.weights).cpu().double()  # not every device has float64
-    sums |= {"examples": examples, "loss": mean * weight, "weight": weight}
-    return {name: value.cpu().double() for name, value in sums.items()}
+def tally(outputs: Any, sample: Sample, count: int, loss: Any) -> Tensors:
+    sums: Tensors = loss.metric_sums(outputs, sample, count)
+    return sums
 
 
 def class_sums(scores: Tensor, labels: Tensor) -> Tensors:
+    """The metric sums of a batch of class `scores` against its `labels`."""
     sums, width = {}, labels.shape[1] if labels.ndim == 2 and scores.shape == labels.shape else 1
-    if 1 < width <= MOST_CLASSES:
+    if 1 < width <= MAX_CLASSES:
         present, guessed = labels > 0, (scores > 0) & (labels.long() != IGNORED)
         sums["labels"] = torch.stack([present & guessed, present, guessed], -1).sum(0)
     scores, labels = by_label(scores, labels), labels.flatten().long()
@@ -58,7 +45,7 @@ def class_sums(scores: Tensor, labels: Tensor) -> Tensors:
     guesses, count = best_classes(scores), max(2, scores.shape[1])
     right = labels[guesses == labels]
     sums["hits"] = torch.tensor([len(right), len(labels)])
-    if max(count, width) <= MOST_CLASSES:
+    if max(count, width) <= MAX_CLASSES:
         counts = [torch.bincount(part, minlength=count)[:count] for part in (right, labels, guesses)]
         sums["classes"] = torch.stack(counts, 1)
     if count == 2:
@@ -69,6 +56,7 @@ def class_sums(scores: Tensor, labels: Tensor) -> Tensors:
 
 
 def error_sums(errors: Tensor) -> Tensors:
+    """The metric sums of a batch of predictions minus targets."""
     squares = float(errors.cpu().double().square().sum())
     return {"errors": torch.tensor([squares, errors.numel()], dtype=torch.float64)}
 
@@ -78,10 +66,11 @@ def hits(predictions: Tensor, targets: Tensor) -> Tensor:
     return best_classes(by_label(predictions, targets)).view(targets.shape) == targets
 
 
-def merge(tallies: Iterable[Tensors]) -> Tensors:
+def merge(all_sums: Iterable[Tensors]) -> Tensors:
+    """The metric sums of several batches or clients together. Tables of classes may differ in length."""
     total: Tensors = {}
     ranks = []
-    for sums in tallies:
+    for sums in all_sums:
         for name, value in sums.items():
             if name == "ranks":
                 ranks.append(value)
@@ -98,28 +87,28 @@ def merge(tallies: Iterable[Tensors]) -> Tensors:
 
 def summarize(sums: Tensors) -> dict[str, float]:
     """Whichever metrics the sums define. AUC needs both classes to be present."""
-    figures = {"loss": float(sums["loss"]) / max(1, float(sums["weight"]))}
+    metrics = {"loss": float(sums["loss"]) / max(1, float(sums["weight"]))}
     if "hits" in sums:
         right, labels = sums["hits"].tolist()
         if labels:
-            figures["accuracy"] = right / labels
+            metrics["accuracy"] = right / labels
     if "classes" in sums:
-        figures |= _by_class(*sums["classes"].numpy().T)
+        metrics |= _by_class(*sums["classes"].numpy().T)
     if "labels" in sums:
         right, present, guessed = sums["labels"].numpy().T
-        figures["f1"] = float((2 * right / np.maximum(1, present + guessed)).mean())
+        metrics["f1"] = float((2 * right / np.maximum(1, present + guessed)).mean())
     if "ranks" in sums:
         _, negatives, positives = sums["ranks"].numpy().T
         if pairs := negatives.sum() * positives.sum():
-            figures["auc"] = float(positives @ (negatives.cumsum() - negatives / 2) / pairs)
+            metrics["auc"] = float(positives @ (negatives.cumsum() - negatives / 2) / pairs)
     if "errors" in sums:
         squares, count = sums["errors"].tolist()
-        figures["rmse"] = (squares / max(1, count)) ** 0.5
-    return figures
+        metrics["rmse"] = (squares / max(1, count)) ** 0.5
+    return metrics
 
 
 def without_small_counts(sums: Tensors, data: Source) -> Tensors:
-    """What may leave a site: nothing if it has under `min_count` test examples, and else no smaller count.
+    """The `sums` that may leave a site: no count below `data.min_count`, and nothing for fewer examples.
 
     Totals over all examples stay exact. Small counts of hits, misses and false alarms by class are rounded
     to 0 or `min_count`, and each class's scores are averaged in groups of that many (microaggregation).
@@ -152,7 +141,7 @@ def check(sums: Tensors) -> None:
     if missing := {"examples", "loss", "weight"} - sums.keys():
         raise ValueError(f"its metrics lack {sorted(missing)}")
     for name, value in sums.items():
-        table = value.shape[1:] == (3,) and len(value) <= MOST_ROWS.get(name, -1)
+        table = value.shape[1:] == (3,) and len(value) <= MAX_ROWS.get(name, -1)
         if value.dtype != torch.float64 or not (table or value.shape == SHAPES.get(name)):
             raise ValueError(f"its metric '{name:.40}' is {list(value.shape)} {value.dtype}")
         counts = value[:, 1:] if name == "ranks" else value

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-IGNORED = -100  # torch's mark for a position without a label
+from fedopt.data.examples import IGNORED as IGNORED
 
 
 def scores(outputs: Any) -> Tensor:
@@ -41,12 +41,12 @@ def by_label(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def best_classes(scores: Tensor) -> Tensor:
-    """A single score is that of class 1 against class 0."""
+    """The predicted class of each row. A single score is that of class 1 against class 0."""
     return (scores.squeeze(-1) > 0).long() if scores.shape[-1] == 1 else scores.argmax(-1)
 
 
 def argument_names(model: Any) -> list[str]:
-    """Those of a module's `forward`."""
+    """The argument names of a module's `forward`."""
     return _argument_names(getattr(model.forward, "__func__", None))
 
 

@@ -18,34 +18,34 @@ from fedopt.models.base import call
 from fedopt.models.copying import adopt
 
 
-class Function(Loss):
+class FunctionLoss(Loss):
     """A function of (outputs, targets) that returns a batch's mean loss, or a value for each example."""
 
     _device: torch.device | None = PrivateAttr(default=None)
-    _ready: Any = PrivateAttr(default=None)
+    _loaded: Any = PrivateAttr(default=None)
 
     def load(self) -> Any:
         raise NotImplementedError
 
     def bind(self, description: Description, device: torch.device) -> Self:
         bound = super().bind(description, device)
-        bound._device, bound._ready = device, None
+        bound._device, bound._loaded = device, None
         return bound
 
     def separable(self, targets: Any) -> bool:
         return False
 
     def user_code(self) -> Any:
-        if self._ready is None:  # not before, so that reading a run's settings runs no file
+        if self._loaded is None:  # loaded late, so that reading a run's settings runs no file
             function = self.load()
-            self._ready = adopt(function).to(self._device) if isinstance(function, nn.Module) else function
-        return self._ready
+            self._loaded = adopt(function).to(self._device) if isinstance(function, nn.Module) else function
+        return self._loaded
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
         return labelled_mean(self.user_code()(outputs, targets), targets, weights)
 
 
-class PythonLoss(Function, name="python"):
+class PythonLoss(FunctionLoss, name="python"):
     """Your own function of (outputs, targets), passed from Python."""
 
     function: Any = Field(exclude=True)
@@ -54,7 +54,7 @@ class PythonLoss(Function, name="python"):
         return self.function
 
 
-class FileLoss(Function, name="file"):
+class FileLoss(FunctionLoss, name="file"):
     """Your own function of (outputs, targets), named as `loss: FILE.py:FUNCTION`."""
 
     function: str = Field(pattern=r"\.py:\w+$")

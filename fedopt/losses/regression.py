@@ -17,7 +17,7 @@ class Regression(Loss):
     def of_errors(self, errors: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def slopes(self, errors: Tensor) -> Tensor:
+    def derivative(self, errors: Tensor) -> Tensor:
         """The derivative of `of_errors`."""
         raise NotImplementedError
 
@@ -26,7 +26,7 @@ class Regression(Loss):
 
     def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         errors = _errors(outputs.flatten(0, 1), batch.targets.flatten(0, 1))
-        return stacked_means(self.of_errors(errors), self.slopes(errors), outputs, batch)
+        return stacked_means(self.of_errors(errors), self.derivative(errors), outputs, batch)
 
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
         if _one_hot(scores, targets):
@@ -45,7 +45,7 @@ class Squared(Regression, name="squared"):
     def of_errors(self, errors: Tensor) -> Tensor:
         return errors.square()
 
-    def slopes(self, errors: Tensor) -> Tensor:
+    def derivative(self, errors: Tensor) -> Tensor:
         return errors + errors
 
 
@@ -57,7 +57,7 @@ class Huber(Regression, name="huber"):
     def of_errors(self, errors: Tensor) -> Tensor:
         return F.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=self.delta)
 
-    def slopes(self, errors: Tensor) -> Tensor:
+    def derivative(self, errors: Tensor) -> Tensor:
         return errors.clamp(-self.delta, self.delta)
 
 

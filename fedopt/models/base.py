@@ -16,7 +16,7 @@ from fedopt.models.copying import clone as clone
 
 class Model(Part, kind="model", default="mlp"):
     def build(self, description: Description) -> nn.Module:
-        """A new module. The global generators are seeded for the call."""
+        """A new module for the data that `description` describes. The global generators are seeded."""
         raise NotImplementedError
 
     @classmethod
@@ -40,7 +40,7 @@ class BuiltIn(Model):
 
 
 def call(model: Any, inputs: Any) -> Any:
-    """A dict or a tuple is spread over the arguments of `forward`, unless that takes just one."""
+    """`model` on `inputs`. A dict or tuple is unpacked into arguments, unless `forward` takes just one."""
     if not isinstance(inputs, Mapping | tuple | list):
         return model(inputs)
     kind: type = type(model)

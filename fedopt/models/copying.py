@@ -18,7 +18,7 @@ _changing_frozen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def adopt(module: nn.Module, share_frozen: bool = False) -> nn.Module:
-    """A copy of a user's module, so that theirs stays unchanged."""
+    """`clone` for a user's module, so that theirs stays unchanged. `original_of` leads back to it."""
     twin = clone(module, share_frozen)
     _originals[twin] = module
     return twin
@@ -30,11 +30,12 @@ def original_of(module: nn.Module) -> nn.Module:
 
 
 def stop_sharing_frozen(model: nn.Module) -> None:
-    """For a model that changes its frozen parameters, as a moving-average teacher does."""
+    """Have `clone` copy the frozen parameters of a `model` that changes them, such as an EMA teacher."""
     _changing_frozen.add(model)
 
 
 def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:
+    """A copy of `model` with its hooks. With `share_frozen`, frozen parameters are shared and not copied."""
     share_frozen = share_frozen and model not in _changing_frozen
     memo: dict[int, Any] = {id(p): p for p in model.parameters() if share_frozen and not p.requires_grad}
     members = list(_members(model))
@@ -49,7 +50,7 @@ def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:
             own.detach_().requires_grad_(original.requires_grad)
     for own, copied in zip(model.parameters(), twin.parameters(), strict=True):
         if copied is not own:  # deepcopy drops gradient hooks, such as pruning masks
-            hooks = [[_hook_of(hook, memo) for hook in kind] for kind in hooks_of(own)]
+            hooks = [[_copy_hook(hook, memo) for hook in kind] for kind in hooks_of(own)]
             add_hooks(copied, hooks)
     for layer in twin.modules():
         if isinstance(layer, nn.RNNBase):
@@ -85,8 +86,8 @@ def add_hooks(parameter: Tensor, hooks: Sequence[Sequence[Any]]) -> None:
         parameter.register_post_accumulate_grad_hook(hook)
 
 
-def _hook_of(hook: Any, memo: dict[int, Any]) -> Any:
-    """A method of the model becomes the copy's."""
+def _copy_hook(hook: Any, memo: dict[int, Any]) -> Any:
+    """The hook for the copy: one that is a method of the model is bound to the copy instead."""
     return copy.deepcopy(hook, memo) if id(getattr(hook, "__self__", hook)) in memo else hook
 
 

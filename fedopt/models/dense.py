@@ -12,10 +12,10 @@ from fedopt.data.description import Description
 from fedopt.models.base import BuiltIn
 from fedopt.models.layers import Norm, dense_layers, input_layers
 
-MOST_WEIGHTS = 500_000_000  # in an MLP; a run holds several copies
+MAX_WEIGHTS = 500_000_000  # in an MLP; a run holds several copies
 
 
-class Linear(BuiltIn, name="linear"):
+class LinearModel(BuiltIn, name="linear"):
     """One linear layer: logistic or linear regression, by the loss."""
 
     def network(self, description: Description) -> nn.Module:
@@ -39,6 +39,6 @@ class MLP(BuiltIn, name="mlp"):
 
 def _dense(description: Description, hidden: tuple[int, ...], norm: Norm) -> nn.Module:
     sizes = [math.prod(description.input_shape), *hidden, description.outputs]
-    if hidden and (weights := sum(a * b for a, b in pairwise(sizes))) > MOST_WEIGHTS:
-        raise SettingsError(f"model.hidden: it makes {weights:,} weights, and the most is {MOST_WEIGHTS:,}")
+    if hidden and (weights := sum(a * b for a, b in pairwise(sizes))) > MAX_WEIGHTS:
+        raise SettingsError(f"model.hidden: it makes {weights:,} weights, and the most is {MAX_WEIGHTS:,}")
     return nn.Sequential(*input_layers(description), nn.Flatten(), *dense_layers(sizes, norm))

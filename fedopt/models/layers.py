@@ -1,4 +1,4 @@
-"""Pieces that the built-in models share."""
+"""Layers that the built-in models share."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Norm = Literal["none", "batch", "group"]
 
 
 class ToFloat(nn.Module):
-    """Integers as the model's own type of float."""
+    """Converts integer inputs to the model's floating-point type."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class ToFloat(nn.Module):
 
 
 def input_layers(description: Description) -> list[nn.Module]:
-    """What a model of one tensor in, and one row of scores out, starts with."""
+    """The first layers of a model that takes one tensor and gives one row of scores an example."""
     if description.per_position:
         raise SettingsError("model: this data has a target at each position. Use model=lstm, or your own.")
     require_one_input(description)

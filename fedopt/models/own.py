@@ -88,5 +88,5 @@ def _build_with(
         raise InputError(f"model: {title} failed: {describe(error)}") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"model: {title} returned {type(model).__name__}, not a torch.nn.Module")
-    # The function may hand out the same module each time.
+    # Copied, because the function may return the same module each time.
     return adopt(model, share_frozen=True)

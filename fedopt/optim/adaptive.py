@@ -16,21 +16,26 @@ from fedopt.optim.base import Decay, Optimizer, Step
 
 @functools.lru_cache(maxsize=8)
 def _step_count(number: float, device: torch.device) -> tuple[Tensor]:
-    """In the form that fused kernels take."""
+    """The step number as the fused kernels take it."""
     return (torch.full((), number, dtype=torch.float32, device=device),)
 
 
-class _Adaptive(Optimizer):
+class _PerCoordinate(Optimizer):
+    """`weight_decay` is an L2 penalty, g += weight_decay x, in all of these but AdamW."""
+
     weight_decay: NonNegativeFloat = 0
 
     elementwise: ClassVar[bool] = True
 
-    def _decayed(self, gradient: Tensor, x: Tensor) -> Tensor:
+    def _with_l2(self, gradient: Tensor, x: Tensor) -> Tensor:
         return gradient.add_(x, alpha=self.weight_decay) if self.weight_decay else gradient
 
 
-class AdaGrad(_Adaptive, name="adagrad"):
-    """torch's AdaGrad: v += g^2; x -= lr g / (sqrt(v) + eps)."""
+class AdaGrad(_PerCoordinate, name="adagrad"):
+    """AdaGrad (Duchi et al. 2011), as torch.optim.Adagrad without `lr_decay`.
+
+    v += g^2; x -= lr g / (sqrt(v) + eps), where v starts at `initial_accumulator`.
+    """
 
     lr: NonNegativeFloat = 0.01
     eps: PositiveFloat = 1e-10
@@ -42,7 +47,7 @@ class AdaGrad(_Adaptive, name="adagrad"):
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
         square = state["square"]
         if not x.is_cpu:  # not every accelerator has the fused kernel
-            gradient = self._decayed(gradient, x)
+            gradient = self._with_l2(gradient, x)
             x.addcdiv_(gradient, square.addcmul_(gradient, gradient).sqrt().add_(self.eps), value=-step.lr)
             return
         fused_adagrad_(
@@ -58,8 +63,11 @@ class AdaGrad(_Adaptive, name="adagrad"):
         )
 
 
-class AdaDelta(_Adaptive, name="adadelta"):
-    """torch's AdaDelta: x -= lr d, d = g sqrt((u + eps) / (v + eps)); v averages g^2 and u averages d^2."""
+class AdaDelta(_PerCoordinate, name="adadelta"):
+    """AdaDelta (Zeiler 2012), as torch.optim.Adadelta, which adds the factor `lr`.
+
+    v = rho v + (1 - rho) g^2; d = g sqrt((u + eps) / (v + eps)); u = rho u + (1 - rho) d^2; x -= lr d.
+    """
 
     lr: NonNegativeFloat = 1.0
     rho: Decay = 0.9
@@ -69,15 +77,19 @@ class AdaDelta(_Adaptive, name="adadelta"):
         return {"square": torch.zeros_like(x), "step_square": torch.zeros_like(x)}
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        gradient, rho = self._decayed(gradient, x), self.rho
+        gradient, rho = self._with_l2(gradient, x), self.rho
         square = state["square"].mul_(rho).addcmul_(gradient, gradient, value=1 - rho)
         change = gradient.mul_(state["step_square"].add(self.eps).div_(square + self.eps).sqrt_())
         state["step_square"].mul_(rho).addcmul_(change, change, value=1 - rho)
         x.sub_(change, alpha=step.lr)
 
 
-class RMSProp(_Adaptive, name="rmsprop"):
-    """torch's RMSProp: v = alpha v + (1 - alpha) g^2; x -= lr g / (sqrt(v) + eps)."""
+class RMSProp(_PerCoordinate, name="rmsprop"):
+    """RMSProp, as torch.optim.RMSprop: `eps` is outside the root, unlike TensorFlow's.
+
+    v = alpha v + (1 - alpha) g^2; b = momentum b + g / (sqrt(v) + eps); x -= lr b.
+    With `centered`, m = alpha m + (1 - alpha) g, and the root is that of v - m^2.
+    """
 
     lr: NonNegativeFloat = 0.01
     alpha: Decay = 0.99
@@ -92,7 +104,7 @@ class RMSProp(_Adaptive, name="rmsprop"):
         return {name: torch.zeros_like(x) for name, needed in wanted.items() if needed}
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        gradient = self._decayed(gradient, x)
+        gradient = self._with_l2(gradient, x)
         square = state["square"].mul_(self.alpha).addcmul_(gradient, gradient, value=1 - self.alpha)
         if self.centered:
             mean = state["mean"].lerp_(gradient, 1 - self.alpha)
@@ -104,7 +116,7 @@ class RMSProp(_Adaptive, name="rmsprop"):
             x.addcdiv_(gradient, scale, value=-step.lr)
 
 
-class _Moments(_Adaptive):
+class _AdamLike(_PerCoordinate):
     lr: NonNegativeFloat = 0.001
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
@@ -114,13 +126,18 @@ class _Moments(_Adaptive):
     def init(self, x: Tensor, layout: Layout) -> Tensors:
         return {"mean": torch.zeros_like(x), "square": torch.full_like(x, self.initial_accumulator)}
 
-    def _age(self, step: Step) -> float:
-        """The power of the betas in the bias correction, which vanishes after endless steps."""
+    def _bias_power(self, step: Step) -> float:
+        """The power of the betas in the bias correction. Infinity turns the correction off."""
         return step.number if self.bias_correction else math.inf
 
 
-class Adam(_Moments, name="adam"):
-    """torch's Adam: m and v average g and g^2; x -= lr m / (sqrt(v) + eps), after correcting their bias."""
+class Adam(_AdamLike, name="adam"):
+    """Adam (Kingma and Ba 2015), as torch.optim.Adam: `eps` is added after the bias correction.
+
+    m = beta1 m + (1 - beta1) g; v = beta2 v + (1 - beta2) g^2, where v starts at `initial_accumulator`;
+    x -= lr m' / (sqrt(v') + eps), with m' = m / (1 - beta1^t) and v' = v / (1 - beta2^t) at step t.
+    Without `bias_correction`, m' = m and v' = v, as in FedAdam. `amsgrad` uses the largest v so far.
+    """
 
     amsgrad: bool = False
 
@@ -138,7 +155,7 @@ class Adam(_Moments, name="adam"):
             [state["mean"]],
             [state["square"]],
             [state["largest"]] if self.amsgrad else [],
-            _step_count(self._age(step), x.device),
+            _step_count(self._bias_power(step), x.device),
             lr=step.lr,
             beta1=self.betas[0],
             beta2=self.betas[1],
@@ -150,15 +167,21 @@ class Adam(_Moments, name="adam"):
 
 
 class AdamW(Adam, name="adamw"):
-    """torch's AdamW: x *= 1 - lr weight_decay, then Adam's step."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019), as torch.optim.AdamW.
+
+    x *= 1 - lr weight_decay, then Adam's step without its L2 penalty.
+    """
 
     weight_decay: NonNegativeFloat = 0.01
 
     decoupled: ClassVar[bool] = True
 
 
-class Yogi(_Moments, name="yogi"):
-    """Adam with v -= (1 - beta2) g^2 sign(v - g^2), which changes v slowly (Zaheer et al. 2018)."""
+class Yogi(_AdamLike, name="yogi"):
+    """Adam with an additive update of v, which changes it more slowly (Zaheer et al. 2018).
+
+    v -= (1 - beta2) g^2 sign(v - g^2). The rest is Adam's, with its bias correction unless that is off.
+    """
 
     lr: NonNegativeFloat = 0.01
     eps: PositiveFloat = 1e-3
@@ -168,10 +191,10 @@ class Yogi(_Moments, name="yogi"):
     server_lr: ClassVar[float] = 0.1
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        (beta1, beta2), age = self.betas, self._age(step)
-        mean, square = state["mean"].lerp_(self._decayed(gradient, x), 1 - beta1), state["square"]
-        latest = gradient.square_()
-        square.addcmul_(latest, torch.sub(square, latest).sign_(), value=beta2 - 1)
-        root = math.sqrt(1 - beta2**age)
-        scale = torch.sqrt(square, out=latest).add_(self.eps * root)
-        x.addcdiv_(mean, scale, value=-step.lr * root / (1 - beta1**age))
+        (beta1, beta2), power = self.betas, self._bias_power(step)
+        mean, square = state["mean"].lerp_(self._with_l2(gradient, x), 1 - beta1), state["square"]
+        squared = gradient.square_()
+        square.addcmul_(squared, torch.sub(square, squared).sign_(), value=beta2 - 1)
+        root = math.sqrt(1 - beta2**power)
+        scale = torch.sqrt(square, out=squared).add_(self.eps * root)
+        x.addcdiv_(mean, scale, value=-step.lr * root / (1 - beta1**power))

@@ -28,7 +28,7 @@ class Averaging(Settings):
         return self
 
     def advance(self, kept: list[Weights], latest: Weights, round: int) -> tuple[Weights, list[Weights]]:
-        """The average after this round, and what to keep for the next."""
+        """The average after `round` gave `latest`, and the models to pass as `kept` next time."""
         if round <= self.start or not kept:
             return latest, [latest]
         if self.last is None:
@@ -43,7 +43,7 @@ class Averaging(Settings):
 
 
 def _blend(average: Weights, latest: Weights, share: float) -> Weights:
-    # A constant mask of infinities stays one, although inf - inf is NaN.
+    # Unchanged buffers are copied, because interpolating an attention mask of infinities would give NaN.
     unchanged = average.buffers == latest.buffers
     buffers = latest.buffers.where(unchanged, average.buffers.lerp(latest.buffers, share))
     return Weights(average.parameters.lerp(latest.parameters, share), buffers, latest.counters)

@@ -1,8 +1,10 @@
-"""The contract of an optimizer."""
+"""The contract of an optimizer.
 
-from __future__ import annotations
+In each optimizer's recurrence x is the parameters and g their gradient. On the server g is the aggregate
+of the clients' start minus end. State starts at zero unless the docstring says otherwise.
+"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -17,6 +19,7 @@ from fedopt.core.parts import Part
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Side = Literal["client", "server"]
+TORCH_PREFIX = "torch.optim."
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +32,7 @@ class Step:
     loss: Tensor  # [rows], at the current parameters
     gradient_at: Callable[[Tensor], Tensor] | None = None  # on clients: the same batch at other parameters
     unused: tuple[Slot, ...] = ()  # parameters that the batch did not reach; their gradient is zero
-    parallel_map: ParallelMap = map  # on the server, `map` over the cores that wait for its step
+    parallel_map: ParallelMap = map  # on the server, a `map` that uses the idle cores
 
 
 class Optimizer(Part, kind="optimizer", default="sgd"):
@@ -43,19 +46,25 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
     schedulable: ClassVar[bool] = True  # False where `lr` is only a first guess
     only_on: ClassVar[Side | None] = None
     needs_loss: ClassVar[bool] = False  # it reads `Step.loss`
-    needs_everyone: ClassVar[bool] = False  # on the server, it compares one round's gradient with the last
+    needs_everyone: ClassVar[bool] = False  # on the server, every client must take part in every round
     shortcuts: ClassVar = {"step": ("plain", "along_gradient", "elementwise"), "init": ("elementwise",)}
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
-        """Fresh state. Every tensor has the rows as its first axis."""
+        """The initial state for parameters `x` with this `layout`. Each tensor's first axis is the rows."""
         return {}
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        """Update `x` and the tensors of `state` in place. `gradient` may be overwritten."""
+        """Take one step.
+
+        x: the parameters, `[rows, P]`, to be updated in place.
+        gradient: their gradient, which may be overwritten.
+        state: what `init` returned, with its tensors to be updated in place.
+        step: the step's number, learning rate and loss.
+        """
         raise NotImplementedError
 
     def solution(self, x: Tensor, state: Tensors) -> Tensor:
-        """The server's model for evaluation, where `x` is only the place to take the next gradient."""
+        """The model that the server evaluates and saves, if `x` is only where the next gradient is taken."""
         return x
 
     def check_model(self, layout: Layout) -> None:
@@ -81,15 +90,29 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
         return self.needs_loss
 
     def on_server(self) -> Self:
+        """This optimizer with the server's default learning rate, unless `lr` was given."""
         if self.server_lr is None or "lr" in self.model_fields_set:
             return self
         return self.model_copy(update={"lr": self.server_lr})
 
     @classmethod
     def expand(cls, given: object) -> object:
-        from fedopt.optim.borrowed import expand_torch_name
+        """`torch.optim.NAdam` names torch's class. So does `nadam`, as no optimizer of ours has that name."""
+        if not isinstance(given, Mapping):
+            return given
+        name = str(given.get("name")).strip().lower()
+        if name.startswith(TORCH_PREFIX) or (name not in cls.registered() and name in torch_optimizers()):
+            return {**given, "name": "torch", "type": name.removeprefix(TORCH_PREFIX)}
+        return given
 
-        return expand_torch_name(given, cls.registered())
+
+def torch_optimizers() -> dict[str, type[torch.optim.Optimizer]]:
+    """The classes of torch.optim, by their names in lower case."""
+    return {
+        name.lower(): value
+        for name, value in vars(torch.optim).items()
+        if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
+    }
 
 
 def matrices(flat: Tensor, layout: Layout) -> Iterator[Tensor]:
@@ -100,13 +123,13 @@ def matrices(flat: Tensor, layout: Layout) -> Iterator[Tensor]:
 
 
 def norms(tensor: Tensor) -> Tensor:
-    """Each row's L2 norm, shaped to broadcast, and kept just above zero so that it can divide."""
+    """Each row's L2 norm, shaped to broadcast, and kept just above zero so that it is safe to divide by."""
     lengths = torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim)), keepdim=True)
-    return divisible(lengths, tensor[0].numel())
+    return clamp_norms_(lengths, tensor[0].numel())
 
 
-def divisible(lengths: Tensor, count: int) -> Tensor:
-    """Squares below the smallest float are lost, so a smaller norm of `count` numbers would say nothing."""
+def clamp_norms_(lengths: Tensor, count: int) -> Tensor:
+    """Clamp norms of `count` numbers from below, in place, at the size where their squares underflow."""
     return lengths.clamp_(min=(count * torch.finfo(lengths.dtype).tiny) ** 0.5)
 
 

@@ -12,19 +12,21 @@ from fedopt.core.messages import Tensors
 from fedopt.optim.base import Side, Step
 from fedopt.optim.proximal import Penalised
 
-# The weak Wolfe conditions, which also carry BFGS across a hinge loss's kinks (Lewis and Overton 2013).
-SUFFICIENT_DECREASE, FLATTENING = 1e-4, 0.9
-EXPANSION = 4
-MOST_TRIALS = 20
+# c1 and c2 of the weak Wolfe conditions, which also suit a nonsmooth loss (Lewis and Overton 2013).
+SUFFICIENT_DECREASE, CURVATURE = 1e-4, 0.9
+EXPANSION = 4  # the factor by which a length that is too short grows
+MAX_TRIALS = 20
 ROUNDING_ULPS = 100  # how far apart two losses may be by rounding alone
-LEAST_COSINE = 1e-8  # between a step and its change of gradient, for the pair to be remembered
+MIN_COSINE = 1e-8  # between a step and its change of gradient, for the pair to be remembered
 
 
 class LBFGS(Penalised, name="lbfgs"):
-    """L-BFGS over FedSGD's gradients, for the server. Its line search takes a round for each trial.
+    """L-BFGS (Liu and Nocedal 1989) over FedSGD's gradients, for the server.
 
-    Clients get the trial point. The model is the last one accepted for the loss plus l2 sum(w^2) / 2.
-    Without `line_search` every trial is accepted, which is torch's LBFGS with `max_iter=1`.
+    x -= length H g for the loss plus l2 sum(w^2) / 2, where H estimates the inverse Hessian from the last
+    `history` steps and their changes of gradient. The length starts at `lr`, and a weak Wolfe line search
+    adjusts it, with a round for each trial. Clients get the trial point, and the model is the last accepted
+    one. Without `line_search` every trial is accepted, which is torch's LBFGS with `max_iter=1`.
     """
 
     lr: PositiveFloat = 1.0
@@ -41,24 +43,24 @@ class LBFGS(Penalised, name="lbfgs"):
         rows, size = x.shape
         return {
             "anchor": x.clone(),  # the last accepted point
-            "gradient": torch.zeros_like(x),  # and there,
-            "loss": x.new_zeros(rows),
-            "direction": torch.zeros_like(x),  # x is the anchor less a length times this
-            "lengths": x.new_zeros(rows, 3),  # one that was too short, the present one, one that was too long
+            "gradient": torch.zeros_like(x),  # at the anchor
+            "loss": x.new_zeros(rows),  # at the anchor
+            "direction": torch.zeros_like(x),  # x = anchor - length * direction
+            "lengths": x.new_zeros(rows, 3),  # the lower bracket, the present length, the upper bracket
             "trials": x.new_zeros(rows, dtype=torch.int64),  # of this search; 0 when x needs no search
-            "moves": x.new_zeros(rows, self.history, size),  # rings of steps and their changes of gradient
-            "changes": x.new_zeros(rows, self.history, size),
-            "curvatures": x.new_zeros(rows, self.history),
+            "moves": x.new_zeros(rows, self.history, size),  # s, the steps, in a ring buffer
+            "changes": x.new_zeros(rows, self.history, size),  # y, their changes of gradient
+            "curvatures": x.new_zeros(rows, self.history),  # dot(s, y)
             "pairs": x.new_zeros(rows, dtype=torch.int64),
-            "scale": x.new_ones(rows),  # the inverse Hessian that the pairs correct
+            "scale": x.new_ones(rows),  # the initial inverse Hessian is this times the identity
         }
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
         loss = step.loss
         if self.l2:
             pairs = zip(self.penalised(x, step.layout), self.penalised(gradient, step.layout), strict=True)
-            for weights, slopes in pairs:
-                slopes.add_(weights, alpha=self.l2)
+            for weights, weight_gradient in pairs:
+                weight_gradient.add_(weights, alpha=self.l2)
                 loss = loss + self.l2 / 2 * weights.square().flatten(1).sum(1)
         for row in range(len(x)):
             self._advance(x[row], gradient[row], loss[row], {name: t[row] for name, t in state.items()})
@@ -87,27 +89,27 @@ class LBFGS(Penalised, name="lbfgs"):
         first, last = (-length * float(g @ state["direction"]) for g in (state["gradient"], gradient))
         rise = float(loss - state["loss"])
         if abs(rise) <= ROUNDING_ULPS * torch.finfo(loss.dtype).eps * abs(float(loss)):
-            # The losses are too close to compare. The slopes at both ends still tell (Hager and Zhang 2005).
+            # The difference is mere rounding, so estimate it from the slopes (Hager and Zhang 2005).
             rise = (first + last) / 2
         if rise > SUFFICIENT_DECREASE * first:
-            lowest_of_parabola = first / (2 * (first - rise)) if rise > first else 0
+            quadratic_minimum = first / (2 * (first - rise)) if rise > first else 0
             long = length
-            length = (short + long) / 2 if short else long * min(0.5, max(0.1, lowest_of_parabola))
-        elif last < FLATTENING * first:
+            length = (short + long) / 2 if short else long * min(0.5, max(0.1, quadratic_minimum))
+        elif last < CURVATURE * first:
             short, length = length, min(EXPANSION * length, (length + long) / 2)
         else:
             return None
         state["lengths"].copy_(loss.new_tensor([short, length, long]))
-        if state["trials"].add_(1) <= MOST_TRIALS:
+        if state["trials"].add_(1) <= MAX_TRIALS:
             return float(length)
-        # The anchor's own figures are in doubt, as when a client has left. Start afresh from the best point.
+        # The anchor's loss and gradient may be stale, as when a client has left. Restart from the best point.
         for name, value in {"trials": 0, "pairs": 0, "scale": 1}.items():
             state[name].fill_(value)
         return float(short)
 
     def _remember(self, move: Tensor, change: Tensor, state: Tensors) -> None:
         curvature = move @ change
-        if curvature > LEAST_COSINE * move.norm() * change.norm() > 0:
+        if curvature > MIN_COSINE * move.norm() * change.norm() > 0:
             place = int(state["pairs"]) % self.history
             state["moves"][place], state["changes"][place] = move, change
             state["curvatures"][place] = curvature
@@ -115,15 +117,15 @@ class LBFGS(Penalised, name="lbfgs"):
             state["pairs"].add_(1)
 
     def _newton_step(self, gradient: Tensor, state: Tensors) -> Tensor:
-        """The two-loop recursion, in place."""
+        """H g by the two-loop recursion. It overwrites `gradient`."""
         pairs = int(state["pairs"])
         places = [pair % self.history for pair in range(max(0, pairs - self.history), pairs)]
         moves, changes, curvatures = state["moves"], state["changes"], state["curvatures"]
-        shares = {}
+        alphas = {}
         for place in reversed(places):
-            shares[place] = moves[place] @ gradient / curvatures[place]
-            gradient.addcmul_(changes[place], shares[place], value=-1)
+            alphas[place] = moves[place] @ gradient / curvatures[place]
+            gradient.addcmul_(changes[place], alphas[place], value=-1)
         gradient.mul_(state["scale"])
         for place in places:
-            gradient.addcmul_(moves[place], shares[place] - changes[place] @ gradient / curvatures[place])
+            gradient.addcmul_(moves[place], alphas[place] - changes[place] @ gradient / curvatures[place])
         return gradient

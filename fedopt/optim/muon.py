@@ -13,19 +13,20 @@ from fedopt.core.layout import Layout
 from fedopt.core.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Step, matrices, norms
 
-# An odd quintic that lifts small singular values quickly, and leaves the others between 0.7 and 1.2.
+# The coefficients of an odd quintic whose iteration takes singular values to between 0.7 and 1.2.
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315
-# Each iteration magnifies the rounding of a Gram matrix twelvefold; float32 bears five.
+# Each iteration magnifies a Gram matrix's rounding error twelvefold, so it is recomputed after five.
 ITERATIONS_PER_GRAM = 5
-CANCELLED = 0.003  # below this share of a matrix's norm, the part that its rows have in common is rounding
+CANCELLED = 0.003  # a mean row with less than this share of the matrix's norm is only rounding error
 
 
 class Muon(Optimizer, name="muon"):
-    """Nesterov momentum with each weight matrix's step orthogonalised, at its own length (Jordan 2024).
+    """Momentum with each weight matrix's step orthogonalised (Jordan 2024).
 
-    v = momentum v + g; G = g + momentum v. A tensor with two or more axes is viewed as `[out, rest]`, and
-    Newton-Schulz iterations turn its G into O. Then x -= lr O norm(G) / norm(O) or, with `scale: shape`,
-    torch's x -= lr O sqrt(max(1, out / rest)). Vectors take x -= lr G.
+    v = momentum v + g; G = g + momentum v, or G = v without `nesterov`; x *= 1 - lr weight_decay.
+    A tensor with two or more axes is viewed as `[out, rest]`, and Newton-Schulz iterations turn its G into O.
+    Then x -= lr O norm(G) / norm(O), which keeps the length of SGD's step. With `scale: shape` it is
+    torch.optim.Muon's x -= lr O sqrt(max(1, out / rest)). Vectors take x -= lr G.
     """
 
     lr: NonNegativeFloat = 0.01
@@ -45,30 +46,30 @@ class Muon(Optimizer, name="muon"):
         direction = (
             gradient.add_(velocity, alpha=self.momentum) if self.nesterov else gradient.copy_(velocity)
         )
-        list(step.parallel_map(self._turn, matrices(direction, step.layout)))
+        list(step.parallel_map(self._orthogonalise_step, matrices(direction, step.layout)))
         if self.weight_decay:
             x.mul_(1 - step.lr * self.weight_decay)
         x.sub_(direction, alpha=step.lr)
 
-    def _turn(self, matrix: Tensor) -> None:
+    def _orthogonalise_step(self, matrix: Tensor) -> None:
         length = norms(matrix)
         with kernels.allowed(kernels.flags.alone, bf16=False):
-            turned = orthogonalise(matrix / length, self.iterations)
-        # The rows of a softmax layer's step add up to zero. The iterations magnify their sum's rounding
-        # 500-fold, and no gradient would ever take it back.
+            orthogonal = orthogonalise(matrix / length, self.iterations)
+        # The rows of a softmax layer's gradient sum to zero, up to a rounding error that the iterations
+        # magnify 500-fold. No later gradient would undo that drift, so such a matrix is centred again.
         cancelled = norms(matrix.sum(1, keepdim=True)) < CANCELLED * math.sqrt(matrix.shape[1]) * length
-        turned.sub_(turned.mean(1, keepdim=True) * cancelled)
+        orthogonal.sub_(orthogonal.mean(1, keepdim=True) * cancelled)
         if self.scale == "norm":
-            torch.mul(turned, length / norms(turned), out=matrix)
+            torch.mul(orthogonal, length / norms(orthogonal), out=matrix)
         else:
-            torch.mul(turned, math.sqrt(max(1, matrix.shape[1] / matrix.shape[2])), out=matrix)
+            torch.mul(orthogonal, math.sqrt(max(1, matrix.shape[1] / matrix.shape[2])), out=matrix)
 
 
 def orthogonalise(x: Tensor, iterations: int) -> Tensor:
-    """Newton-Schulz on `[rows, m, n]` matrices of norm at most 1: X = p(X X^T) X, over and over.
+    """Newton-Schulz on `[rows, m, n]` matrices of norm at most 1: X = p(X X^T) X, `iterations` times.
 
-    The factors p are all polynomials in the first Gram matrix. For an oblong X it is cheaper to multiply
-    them together at the smaller size, and to touch X only twice.
+    The factors p are all polynomials in the first Gram matrix. If X is far from square, it is cheaper to
+    multiply them together at the smaller size, and to multiply X by their product once.
     """
     short, long = sorted(x.shape[1:])
     tall = x.shape[1] > x.shape[2]

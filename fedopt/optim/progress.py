@@ -1,4 +1,4 @@
-"""Watching a figure of the run until it stops improving."""
+"""Watching a metric of the run until it stops improving."""
 
 import math
 
@@ -29,22 +29,23 @@ class Patience(Settings):
         return monitor
 
     def start(self) -> Tensors:
+        """The state before the first check."""
         return {
             "best": torch.tensor(math.inf, dtype=torch.float64),
             "waited": torch.tensor(0),
             "plateaus": torch.tensor(0),
         }
 
-    def observe(self, figure: float, state: Tensors) -> bool:
-        """Count one check, and say whether it is the best so far."""
-        figure = figure if self.monitor.endswith(LOWER_IS_BETTER) else -figure
+    def observe(self, value: float, state: Tensors) -> bool:
+        """Record the metric's `value` at one check in `state`, and say whether it is the best so far."""
+        value = value if self.monitor.endswith(LOWER_IS_BETTER) else -value
         best = float(state["best"])
-        waited = 0 if figure < best - self.tolerance else int(state["waited"]) + 1
+        waited = 0 if value < best - self.tolerance else int(state["waited"]) + 1
         state["waited"].fill_(waited % self.patience)
         state["plateaus"].add_(waited // self.patience)
-        if figure < best:
-            state["best"].fill_(figure)
-        return figure < best
+        if value < best:
+            state["best"].fill_(value)
+        return value < best
 
 
 class EarlyStopping(Patience):

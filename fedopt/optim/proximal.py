@@ -19,6 +19,7 @@ class Penalised(Optimizer):
     penalize_biases: bool = False
 
     def penalised(self, flat: Tensor, layout: Layout) -> Iterator[Tensor]:
+        """Views of the parts of `flat`, `[rows, P]`, that the penalty covers."""
         return iter([flat]) if self.penalize_biases else matrices(flat, layout)
 
     def check_model(self, layout: Layout) -> None:
@@ -30,7 +31,10 @@ class Penalised(Optimizer):
 
 
 class Proximal(Penalised, name="proximal"):
-    """A gradient step, then the elastic net's proximal step: soft-threshold by lr l1, divide by 1 + lr l2."""
+    """Proximal gradient descent (ISTA) for the elastic net.
+
+    z = x - lr g; x = sign(z) max(0, abs(z) - lr l1) / (1 + lr l2). Tensors without a penalty take x = z.
+    """
 
     l1: NonNegativeFloat = 0
 
@@ -53,8 +57,9 @@ class Proximal(Penalised, name="proximal"):
 class FISTA(Proximal, name="fista"):
     """The proximal step with Nesterov's acceleration (Beck and Teboulle 2009), for the server.
 
-    Clients get the extrapolated point y, and the model is the proximal point x. Momentum restarts
-    whenever dot(y - x_new, x_new - x) > 0 (O'Donoghue and Candes 2015).
+    x = the proximal step from y; t = (1 + sqrt(1 + 4 t'^2)) / 2; y = x + (t' - 1) / t (x - x'), where a prime
+    marks the step before and t starts at 1. Clients get y, and the model is x. With `restart`, t' returns to
+    1 whenever dot(y' - x, x - x') > 0, the gradient scheme of O'Donoghue and Candes (2015).
     """
 
     lr: NonNegativeFloat = 0.1
@@ -67,15 +72,15 @@ class FISTA(Proximal, name="fista"):
         return {"solution": x.clone(), "pace": x.new_ones(len(x), 1)}
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        extrapolated, pace = x.clone(), state["pace"]
+        extrapolated, t = x.clone(), state["pace"]
         super().step(x, gradient, state, step)
         advance = x - state["solution"]
         state["solution"].copy_(x)
         if self.restart:
-            pace.masked_fill_(dots(extrapolated.sub_(x), advance) > 0, 1)
-        next_pace = (1 + torch.sqrt(1 + 4 * pace**2)) / 2
-        x.addcmul_(advance, (pace - 1) / next_pace)
-        pace.copy_(next_pace)
+            t.masked_fill_(dots(extrapolated.sub_(x), advance) > 0, 1)
+        next_t = (1 + torch.sqrt(1 + 4 * t**2)) / 2
+        x.addcmul_(advance, (t - 1) / next_t)
+        t.copy_(next_t)
 
     def solution(self, x: Tensor, state: Tensors) -> Tensor:
         return state["solution"].clone()

@@ -15,10 +15,14 @@ PLATEAUS = "plateaus"  # the broadcast that tells clients how often their adapti
 
 class Schedule(Part, kind="schedule", default="constant"):
     def rate(self, lr: float, time: int, length: int) -> float:
-        """The rate at `time`, which runs from 1 to `length`."""
+        """The rate for base rate `lr` at `time`, which runs from 1 to `length`."""
         raise NotImplementedError
 
     def at(self, lr: float, round: int, rounds: int, plateaus: int, step: int = 1, steps: int = 1) -> float:
+        """The rate for base rate `lr` in `round` of `rounds`, at local `step` of `steps`, all counted from 1.
+
+        `plateaus` is how often the monitored metric has stopped improving.
+        """
         return self.rate(lr, round, rounds)
 
 
@@ -30,6 +34,8 @@ class Constant(Schedule, name="constant"):
 
 
 class Timed(Schedule):
+    """A schedule whose time is counted by the chosen `clock`."""
+
     clock: Clock = "round"
 
     def at(self, lr: float, round: int, rounds: int, plateaus: int, step: int = 1, steps: int = 1) -> float:
@@ -57,11 +63,11 @@ class Optimal(Timed, name="optimal"):
 
 
 class Cosine(Timed, name="cosine"):
-    """A straight rise to lr over `warmup`, then half a cosine down to `floor` times lr."""
+    """A linear rise to lr over `warmup`, then half a cosine down to `floor` times lr."""
 
     warmup: NonNegativeInt = 0
     floor: float = Field(default=0, ge=0, le=1)
-    length: PositiveInt | None = None  # None: as long as the clock runs
+    length: PositiveInt | None = None  # None: the whole run, or the whole round for `local-step`
 
     def rate(self, lr: float, time: int, length: int) -> float:
         if time <= self.warmup:
@@ -70,7 +76,7 @@ class Cosine(Timed, name="cosine"):
         return lr * (self.floor + (1 - self.floor) * (1 + math.cos(math.pi * done)) / 2)
 
 
-class Adaptive(Schedule, Patience, name="adaptive"):
+class ReduceOnPlateau(Schedule, Patience, name="adaptive"):
     """Divides the rate by `divisor` after every `patience` checks in a row without progress."""
 
     monitor: str = "train_loss"

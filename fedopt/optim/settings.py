@@ -25,7 +25,7 @@ class Training(Settings):
     side: ClassVar[Side]
 
     def _check_optimizer(self, length: int | None) -> None:
-        """`length` is how far the schedule's clock runs, if that is the same for everyone."""
+        """`length` is the schedule's last time, or None if that differs between clients."""
         side, optimizer, schedule = self.side, self.optimizer, self.schedule
         if optimizer.only_on not in (None, side):
             raise SettingsError(

@@ -13,7 +13,10 @@ from fedopt.optim.base import Decay, Optimizer, Step
 
 
 class SGD(Optimizer, name="sgd"):
-    """torch's SGD: g += weight_decay x; v = momentum v + g; x -= lr v (Nesterov: lr (g + momentum v))."""
+    """Stochastic gradient descent, as torch.optim.SGD without dampening.
+
+    g += weight_decay x; v = momentum v + g; x -= lr v. With `nesterov`, x -= lr (g + momentum v).
+    """
 
     momentum: Decay = 0
     nesterov: bool = False

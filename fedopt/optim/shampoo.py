@@ -18,10 +18,11 @@ SIDES = ("left", "right")
 
 
 class Shampoo(SGD, name="shampoo"):
-    """SGD with momentum on L^(-1/4) G R^(-1/4), where L and R sum G G^T and G^T G (Gupta et al. 2018).
+    """Shampoo (Gupta et al. 2018), with the blocks and grafting of Anil et al. (2020).
 
-    A tensor with two or more axes is viewed as `[out, rest]` and cut into blocks, each with its own L and R.
-    The tensor's step has the length of the `graft` rule's, which also steps the vectors (Anil et al. 2020).
+    L = decay L + G G^T; R = decay R + G^T G; SGD's step, with its momentum, then takes L^(-1/4) G R^(-1/4)
+    as the gradient. G is a block of a tensor with two or more axes, viewed as `[out, rest]`. Each tensor's
+    result is rescaled to the norm of the `graft` rule's direction, which vectors follow as it is.
     """
 
     lr: NonNegativeFloat = 0.01
@@ -67,8 +68,8 @@ class Shampoo(SGD, name="shampoo"):
                 total.flatten(0, 1).baddbmm_(factor, factor.mT, beta=self.decay)
                 if refresh:
                     state[f"{index}/{side}_root"].copy_(self._inverse_fourth_root(total))
-            turned = self._join(state[f"{index}/left_root"] @ blocks @ state[f"{index}/right_root"], matrix)
-            grafted.copy_(turned if self.graft == "none" else turned * (norms(grafted) / norms(turned)))
+            result = self._join(state[f"{index}/left_root"] @ blocks @ state[f"{index}/right_root"], matrix)
+            grafted.copy_(result if self.graft == "none" else result * (norms(grafted) / norms(result)))
 
         list(step.parallel_map(precondition, enumerate(pairs)))
         super().step(x, direction, state, step)
@@ -80,7 +81,7 @@ class Shampoo(SGD, name="shampoo"):
             yield count, -(-length // count)
 
     def _split(self, matrix: Tensor) -> Tensor:
-        """`[rows, blocks, height, width]`. Zeros fill the last blocks up, and change nothing in them."""
+        """`[rows, blocks, height, width]`. The last blocks are padded with zeros, which has no effect."""
         (down, height), (across, width) = self._grid(matrix)
         padded = F.pad(matrix, (0, across * width - matrix.shape[2], 0, down * height - matrix.shape[1]))
         return padded.reshape(-1, down, height, across, width).transpose(2, 3).flatten(1, 2)
@@ -93,8 +94,8 @@ class Shampoo(SGD, name="shampoo"):
         return padded[:, : like.shape[1], : like.shape[2]]
 
     def _inverse_fourth_root(self, total: Tensor) -> Tensor:
-        # eigh raises on NaN. The gradient still carries it into the model, where divergence is reported.
-        # In float32 it can also fail to converge on the many equal eigenvalues of a sum of few terms.
+        # eigh raises on NaN, so that is zeroed here. It still reaches the model, and shows as divergence.
+        # In float32 eigh can fail to converge on the repeated eigenvalues of a low-rank matrix.
         values, vectors = torch.linalg.eigh(as_float64(total.nan_to_num(0, 0, 0)))
         values = values.clamp_(min=0) + self.damping * values[..., -1:] + self.eps
         return ((vectors * values.pow(-0.25).unsqueeze(-2)) @ vectors.mT).to(total)

@@ -1,8 +1,6 @@
 """Step sizes that tune themselves. Each row has its own, kept in the state as `rate`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -13,11 +11,8 @@ from fedopt.core.layout import Layout
 from fedopt.core.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Side, Step, dots, norms
 
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
 
-
-def _goes_below_zero(config: Config) -> bool:
+def _loss_can_be_negative(config: Any) -> bool:
     return config.loss is not None and config.loss.name == "one-class-svm"
 
 
@@ -29,10 +24,11 @@ class _SelfTuning(Optimizer):
 
 
 class AdGD(_SelfTuning, name="adgd"):
-    """A rate that follows the local curvature (Malitsky and Mishchenko 2020). `lr` is the first one.
+    """Adaptive gradient descent, whose rate follows the local curvature (Malitsky and Mishchenko 2020).
 
-    rate = min(sqrt(1 + growth ratio) rate, caution norm(x - x') / norm(g - g')), where ' marks the step
-    before and `ratio` is the last rate over the one before it. On clients g and g' are of the same batch.
+    rate = min(sqrt(1 + growth ratio) rate', caution norm(x - x') / norm(g - g')); x -= rate g.
+    A prime marks the step before, and ratio is rate' over the rate before it. The first rate is `lr`, and
+    the first ratio is 0. On clients g and g' are gradients of the same batch.
     """
 
     lr: PositiveFloat = 0.05
@@ -52,10 +48,12 @@ class AdGD(_SelfTuning, name="adgd"):
         rate, ratio, before = state["rate"], state["ratio"], state["before"]
         if step.number > 1:
             earlier = step.gradient_at(before) if step.gradient_at else state["gradient"]
-            bent = torch.linalg.vector_norm(earlier.sub_(gradient), dim=1, keepdim=True)
-            moved = torch.linalg.vector_norm(before.sub_(x), dim=1, keepdim=True)
-            new = torch.minimum((1 + self.growth * ratio).sqrt() * rate, self.caution * moved / bent)
-            new = new.where(moved > 0, rate)  # standing still says nothing about curvature
+            gradient_change = torch.linalg.vector_norm(earlier.sub_(gradient), dim=1, keepdim=True)
+            distance = torch.linalg.vector_norm(before.sub_(x), dim=1, keepdim=True)
+            new = torch.minimum(
+                (1 + self.growth * ratio).sqrt() * rate, self.caution * distance / gradient_change
+            )
+            new = new.where(distance > 0, rate)  # without a move there is no estimate of curvature
             torch.div(new, rate, out=ratio)
             rate.copy_(new)
         before.copy_(x)
@@ -65,7 +63,10 @@ class AdGD(_SelfTuning, name="adgd"):
 
 
 class DeltaSGD(AdGD, name="delta-sgd"):
-    """AdGD for clients, with slower growth and twice the step (Kim et al. 2024)."""
+    """AdGD for clients, with slower growth and twice the step (Kim et al. 2024).
+
+    The recurrence is AdGD's, with other defaults and a first ratio of 1.
+    """
 
     lr: PositiveFloat = 0.2
     growth: PositiveFloat = 0.02
@@ -77,6 +78,8 @@ class DeltaSGD(AdGD, name="delta-sgd"):
 
 
 class _Directed(_SelfTuning):
+    """Steps along u, which `direction` chooses: g, its moving average m, or Adam's m / (sqrt(v) + eps)."""
+
     direction: Literal["gradient", "momentum", "adam"] = "gradient"
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
@@ -86,7 +89,7 @@ class _Directed(_SelfTuning):
         return super().init(x, layout) | {name: torch.zeros_like(x) for name in kept}
 
     def _estimate(self, gradient: Tensor, state: Tensors, number: int) -> tuple[Tensor, Tensor]:
-        """The gradient's average, corrected for bias, and the direction of the step."""
+        """The gradient's average m, corrected for bias, and the direction u."""
         if self.direction == "gradient":
             return gradient, gradient
         beta1, beta2 = self.betas
@@ -98,9 +101,10 @@ class _Directed(_SelfTuning):
 
 
 class Hypergradient(_Directed, name="hypergradient"):
-    """Gradient descent on the rate itself (Baydin et al. 2018). `lr` is the first one.
+    """Gradient descent on the rate itself, by the additive rule of Baydin et al. (2018).
 
     rate = max(0, rate + hyper_lr dot(g, u')); x -= rate u, where u is the direction and u' the one before.
+    The first rate is `lr`. Unlike the paper's, the rate cannot become negative.
     """
 
     hyper_lr: NonNegativeFloat = 0.001
@@ -118,7 +122,10 @@ class Hypergradient(_Directed, name="hypergradient"):
 
 
 class Polyak(_SelfTuning, name="polyak"):
-    """Polyak's step (Loizou et al. 2021): rate = min(lr, (loss - best) / (c norm(g)^2 + eps))."""
+    """The stochastic Polyak step with an upper bound, SPS-max (Loizou et al. 2021).
+
+    rate = (loss - best) / (c norm(g)^2 + eps), kept between 0 and `lr`; x -= rate g.
+    """
 
     lr: NonNegativeFloat = 1.0
     c: PositiveFloat = 0.5
@@ -127,8 +134,8 @@ class Polyak(_SelfTuning, name="polyak"):
 
     needs_loss: ClassVar[bool] = True
 
-    def check(self, config: Config) -> None:
-        if self.best >= 0 and _goes_below_zero(config):
+    def check(self, config: Any) -> None:
+        if self.best >= 0 and _loss_can_be_negative(config):
             raise SettingsError(
                 "loss: it goes below zero, where polyak would stop. Set the optimizer's `best`."
             )
@@ -141,8 +148,8 @@ class Polyak(_SelfTuning, name="polyak"):
         return True
 
     def rate(self, norm: Tensor, state: Tensors, step: Step) -> Tensor:
-        gap, slope = step.loss.unsqueeze(1) - self.best, self.c * norm.square() + self.eps
-        rate = (gap / slope).clamp_(0, step.lr)
+        gap, denominator = step.loss.unsqueeze(1) - self.best, self.c * norm.square() + self.eps
+        rate = (gap / denominator).clamp_(0, step.lr)
         state["rate"].copy_(rate)
         return rate
 
@@ -150,8 +157,9 @@ class Polyak(_SelfTuning, name="polyak"):
 class L4(_Directed, name="l4"):
     """Steps that aim at the share `lr` of the way to the lowest loss seen (Rolinek and Martius 2018).
 
-    rate = lr (loss - 0.9 lowest) / (dot(m, u) + 1e-12), where m is the gradient's average and u the
-    direction. `lowest` starts at 0.75 of the first loss, follows the minimum and grows 0.1% a step.
+    rate = lr (loss - 0.9 lowest) / (dot(m, u) + 1e-12), kept between 0 and `max_rate`; x -= rate u.
+    m is the gradient's average and u the direction: `momentum` gives L4Mom, and `adam` L4Adam.
+    `lowest` starts at 0.75 of the first loss, follows the minimum and grows 0.1% a step.
     """
 
     lr: NonNegativeFloat = 0.15
@@ -160,8 +168,8 @@ class L4(_Directed, name="l4"):
 
     needs_loss: ClassVar[bool] = True
 
-    def check(self, config: Config) -> None:
-        if _goes_below_zero(config):
+    def check(self, config: Any) -> None:
+        if _loss_can_be_negative(config):
             raise SettingsError("loss: it goes below zero, and l4 needs a positive one")
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:

@@ -6,7 +6,7 @@ import fedopt
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
 from fedopt.models.base import Model
-from fedopt.models.copying import clone
+from fedopt.models.copying import clone, move
 from tests.support import assert_same_state, random_clients
 
 NET = """
@@ -116,3 +116,20 @@ def test_a_copy_keeps_gradient_hooks():
     model.weight.register_hook(lambda gradient: gradient * torch.tensor([0, 1]))
     (twin := clone(clone(model)))(torch.ones(2)).backward()
     assert twin.weight.grad.tolist() == [[0, 1]]
+
+
+def test_moving_to_new_parameters_keeps_ties_and_gradient_hooks():
+    model, accumulated = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), []
+    old = model[1].weight = model[0].weight
+    old.register_hook(torch.zeros_like)
+    old.register_post_accumulate_grad_hook(accumulated.append)
+    # With this switch `to` makes new parameters, as it does for an accelerator from outside torch.
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    try:
+        moved = move(model, torch.device("cpu"))
+    finally:
+        torch.__future__.set_overwrite_module_params_on_conversion(False)
+    new = moved[0].weight
+    assert new is not old and new is moved[1].weight
+    moved(torch.ones(1, 2)).sum().backward()
+    assert not new.grad.any() and [id(each) for each in accumulated] == [id(new)]

@@ -62,10 +62,10 @@ class Descent:
         self.x = torch.zeros(rows, layout.size, dtype=dtype)
         self.state, self.number, self.same_batch = self.optimizer.init(self.x, layout), 0, same_batch
 
-    def feed(self, gradient, loss=None, gradient_at=None, spread=map):
+    def feed(self, gradient, loss=None, gradient_at=None, parallel_map=map):
         self.number += 1
         loss = self.x.new_ones(len(self.x)) if loss is None else loss
-        step = Step(self.number, self.optimizer.lr, self.layout, loss, gradient_at, spread=spread)
+        step = Step(self.number, self.optimizer.lr, self.layout, loss, gradient_at, parallel_map=parallel_map)
         self.optimizer.step(self.x, gradient.clone(), self.state, step)
         return self.x
 

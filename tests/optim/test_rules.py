@@ -240,4 +240,4 @@ def test_spreading_matrices_over_threads_changes_no_bit(name):
     serial, threaded = Descent(name, layout), Descent(name, layout)
     with ThreadPoolExecutor(2) as pool:
         for slope in randn(3, 1, layout.size):
-            assert torch.equal(threaded.feed(slope, spread=pool.map), serial.feed(slope))
+            assert torch.equal(threaded.feed(slope, parallel_map=pool.map), serial.feed(slope))
