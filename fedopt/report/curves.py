@@ -151,7 +151,8 @@ def score_charts(view: View) -> Iterator[style.Chart]:
     figure, (axes,) = style.panels([""])
     numbers, count = view.numeric_axis(), len(view.conditions)
     for place, (mean, deviation) in enumerate(scores.transpose(0, 2, 1) * view.scale):
-        look = style.line_style(place, marker=True) | {"elinewidth": 0.8}
+        look = style.line_style(place, marker=True)
+        look["elinewidth"] = 0.8
         if numbers:
             order = np.argsort(numbers)
             axes.errorbar(np.array(numbers)[order], mean[order], deviation[order], capsize=2, **look)
