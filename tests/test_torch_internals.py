@@ -182,7 +182,6 @@ NOT_YET_CONVERTED = {
     "fedopt/backends/stacked/program.py",
     "fedopt/backends/stacked/stack.py",
     "fedopt/backends/stacked/trace.py",
-    "fedopt/executors/pickling.py",
     "fedopt/training/stepping.py",
 }
 

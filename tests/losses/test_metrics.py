@@ -16,10 +16,10 @@ SIZES = st.lists(st.integers(1, 40), min_size=1, max_size=4)
 
 def merged(loss, outputs, targets, sizes):
     clients = zip(outputs.split(sizes), targets.split(sizes), strict=True)
-    tallies = [metrics.tally(s, Sample(None, y), len(y), loss) for s, y in clients]
-    for sums in tallies:
+    client_sums = [loss.metric_sums(s, Sample(None, y), len(y)) for s, y in clients]
+    for sums in client_sums:
         metrics.check(sums)
-    return metrics.summarize(metrics.merge(tallies))
+    return metrics.summarize(metrics.merge(client_sums))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_auc_stays_sharp_at_any_scale_in_bounded_space(scale, shift):
     torch.manual_seed(0)
     y = labels(2, 100_000)
     outputs = (normal(len(y)) + y) * scale + shift
-    sums = metrics.tally(outputs, Sample(None, y), len(y), make("logistic", 2))
+    sums = make("logistic", 2).metric_sums(outputs, Sample(None, y), len(y))
     assert metrics.summarize(sums)["auc"] == pytest.approx(oracle.roc_auc_score(y, outputs), abs=1e-4)
     assert len(sums["ranks"]) < 20_000
 

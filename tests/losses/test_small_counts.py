@@ -14,7 +14,7 @@ from tests.losses.test_losses import labels, make, normal
 
 
 def told(outputs, targets, loss, min_count=3):
-    sums = metrics.tally(outputs, Sample(None, targets), len(targets), loss)
+    sums = loss.metric_sums(outputs, Sample(None, targets), len(targets))
     return sums, metrics.without_small_counts(sums, SimpleNamespace(min_count=min_count))
 
 
