@@ -8,9 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import fedopt
+from fedopt.core import seeds
+from fedopt.data.keys import MOST_DUPLICATES, content_keys
 from tests.data.helpers import everything, load
 from tests.tables.support import clinic, save, sites
 
@@ -117,6 +121,14 @@ def test_arrays_name_their_people(tmp_path, name):
     assert_apart(load(data={"name": name, "path": path, "group": "who", "validation": 0.2}), 3, 120)
     with pytest.raises(fedopt.InputError, match=r"data\.group"):
         load(data={"name": name, "path": path, "group": "whom", "inputs": "x"})
+
+
+@given(st.lists(st.sampled_from([0, 1, 7, 2**63 + 5]), max_size=300))
+def test_equal_examples_are_numbered_in_their_order(values):
+    earlier = np.array([values[:row].count(value) for row, value in enumerate(values)], np.int64)
+    hashes = np.array(values, np.uint64)
+    expected = seeds.scramble(hashes, np.where(earlier < MOST_DUPLICATES, 0, earlier))
+    assert np.array_equal(content_keys(hashes), expected)
 
 
 def test_a_table_of_few_distinct_rows_has_each_on_both_sides(tmp_path):
