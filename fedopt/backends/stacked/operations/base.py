@@ -41,7 +41,7 @@ class Operation:
     backward: Callable[..., Gradients]
 
     calls = 1  # its overhead in Python, in units of a simple layer's
-    fresh = False  # its output is a new tensor that it does not save, so a sole reader may overwrite it
+    fresh = False  # its output is new and is not saved, so a sole reader may overwrite it
     hands_on = False  # `backward` may return views of its gradient, which must not be overwritten
     uses_autograd = False
     light = False  # it is as fast under vmap, so it may join the vmapped calls before it
