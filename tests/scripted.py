@@ -4,11 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from fedopt.backends.problem import prepare
+from fedopt.config.builder import build
 from fedopt.config.resolve import resolve
 from fedopt.core.messages import Updates
 from fedopt.data.description import Description
-from fedopt.engine.rounds import Engine
 from fedopt.executors.base import Executor
 
 
@@ -27,16 +26,14 @@ class Scripted(Executor):
 
     summary = "scripted"
 
-    def __init__(self, problem, population, script, simulated, order):
+    def __init__(self, experiment, population, script, simulated, order):
         self.population, self.simulated = population, simulated
-        self._problem, self._script, self._order = problem, script, order
+        self.experiment, self._script, self._order = experiment, script, order
         self.cohorts, self.accepted = [], []
 
     def submit(self, task, clients):
         self._round = task.round
         self.cohorts.append(clients.tolist())
-
-    def poll(self):
         for client in self._order(self.cohorts[-1]):
             if (sent := self._script(self._round, client)) is not None:
                 yield self._upload(client, **sent)
@@ -50,18 +47,20 @@ class Scripted(Executor):
     def _upload(self, client, examples=1, loss=1.0, accuracy=None, round=None, **given):
         tensors = {
             name: torch.as_tensor(given.get(name, torch.zeros(shape)), dtype=dtype)[None]
-            for name, (shape, dtype) in self._problem.upload_fields().items()
+            for name, (shape, dtype, _) in self.experiment.server.stages[-1].items()
         }
         stats = {"loss": loss} | ({} if accuracy is None else {"accuracy": accuracy})
-        stats = {name: torch.tensor([v], dtype=self._problem.layout.dtype) for name, v in stats.items()}
+        stats = {
+            name: torch.tensor([v], dtype=self.experiment.problem.layout.dtype) for name, v in stats.items()
+        }
         return Updates(round or self._round, [client], torch.tensor([examples]), tensors, stats)
 
 
 def scripted_engine(model, population, script, simulated=True, order=list, classes=4, **settings):
     server = {"clients_per_round": population, **settings.pop("server", {})}
     config = resolve({"model": model, "algorithm": "fedavg", "server": server, "device": "cpu", **settings})
-    problem = prepare(config, Description(classes=tuple(map(str, range(classes)))))
-    return Engine(problem, Scripted(problem, population, script, simulated, order))
+    experiment = build(config, Description(classes=tuple(map(str, range(classes)))))
+    return experiment.engine(Scripted(experiment, population, script, simulated, order))
 
 
 def one_round(aggregator, uploads, model=None, server=(), **settings):

@@ -171,24 +171,9 @@ def test_the_search_finds_private_uses():
     assert sorted(private_uses(source)) == ["_C", "_dynamo", "_version"]
 
 
-NOT_YET_CONVERTED = {
-    "fedopt/algorithms/fedbn.py",
-    "fedopt/backends/autograd.py",
-    "fedopt/backends/effects/cells.py",
-    "fedopt/backends/effects/snapshot.py",
-    "fedopt/backends/effects/storage.py",
-    "fedopt/backends/problem.py",
-    "fedopt/backends/stacked/outputs.py",
-    "fedopt/backends/stacked/program.py",
-    "fedopt/backends/stacked/stack.py",
-    "fedopt/backends/stacked/trace.py",
-    "fedopt/training/stepping.py",
-}
-
-
 def test_no_other_module_uses_a_private_name_of_torch():
     folders = ("fedopt", "server/fedopt_server", "client/fedopt_client")
     files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
     found = {str(file.relative_to(ROOT)): set(private_uses(file.read_text("utf-8"))) for file in files}
-    users = {file: names for file, names in found.items() if names and file not in NOT_YET_CONVERTED}
+    users = {file: names for file, names in found.items() if names}
     assert list(users) == ["fedopt/core/torch_internals.py"], users

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from fedopt.core.messages import TaskKind
 from fedopt.core.text import printable
 from fedopt.transport import contents
 from fedopt.transport import federation_pb2 as pb
@@ -112,7 +113,7 @@ class Call:
             await self._stream.send(*answer)
 
     def _log(self, order: pb.Task) -> None:
-        if not order.evaluate and time.monotonic() - self._logged >= SECONDS_BETWEEN_LINES:
+        if order.kind == TaskKind.TRAIN and time.monotonic() - self._logged >= SECONDS_BETWEEN_LINES:
             self._logged, participant = time.monotonic(), self._worker.participant
             device = participant.problem.device
             log.info("round %d: training on %d examples (%s)", order.round, participant.examples, device)

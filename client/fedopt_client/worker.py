@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from fedopt.core.errors import describe
 from fedopt.core.files import write_model
-from fedopt.core.messages import Failure, Task, Tensors
+from fedopt.core.messages import Failure, Task, TaskKind, Tensors
 from fedopt.core.text import printable
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
@@ -96,16 +96,16 @@ class Worker:
 
     def start(self, order: pb.Task, tensors: Tensors) -> Job:
         self.withdraw()
-        task = self._read_task(order.round, tensors)
+        task = self._read_task(order.kind, order.round, tensors)
         job = self.job = Job(order)
         job.answer = self._run(lambda: self._answer(job, task))
         return job
 
     async def save_model(self, tensors: Tensors, memory: int) -> None:
-        """The final model, with whatever this client keeps to itself, such as FedBN's layers."""
+        """The final model, with whatever this client keeps to itself."""
         self.withdraw()
         if (path := self._save) is not None:
-            weights = self._read_task(0, tensors).weights
+            weights = self._read_task(TaskKind.EVALUATE, 0, tensors).weights
             await self._run(
                 lambda: write_model(path, self.participant.model(weights, self._memory.read(memory)))
             )
@@ -124,9 +124,9 @@ class Worker:
     def _run(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def _read_task(self, round: int, tensors: Tensors) -> Task:
+    def _read_task(self, kind: str, round: int, tensors: Tensors) -> Task:
         try:
-            return contents.read_task(round, tensors, self.participant.problem)
+            return contents.read_task(kind, round, tensors, self.participant.problem)
         except ValueError as error:
             raise ProtocolError(str(error)) from None
 
@@ -155,9 +155,7 @@ class Worker:
 
     def _work(self, order: pb.Task, task: Task) -> Tensors | Failure:
         memory = self._memory.read(order.memory) if order.memory else {}
-        if order.evaluate:
-            return self.participant.evaluate(task, memory)
-        outcome = self.participant.train(task, memory)
+        outcome = self.participant.handle(task, memory)
         if isinstance(outcome.reply, Failure):
             return outcome.reply
         if outcome.memory:
@@ -168,4 +166,4 @@ class Worker:
                     self._memory.folder,
                 )
             self._memory.write(task.round, outcome.memory, [order.memory, *order.keep])
-        return contents.update_tensors(outcome.reply)
+        return contents.reply_tensors(outcome.reply)

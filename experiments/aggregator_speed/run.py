@@ -18,7 +18,7 @@ from flwr.app import ArrayRecord, MetricRecord, RecordDict
 from flwr.server.strategy import aggregate as older
 from flwr.serverapp import strategy
 
-from fedopt.backends.problem import prepare
+from fedopt.config.builder import build
 from fedopt.config.resolve import resolve
 from fedopt.core.messages import Updates
 from fedopt.core.threads import Workers
@@ -38,12 +38,13 @@ def best_time(run, make_input=lambda: None):
 
 
 def ours(rule, rows, **settings):
-    problem = prepare(resolve({"server": {"aggregator": rule}, **settings}), Description(input_shape=(1,)))
+    experiment = build(resolve({"server": {"aggregator": rule}, **settings}), Description(input_shape=(1,)))
+    problem, aggregator = experiment.problem, experiment.server.settings.aggregator
     one, loss = torch.ones(1, dtype=torch.int64), {"loss": torch.zeros(1)}
     replies = [Updates(1, [i], one, {"delta": row}, loss) for i, row in enumerate(rows.split(1))]
 
     def run(_):
-        aggregation = problem.config.server.aggregator.start(problem, range(len(rows)), workers.map)
+        aggregation = aggregator.start(problem, range(len(rows)), workers.map)
         for reply in replies:
             aggregation.add(reply)
         return aggregation.finish().tensors["delta"].numpy()

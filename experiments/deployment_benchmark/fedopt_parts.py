@@ -11,7 +11,7 @@ from fedopt import Algorithm
 
 class PlusOne(Algorithm, name="plus-one"):
     def client_update(self, work):
-        work.copies.weights.parameters.add_(1)
+        work.stack.weights.parameters.add_(1)
         work.stats["loss"] = torch.zeros(1)
         return {"delta": work.delta()}
 

@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from collections.abc import Sequence
+from typing import ClassVar, Protocol, Self
 
 import torch
+from pydantic import PrivateAttr
 from torch import Tensor
 
+from fedopt.aggregators.rows import Aggregate as Aggregate
 from fedopt.aggregators.rows import Cohort, Gathering, Rows
+from fedopt.backends.problem import Problem
 from fedopt.core.errors import RunError
-from fedopt.core.messages import Tensors, Updates
+from fedopt.core.messages import Updates, Weighting
 from fedopt.core.parts import Part
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
-
-ParallelMap = Callable[
-    [Callable[[Any], Any], Iterable[Any]], Iterator[Any]
-]  # `map`, perhaps on several cores
-
-
-@dataclass(frozen=True)
-class Aggregate:
-    tensors: Tensors  # each uploaded field, without the client axis
-    clients: list[int]
-    examples: Tensor  # [clients]
-    shares: Tensor | None = None  # [clients], where `delta` is the sum of the updates times these
+from fedopt.core.threads import ParallelMap as ParallelMap
 
 
 class Aggregation(Protocol):
@@ -43,11 +31,13 @@ class Aggregator(Part, kind="aggregator", default="mean"):
 
     coordinatewise: ClassVar[bool] = False  # `combine` treats columns apart, so it may get a few at a time
     robust: ClassVar[bool] = False  # clients' claims are not trusted, so the round's loss is their median
-    summable: ClassVar[bool] = False  # it accepts `Updates.summed`, and keeps no reference to their tensors
+    # Set where the rule is a mean, so that it accepts `Updates.summed`. It then keeps none of their tensors.
+    weighting: ClassVar[Weighting | None] = None
+    _memory_mib: float = PrivateAttr(default=2048)
     shortcuts: ClassVar = {
-        "combine": ("aggregate", "start", "summable", "coordinatewise"),
-        "aggregate": ("start", "summable"),
-        "start": ("summable",),
+        "combine": ("aggregate", "start", "weighting", "coordinatewise"),
+        "aggregate": ("start", "weighting"),
+        "start": ("weighting",),
     }
 
     def combine(self, rows: Tensor, examples: Tensor) -> Tensor:
@@ -64,11 +54,13 @@ class Aggregator(Part, kind="aggregator", default="mean"):
 
     def start(self, problem: Problem, clients: Sequence[int], parallel_map: ParallelMap = map) -> Aggregation:
         """Begin a round in which some or all of `clients` will reply."""
-        return Gathering(self.aggregate, problem, clients, parallel_map)
+        return Gathering(self.aggregate, problem, clients, parallel_map, self._memory_mib)
 
-    def mean_weights(self, examples: Tensor) -> Tensor:
-        """What clients with these example counts weigh in a mean, and so in `Updates.summed`."""
-        return examples
+    def with_memory(self, mib: float) -> Self:
+        """This rule, keeping at most so much of a round's updates in memory and the rest on disk."""
+        limited = self.model_copy()
+        limited._memory_mib = mib
+        return limited
 
     def check_run(self, problem: Problem, cohort: int) -> None:
         """Raise SettingsError if the rule cannot serve this task with `cohort` clients a round."""

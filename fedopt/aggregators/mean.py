@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
-from torch import Tensor
 
 from fedopt.aggregators.base import Aggregate, Aggregation, Aggregator, ParallelMap
-from fedopt.core.messages import Tensors, Updates, weighted_sum
+from fedopt.core.messages import Tensors, Updates, Weighting, client_weights, weighted_sum
 
 if TYPE_CHECKING:
     from fedopt.backends.problem import Problem
@@ -18,22 +18,21 @@ if TYPE_CHECKING:
 class Mean(Aggregator, name="mean"):
     """The mean weighted by example counts."""
 
-    summable: ClassVar[bool] = True
+    weighting: ClassVar[Weighting | None] = "examples"
 
     def start(self, problem: Problem, clients: Sequence[int], parallel_map: ParallelMap = map) -> Aggregation:
-        return RunningMean(self.mean_weights)
+        return RunningMean(self.weighting or "examples")
 
 
 class PlainMean(Mean, name="plain-mean"):
     """The mean with every client counting the same."""
 
-    def mean_weights(self, examples: Tensor) -> Tensor:
-        return torch.ones_like(examples)
+    weighting: ClassVar[Weighting | None] = "equal"
 
 
 class RunningMean:
-    def __init__(self, weights: Callable[[Tensor], Tensor]) -> None:
-        self._weights = weights
+    def __init__(self, weighting: Weighting) -> None:
+        self._weights = partial(client_weights, weighting)
         self._sums: Tensors = {}
         self._clients: list[int] = []
         self._examples: list[int] = []

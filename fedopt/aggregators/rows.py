@@ -12,19 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedopt.backends.problem import Problem
 from fedopt.core.devices import as_float64
 from fedopt.core.errors import RunError
 from fedopt.core.messages import Tensors, Updates
-
-if TYPE_CHECKING:
-    from fedopt.aggregators.base import Aggregate, ParallelMap
-    from fedopt.backends.problem import Problem
+from fedopt.core.threads import ParallelMap
 
 # Numbers in one block of columns. On a CPU a block stays in the cache.
 CPU_BLOCK, GPU_BLOCK = 1 << 20, 1 << 24
@@ -172,6 +169,14 @@ class _RowsInFile(Rows):
 
 
 @dataclass(frozen=True)
+class Aggregate:
+    tensors: Tensors  # each uploaded field, without the client axis
+    clients: list[int]
+    examples: Tensor  # [clients]
+    shares: Tensor | None = None  # [clients], where `delta` is the sum of the updates times these
+
+
+@dataclass(frozen=True)
 class Cohort:
     """All of a round's updates, a row each, in client order."""
 
@@ -191,7 +196,9 @@ class Gathering:
         problem: Problem,
         clients: Sequence[int],
         parallel_map: ParallelMap,
+        memory_mib: float,
     ) -> None:
+        self._budget = math.ceil(memory_mib * 2**20)
         self._rule, self._problem, self._parallel_map = rule, problem, parallel_map
         self._expected = len(clients)
         self._tensors: dict[str, Rows] = {}
@@ -216,7 +223,7 @@ class Gathering:
         return self._rule(Cohort(clients, torch.tensor(self._examples)[order], tensors, stats, self._problem))
 
     def _make_room(self, upload: Tensors) -> None:
-        budget = math.ceil(self._problem.config.gather_mib * 2**20)
+        budget = self._budget
         fits = (
             self._expected * sum(like.numel() * _held_as(like).itemsize for like in upload.values()) <= budget
         )

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import torch
 
-from fedopt.algorithms.base import Algorithm, as_asked
+from fedopt.aggregators.base import Aggregate
+from fedopt.algorithms.base import Algorithm
+from fedopt.backends.problem import Problem
 from fedopt.core.layout import Layout
 from fedopt.core.messages import Field, Tensors
 from fedopt.optim.adagrad_norm import AdaGradNorm
-
-if TYPE_CHECKING:
-    from fedopt.aggregators.base import Aggregate
-    from fedopt.backends.problem import Problem
-    from fedopt.config.schema import Config
-    from fedopt.training.work import LocalWork
+from fedopt.training.spec import Upload
+from fedopt.training.work import LocalWork
 
 
 class Auto(Algorithm, name="auto"):
@@ -28,22 +26,14 @@ class Auto(Algorithm, name="auto"):
 
     shared_rate: bool = True  # turned off under privacy, and by any other client optimizer
 
-    sums: ClassVar[bool] = True
-
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        preset: dict[str, Any] = {
-            "client": {} if _chooses_optimizer(given, "client") else {"optimizer": AdaGradNorm.name},
+        return {
+            "client": {} if chooses_optimizer(given, "client") else {"optimizer": AdaGradNorm.name},
             "server": {"optimizer": "muon", "averaging": {}},
         }
-        if given.get("privacy") is not None:
-            # The noise is new in every round, and a long momentum would only pile it up.
-            preset["server"]["optimizer"] = {"name": "sgd", "momentum": 0.5}
-            if not _chooses_optimizer(given, "server"):
-                preset["privacy"] = {"noise_limit": 0.075}
-        return preset
 
-    def suited_to(self, config: Config) -> Auto:
-        possible = isinstance(config.client.optimizer, AdaGradNorm) and config.privacy is None
+    def suited_to(self, config: Any) -> Auto:
+        possible = isinstance(config.client.optimizer, AdaGradNorm)
         return self.model_copy(update={"shared_rate": self.shared_rate and possible})
 
     def fields(self, layout: Layout) -> dict[str, Field]:
@@ -54,10 +44,10 @@ class Auto(Algorithm, name="auto"):
         typical = torch.zeros(2, dtype=problem.layout.dtype, device=problem.device)
         return {"typical": typical} if self.shared_rate else {}
 
-    def client_update(self, work: LocalWork) -> Tensors:
+    def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
         if not self.shared_rate:
-            return super().client_update(work)
-        optimizer, typical = work.problem.config.client.optimizer, work.task.broadcast["typical"]
+            return super().lazy_update(work)
+        optimizer, typical = work.settings.optimizer, work.task.broadcast["typical"]
         assert isinstance(optimizer, AdaGradNorm)
         state = work.fresh_state()
         squares = state["squares"][:, 0]
@@ -66,7 +56,7 @@ class Auto(Algorithm, name="auto"):
         work.run_steps(state=state)
         square = squares / torch.from_numpy(work.steps).to(squares)
         scale = torch.stack([square, work.stats["loss"].abs()], 1)
-        return {"delta": work.delta(), **as_asked(work, {"scale": scale})}
+        return {"delta": work.delta, "scale": scale}
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
         if self.shared_rate:
@@ -77,5 +67,5 @@ class Auto(Algorithm, name="auto"):
         return aggregate.tensors
 
 
-def _chooses_optimizer(given: Mapping[str, Any], side: str) -> bool:
+def chooses_optimizer(given: Mapping[str, Any], side: str) -> bool:
     return isinstance(given.get(side), Mapping) and "optimizer" in given[side]

@@ -2,84 +2,135 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, ClassVar
 
+from torch import Tensor, nn
+
+from fedopt.aggregators.base import Aggregate
+from fedopt.backends.context import Context, MiniBatch
+from fedopt.backends.problem import Problem
 from fedopt.core.errors import SettingsError
-from fedopt.core.layout import Layout, Weights
-from fedopt.core.messages import Field, Tensors, weighted_sum
+from fedopt.core.layout import UPLOADED, Layout
+from fedopt.core.messages import Field, Tensors
 from fedopt.core.parts import Part
+from fedopt.training.spec import Upload
+from fedopt.training.work import LocalWork
 
-if TYPE_CHECKING:
-    from fedopt.aggregators.base import Aggregate
-    from fedopt.backends.problem import Problem
-    from fedopt.config.schema import Config
-    from fedopt.data.examples import Examples
-    from fedopt.training.work import LocalWork
+CLIENT_HOOKS = ("client_loss", "client_train", "client_finish", "client_update", "lazy_update", "personal")
 
 
 class Algorithm(Part, kind="algorithm", default="auto"):
-    # How many vectors of the model's size it holds for each client in training. Stacks shrink to suit.
-    vectors: ClassVar[int] = 0
-    # Whether its own `client_update` heeds `work.task.summed`, as `work.delta()` and `as_asked` do.
-    sums: ClassVar[bool] = False
-    shortcuts: ClassVar = {"client_update": ("sums",)}
+    """A federated method. Override only what differs from FedAvg."""
+
+    takes_steps: ClassVar[bool] = True  # False where clients send a gradient, and their optimizer is not used
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Settings that the method implies. The user's own, which are `given`, are laid over them."""
+        """Settings that the method implies, such as `{"server": {"optimizer": "yogi"}}`.
+
+        Args:
+            given: the user's own settings, which are laid over the result.
+        """
         return {}
 
-    def suited_to(self, config: Config) -> Algorithm:
-        """This algorithm, with any of its own settings that depend on the others."""
+    def suited_to(self, config: Any) -> Algorithm:
+        """This algorithm, with any of its own settings that depend on the rest of `config`."""
         return self
 
-    def client_update(self, work: LocalWork) -> Tensors:
-        """Train a stack of clients and return their uploads. Buffers and counters are added unless given."""
-        work.run_steps()
-        return {"delta": work.delta()}
+    def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
+        """One client's loss on one batch, which the configured optimizer steps on.
 
-    @property
-    def summable(self) -> bool:
-        return self.sums or type(self).client_update is Algorithm.client_update
+        Args:
+            model: the client's module.
+            batch: unpacks as `inputs, targets`.
+            context: the server's model and broadcast, the client's state, and the configured loss.
+        """
+        inputs, targets = batch
+        return context.loss(model(inputs), targets)
+
+    def client_train(
+        self, model: nn.Module, batches: Iterable[MiniBatch], context: Context
+    ) -> Tensor | float:
+        """One client's whole local loop, with optimizers of its own. Returns a loss for the record.
+
+        Args:
+            model: the client's module. The update is read from it afterwards.
+            batches: those of every epoch of the round. It has a length.
+            context: as for `client_loss`.
+        """
+        raise NotImplementedError
+
+    def client_finish(self, model: nn.Module, context: Context) -> None:
+        """After one client has trained, with gradients off: set `context.state` and `context.upload`.
+
+        Args:
+            model: the client's module, as training left it.
+            context: as for `client_loss`.
+        """
+
+    def client_update(self, work: LocalWork) -> Tensors:
+        """Train many clients at once on flat vectors, and return their uploads, a row each.
+
+        Args:
+            work: the clients' share of the round. Buffers and counters are uploaded without being returned.
+        """
+        return {name: own(None) if callable(own) else own for name, own in self.lazy_update(work).items()}
+
+    def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
+        """`client_update`, with functions such as `work.delta` left uncalled, so that they can sum."""
+        work.run_steps()
+        return {"delta": work.delta}
+
+    def personal(self, layout: Layout) -> Collection[str]:
+        """The names of the model's tensors that never leave a client.
+
+        Args:
+            layout: its `layers` has the kind of layer for each name.
+        """
+        return ()
 
     def fields(self, layout: Layout) -> dict[str, Field]:
-        """What each client uploads."""
-        sizes = zip(("delta", "buffers", "counters"), layout.sizes, layout.dtypes, strict=True)
+        """The shape, type and reduction of each tensor that a client uploads.
+
+        Args:
+            layout: its `size` is the number of trainable parameters, and `dtype` their type.
+        """
+        sizes = zip(UPLOADED, layout.shared_sizes, layout.dtypes, strict=True)
         return {name: Field((size,), dtype) for name, size, dtype in sizes}
 
     def server_init(self, problem: Problem) -> Tensors:
-        """State that the server keeps between rounds. Clients get it as `work.task.broadcast`."""
+        """The state that the server keeps between rounds, and checkpoints.
+
+        Args:
+            problem: the initial `model`, with its `layout` and `device`.
+        """
         return {}
 
+    def broadcast(self, state: Tensors) -> Tensors:
+        """What clients get beside the model.
+
+        Args:
+            state: the server's. By default all of it is sent.
+        """
+        return state
+
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
-        """Update `state`; return the pseudo-gradient as `delta`, with `buffers` and `counters`."""
+        """The server optimizer's gradient as `delta`, with the changes of `buffers` and `counters`.
+
+        Args:
+            aggregate: its `tensors` are the combined uploads, and `clients` those who counted.
+            state: the server's, to update.
+            population: the number of all clients.
+        """
         return aggregate.tensors
 
-    def widen(self, change: Tensors, layout: Layout) -> Tensors:
-        """The result of `server_update` for the whole model, where clients upload only a part of it."""
-        return change
-
-    def personalize(self, weights: Weights, memory: Tensors, layout: Layout) -> Weights:
-        """The model that a client with this memory is evaluated with."""
-        return weights
-
-    def publish(self, weights: Weights, problem: Problem, examples: Examples | None) -> Weights:
-        """The model that the server evaluates and saves. `examples` are any that it has at hand."""
-        return weights
+    def hook(self, name: str) -> Callable[..., Any] | None:
+        """That method, if this algorithm has its own."""
+        return None if getattr(type(self), name) is getattr(Algorithm, name) else getattr(self, name)
 
     def require_part(self, key: str, part: Part, names: Collection[str], reason: str) -> None:
+        """For `check`: refuse the `part` under `key` for this `reason`, unless it has one of the `names`."""
         if part.name not in names:
             raise SettingsError(
                 f"{key}: {self.name} cannot use {part.name}, because {reason}. Use {' or '.join(names)}."
             )
-
-    def refuse_section(self, config: Config, key: str, reason: str) -> None:
-        if getattr(config, key) is not None:
-            raise SettingsError(f"{key}: it does not combine with {self.name}, because {reason}.")
-
-
-def as_asked(work: LocalWork, rows: Tensors) -> Tensors:
-    """Uploads with a row for each client, added up as in the mean if the task wants only that sum."""
-    if not work.task.summed:
-        return rows
-    return {name: weighted_sum(tensor, work.mean_weights).unsqueeze(0) for name, tensor in rows.items()}

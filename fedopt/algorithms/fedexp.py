@@ -1,20 +1,17 @@
 """A server step that lengthens as the clients disagree."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 from pydantic import PositiveFloat
 
-from fedopt.algorithms.base import Algorithm, as_asked
+from fedopt.aggregators.base import Aggregate
+from fedopt.algorithms.base import Algorithm
+from fedopt.core.errors import SettingsError
 from fedopt.core.layout import Layout
 from fedopt.core.messages import Field, Tensors
-
-if TYPE_CHECKING:
-    from fedopt.aggregators.base import Aggregate
-    from fedopt.config.schema import Config
-    from fedopt.training.work import LocalWork
+from fedopt.training.spec import Upload
+from fedopt.training.work import LocalWork
 
 
 class FedExP(Algorithm, name="fedexp"):
@@ -25,26 +22,27 @@ class FedExP(Algorithm, name="fedexp"):
 
     eps: PositiveFloat = 1e-3
 
-    sums: ClassVar[bool] = True
-
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"server": {"averaging": {"last": 2}}}
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Any) -> None:
         server = config.server
         self.require_part("server.optimizer", server.optimizer, ["sgd"], "it sets the step's length itself")
         means = ["mean", "plain-mean", "ida"]
         self.require_part("server.aggregator", server.aggregator, means, "its rule holds for means only")
-        self.refuse_section(config, "privacy", "the guarantee would not cover the updates' norms")
-        self.refuse_section(config, "compression", "what is dropped would pass for disagreement")
+        if config.compression is not None:
+            raise SettingsError(
+                "compression: it does not combine with fedexp, "
+                "because what is dropped would pass for disagreement."
+            )
 
     def fields(self, layout: Layout) -> dict[str, Field]:
         return {**super().fields(layout), "square": Field((1,), layout.dtype)}
 
-    def client_update(self, work: LocalWork) -> Tensors:
+    def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
         work.run_steps()
-        square = work.copies.squared_change().unsqueeze(1)
-        return {"delta": work.delta(), **as_asked(work, {"square": square})}
+        square = work.stack.squared_change().unsqueeze(1)
+        return {"delta": work.delta, "square": square}
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
         delta, square = aggregate.tensors["delta"], aggregate.tensors["square"]

@@ -1,16 +1,10 @@
 """Local training that is pulled back towards the server's model."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, ClassVar
-
 from pydantic import NonNegativeFloat
 
 from fedopt.algorithms.base import Algorithm
-from fedopt.core.messages import Tensors
-
-if TYPE_CHECKING:
-    from fedopt.training.work import LocalWork
+from fedopt.training.spec import Upload
+from fedopt.training.work import LocalWork
 
 
 class FedProx(Algorithm, name="fedprox"):
@@ -18,8 +12,6 @@ class FedProx(Algorithm, name="fedprox"):
 
     mu: NonNegativeFloat = 0.01
 
-    sums: ClassVar[bool] = True
-
-    def client_update(self, work: LocalWork) -> Tensors:
+    def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
         work.run_steps(pull=self.mu)
-        return {"delta": work.delta()}
+        return {"delta": work.delta}

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from fedopt.backends.base import ModelStack, Pass, if_alike
+from fedopt.backends.context import Context
 from fedopt.backends.effects.state import Effects, ModuleState
+from fedopt.backends.problem import Problem
 from fedopt.backends.stacked.kernels import flags
-from fedopt.backends.stacked.products import switched
+from fedopt.backends.stacked.products import with_onednn
 from fedopt.core import seeds
+from fedopt.core.errors import InputError
 from fedopt.core.layout import Weights, named_tensors, owner_of, real
+from fedopt.core.torch_internals import foreach_add_
 from fedopt.data.examples import Batch, Sample
 from fedopt.losses.base import scores
 from fedopt.models.copying import clone
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
 
 # Where the model draws from the global generators. Those stretches run one thread at a time.
 Randomness = Literal["none", "forward", "both"]
@@ -34,6 +34,33 @@ def client_batch(batch: Batch, place: int) -> Batch:
     own = slice(place, place + 1)
     inputs, targets, weights = batch.client(place).map(lambda tensor: tensor.unsqueeze(0))
     return Batch(slice(0, 1), inputs, targets, weights, batch.sizes[own], batch.seeds[own])
+
+
+def batch_loss(
+    problem: Problem, model: nn.Module, sample: Sample, context: Context | None
+) -> tuple[Tensor, Any]:
+    """What one client steps on, and the model's outputs unless the method computes the loss."""
+    if problem.client_loss is None:
+        outputs = problem.loss.forward(model, sample.inputs, sample.targets)
+        return problem.loss.mean(outputs, sample.targets, sample.weights), outputs
+    assert context is not None
+    if not isinstance(loss := problem.client_loss(model, context.start_batch(sample), context), Tensor):
+        raise InputError(f"`client_loss` returned {type(loss).__name__}, not a tensor")
+    return loss.mean(), None
+
+
+@contextmanager
+def modes_restored(model: nn.Module) -> Iterator[None]:
+    """A method may freeze layers or switch them to evaluation. The next client starts afresh."""
+    training = [(module, module.training) for module in model.modules()]
+    trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        yield
+    finally:
+        for module, mode in training:
+            module.training = mode
+        for parameter, mode in trainable:
+            parameter.requires_grad_(mode).grad = None
 
 
 class AutogradStack(ModelStack):
@@ -64,11 +91,19 @@ class AutogradStack(ModelStack):
                 )
 
     def load_module_state(self, dumps: Sequence[Tensor | None]) -> None:
-        for state, dumped in zip_longest(self._states[: self._count], dumps if self._states else ()):
+        for state, dumped in zip(self._states, dumps, strict=False):
             state.load(dumped)
 
     def dump_module_state(self) -> list[Tensor | None]:
         return [state.dump() for state in self._states[: self._count]]
+
+    @contextmanager
+    def module(self, row: int) -> Iterator[nn.Module]:
+        replica = self._replicas[row]
+        replica.lend_weights()
+        with modes_restored(replica.model):
+            yield replica.model
+        replica.take_weights_back(stepped=True)
 
     def backward(self, batch: Batch) -> Pass:
         return self._pass(batch, _Replica.store)
@@ -77,14 +112,14 @@ class AutogradStack(ModelStack):
         return self._pass(batch, partial(_Replica.descend, lr=lr))
 
     def _pass(self, batch: Batch, use: Callable[[_Replica, Gradients], None]) -> Pass:
-        with_scores = len(batch.sizes) == 1 or self._problem.config.server.aggregator.needs_accuracy
-        run = partial(switched, self._run) if self._switch and flags.alone else self._run
+        with_scores = len(batch.sizes) == 1 or self.with_scores
+        run = partial(with_onednn, self._run) if self._switch and flags.alone else self._run
         losses, predictions, unused = [], [], []
         # A thread that keeps no other waiting puts the generators back only once.
         at_once = self._randomness != "none" and flags.alone
         with seeds.put_back(self._problem.device) if at_once else nullcontext():
             for place, replica in enumerate(self._replicas[batch.rows]):
-                loss, outputs = run(replica, batch.client(place), int(batch.seeds[place]))
+                loss, outputs = run(replica, batch, place)
                 gradients = replica.take_gradients()
                 use(replica, gradients)
                 losses.append(loss)
@@ -95,13 +130,12 @@ class AutogradStack(ModelStack):
         joined = torch.cat(predictions) if len(predictions) > 1 else next(iter(predictions), None)
         return Pass(torch.cat(losses).to(self._gradients.dtype), joined, if_alike(unused))
 
-    def _run(self, replica: _Replica, sample: Sample, seed: int) -> tuple[Tensor, Any]:
-        inputs, targets, weights = sample
+    def _run(self, replica: _Replica, batch: Batch, place: int) -> tuple[Tensor, Any]:
+        seed, context = int(batch.seeds[place]), self.contexts[batch.rows][place] if self.contexts else None
         replica.lend_weights()
         with torch.enable_grad(), self._seeded(seed, "both"):
             with self._seeded(seed, "forward"), self._rounding():
-                outputs = self._problem.loss.forward(replica.model, inputs, targets)
-                loss = self._problem.loss.mean(outputs, targets, weights)
+                loss, outputs = batch_loss(self._problem, replica.model, batch.client(place), context)
             if loss.requires_grad:
                 loss.backward()
         replica.take_weights_back()
@@ -148,13 +182,14 @@ class _Replica:
             else:
                 real(tensor.detach()).copy_(view)
 
-    def take_weights_back(self) -> None:
+    def take_weights_back(self, stepped: bool = False) -> None:
+        """`stepped`: whether an optimizer may have changed the module's parameters."""
         for owner, attribute, view in self._places:
             tensor = getattr(owner, attribute)
             if tensor.data_ptr() == view.data_ptr():
                 continue
-            # A narrower parameter is only a rounded copy of its master.
-            if tensor.dtype == view.dtype or not isinstance(tensor, nn.Parameter):
+            # Otherwise a half-precision parameter is only a rounded copy of the flat vector's.
+            if stepped or tensor.dtype == view.dtype or not isinstance(tensor, nn.Parameter):
                 view.copy_(real(tensor.detach()))
 
     def take_gradients(self) -> Gradients:
@@ -173,7 +208,7 @@ class _Replica:
     def descend(self, gradients: Gradients, lr: float) -> None:
         used = [(view, g) for view, g in zip(self._views, gradients, strict=True) if g is not None]
         if used:
-            torch._foreach_add_([view for view, _ in used], [g for _, g in used], alpha=-lr)
+            foreach_add_([view for view, _ in used], [g for _, g in used], alpha=-lr)
 
 
 def _keep_channels_last(model: nn.Module) -> None:

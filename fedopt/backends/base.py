@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fedopt.backends.context import Context
+from fedopt.backends.problem import Problem
 from fedopt.core.layout import Slot, Weights
 from fedopt.core.messages import Tensors, weighted_sum
 from fedopt.data.examples import Batch
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
-
 
 # From each row's gradient norm, `[rows, 1]`, and loss to its rate, `[rows, 1]`.
 Rate = Callable[[Tensor, Tensor], Tensor]
@@ -38,7 +37,7 @@ def if_alike(unused: Sequence[Unused]) -> Unused:
 
 
 class Pieces(NamedTuple):
-    """A stack's numbers as `[1, capacity * P]`, tensor by tensor, each in any fixed order."""
+    """All clients' parameters and gradients as `[1, capacity * P]`: ordered by tensor, then by client."""
 
     x: Tensor
     gradient: Tensor
@@ -66,6 +65,8 @@ class ModelStack(ABC):
         self._weights = problem.layout.empty(capacity, device=problem.device)
         self._gradients = torch.empty_like(self._weights.parameters)
         self._start, self._count = self._weights.rows(0), 0
+        self.contexts: Sequence[Context] = ()  # for a method's `client_loss`: one a row, set after `load`
+        self.with_scores = False  # whether every `Pass` must have them
 
     def load(self, start: Weights, count: int) -> None:
         self._start, self._count = start, count
@@ -74,10 +75,14 @@ class ModelStack(ABC):
 
     @abstractmethod
     def load_module_state(self, dumps: Sequence[Tensor | None]) -> None:
-        """After `load`: what each client's module held outside its weights. Empty if none has any."""
+        """After `load`: what each client's module held outside its weights."""
 
     @abstractmethod
     def dump_module_state(self) -> list[Tensor | None]: ...
+
+    @abstractmethod
+    def module(self, row: int) -> AbstractContextManager[nn.Module]:
+        """One row as an ordinary module. Changes to its weights count once the block ends."""
 
     @property
     def weights(self) -> Weights:

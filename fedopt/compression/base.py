@@ -2,36 +2,47 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from fedopt.core.messages import Field, Task, Tensors
+from fedopt.core.messages import Field, Tensors
 from fedopt.core.parts import Part
 
-if TYPE_CHECKING:
-    from fedopt.training.work import LocalWork
+
+class Sender(NamedTuple):
+    """The stack of clients whose uploads are being encoded."""
+
+    seed: int  # the run's
+    round: int
+    clients: np.ndarray
+    memory: Tensors  # a row each, kept if the server accepts the update
 
 
-class Transform(Protocol):
+class Transform:
+    """Done to each upload on its client, and undone on the server. The default does nothing."""
+
     def fields(self, fields: dict[str, Field]) -> dict[str, Field]:
         """What an upload of `fields` looks like once encoded."""
+        return fields
 
-    def encode(self, tensors: Tensors, work: LocalWork) -> Tensors:
-        """On a stack of clients. What must outlive the round goes into `work.memory`."""
+    def encode(self, tensors: Tensors, sender: Sender) -> Tensors:
+        return tensors
 
-    def decode(self, tensors: Tensors, fields: dict[str, Field], task: Task) -> Tensors:
-        """On the server, back to `fields`. Raises ValueError for content that no client could have sent."""
+    def decode(self, tensors: Tensors, fields: dict[str, Field]) -> Tensors:
+        """Back to `fields`. Raises ValueError for content that no client could have sent."""
+        return tensors
 
 
-class Compression(Part, kind="compression", default="top-k"):
+class Compression(Part, Transform, kind="compression", default="top-k"):
     """Shrinks `delta`, the change of the parameters. Buffers and the rest travel as they are."""
 
     def packed(self, delta: Field) -> dict[str, Field]:
         """The tensors that take the place of one client's `delta`."""
         raise NotImplementedError
 
-    def pack(self, rows: Tensor, work: LocalWork) -> Tensors:
+    def pack(self, rows: Tensor, sender: Sender) -> Tensors:
         """`rows` may be overwritten. A row that is not finite must stay so when unpacked."""
         raise NotImplementedError
 
@@ -41,10 +52,10 @@ class Compression(Part, kind="compression", default="top-k"):
     def fields(self, fields: dict[str, Field]) -> dict[str, Field]:
         return {**_without_delta(fields), **self.packed(fields["delta"])}
 
-    def encode(self, tensors: Tensors, work: LocalWork) -> Tensors:
-        return {**_without_delta(tensors), **self.pack(tensors["delta"], work)}
+    def encode(self, tensors: Tensors, sender: Sender) -> Tensors:
+        return {**_without_delta(tensors), **self.pack(tensors["delta"], sender)}
 
-    def decode(self, tensors: Tensors, fields: dict[str, Field], task: Task) -> Tensors:
+    def decode(self, tensors: Tensors, fields: dict[str, Field]) -> Tensors:
         delta = self.unpack(tensors, fields["delta"])
         return {name: delta if name == "delta" else tensors[name] for name in fields}
 

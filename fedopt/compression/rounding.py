@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedopt.compression.base import Compression
+from fedopt.compression.base import Compression, Sender
 from fedopt.core import seeds
 from fedopt.core.messages import Field, Tensors
-
-if TYPE_CHECKING:
-    from fedopt.training.work import LocalWork
 
 BUCKET = 512  # numbers that share a scale
 LEVELS = 127  # on either side of zero
@@ -26,7 +21,7 @@ class BF16(Compression, name="bf16"):
     def packed(self, delta: Field) -> dict[str, Field]:
         return {"delta_values": Field(delta.shape, torch.bfloat16)}
 
-    def pack(self, rows: Tensor, work: LocalWork) -> Tensors:
+    def pack(self, rows: Tensor, sender: Sender) -> Tensors:
         return {"delta_values": rows.bfloat16()}
 
     def unpack(self, packed: Tensors, delta: Field) -> Tensor:
@@ -43,8 +38,8 @@ class Int8(Compression, name="int8"):
             "delta_scales": Field((buckets,), delta.dtype),
         }
 
-    def pack(self, rows: Tensor, work: LocalWork) -> Tensors:
-        own_seeds = seeds.client_seeds(work.problem.config.seed, "rounding", work.task.round, work.clients)
+    def pack(self, rows: Tensor, sender: Sender) -> Tensors:
+        own_seeds = seeds.client_seeds(sender.seed, "rounding", sender.round, sender.clients)
         levels, scales = torch.empty_like(rows, dtype=torch.int8), []
         # Row by row, which stays in the cache.
         for row, own_levels, seed in zip(rows, levels, own_seeds.tolist(), strict=True):

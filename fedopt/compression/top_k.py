@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pydantic
 import torch
 from torch import Tensor
 
-from fedopt.compression.base import Compression
+from fedopt.compression.base import Compression, Sender
 from fedopt.core.messages import Field, Tensors
-
-if TYPE_CHECKING:
-    from fedopt.training.work import LocalWork
 
 PAGE_BITS = 8  # a position travels as one byte within its page, beside a count for each page
 PAGE = 1 << PAGE_BITS
@@ -39,14 +34,14 @@ class TopK(Compression, name="top-k"):
             "delta_counts": Field((pages,), torch.int16),
         }
 
-    def pack(self, rows: Tensor, work: LocalWork) -> Tensors:
-        if "residual" in work.memory:
-            rows += work.memory["residual"]
+    def pack(self, rows: Tensor, sender: Sender) -> Tensors:
+        if "residual" in sender.memory:
+            rows += sender.memory["residual"]
         size = rows.shape[1]
         positions = _largest(rows, self._kept(size))
         values = rows.gather(1, positions).bfloat16()
         if self.error_feedback:
-            work.memory["residual"] = rows.scatter_add_(1, positions, -values.to(rows.dtype))
+            sender.memory["residual"] = rows.scatter_add_(1, positions, -values.to(rows.dtype))
         counts = positions.new_zeros(len(rows), -(-size // PAGE))
         counts.scatter_add_(1, positions >> PAGE_BITS, torch.ones_like(positions))
         return {

@@ -7,10 +7,12 @@ from typing import Any
 from fedopt.algorithms.base import Algorithm
 from fedopt.config.files import anchor, read_file
 from fedopt.config.schema import Config
+from fedopt.config.warm_start import continued
 from fedopt.core.usercode import load_file
 from fedopt.core.validation import check_limits, validate
 from fedopt.data.source import Source
 from fedopt.models.base import Model
+from fedopt.privacy.settings import private_preset
 
 
 def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
@@ -25,7 +27,7 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
         load_file(str(plugin))
     algorithm = validate(Algorithm, given.get("algorithm", {}), "algorithm")
     check_limits(algorithm, "algorithm.")  # its preset computes with them
-    settings = _over(algorithm.preset(given), given)
+    settings = _over(_over(algorithm.preset(given), private_preset(algorithm, given)), given)
     stored = None
     if resumed is not None and all(
         (resumed.expanduser() / name).is_file() for name in ("run.json", "config.yaml")
@@ -39,15 +41,13 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
     config = config.model_copy(
         update={"data": config.data.suited_to(config.loss), "algorithm": config.algorithm.suited_to(config)}
     )
-    if config.privacy:
-        config = config.privacy.applied_to(config)
+    client = config.client.reporting_accuracy(config.server.aggregator.needs_accuracy)
+    config = config.model_copy(update={"client": client})
+    for extension in config.extensions:
+        config = extension.configure(config)
     for group in config.walk():
         group.check(config)
-    if config.server.warm_start is not None:
-        from fedopt.config.warm_start import continued
-
-        config = continued(config)
-    return config
+    return config if config.server.warm_start is None else continued(config)
 
 
 def _model(given: Any, data: Source, stored: Any) -> Any:

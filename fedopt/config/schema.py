@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedopt.algorithms.base import Algorithm
-from fedopt.compression.base import Compression, Transform
+from fedopt.compression.base import Compression
 from fedopt.config.deployment import DeploymentSettings
-from fedopt.core.parts import Settings
+from fedopt.core.parts import Incidental, Settings
 from fedopt.data.partition import Partition
 from fedopt.data.source import Source
+from fedopt.engine.extension import Extension
 from fedopt.engine.settings import ServerSettings
 from fedopt.executors.base import ExecutorConfig
 from fedopt.faults.settings import Faults
@@ -25,7 +26,7 @@ OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str) else
 
 class Config(Settings):
     seed: NonNegativeInt = 0
-    rounds: PositiveInt = 100
+    rounds: Annotated[PositiveInt, Incidental(sent=True, in_sweep_key=True)] = 100
     data: Source = Field(default={}, validate_default=True)
     partition: Partition | None = None  # None: the data's own clients if it has any, else iid
     model: Model = Field(default={}, validate_default=True)
@@ -33,33 +34,34 @@ class Config(Settings):
     algorithm: Algorithm = Field(default={}, validate_default=True)
     client: ClientSettings = Field(default={}, validate_default=True)
     server: ServerSettings = Field(default={}, validate_default=True)
-    deployment: DeploymentSettings = Field(default={}, validate_default=True)
+    deployment: Annotated[DeploymentSettings, Incidental()] = Field(default={}, validate_default=True)
     privacy: Privacy | None = None
     compression: Compression | None = None
     faults: Faults | None = None
-    evaluate_every: NonNegativeInt = 1
-    checkpoint_seconds: NonNegativeFloat = 10
-    gather_mib: PositiveFloat = 2048  # a round's updates beyond this wait for the aggregator on disk
-    device: str = "auto"  # or any device that torch knows
-    stack: bool = True  # False: always plain autograd
-    executor: ExecutorConfig = Field(default={}, validate_default=True)
-    trackers: tuple[Tracker, ...] = ()
-    plugins: tuple[Path, ...] = ()
+    evaluate_every: Annotated[NonNegativeInt, Incidental(sent=True, in_sweep_key=True)] = 1
+    checkpoint_seconds: Annotated[NonNegativeFloat, Incidental()] = 10
+    # A round's updates beyond this wait for the aggregator on disk.
+    gather_mib: Annotated[PositiveFloat, Incidental(sent=True, in_sweep_key=True)] = 2048
+    device: Annotated[str, Incidental()] = "auto"  # or any device that torch knows
+    stack: Annotated[bool, Incidental(sent=True)] = True  # False: always plain autograd
+    executor: Annotated[ExecutorConfig, Incidental()] = Field(default={}, validate_default=True)
+    trackers: Annotated[tuple[Tracker, ...], Incidental()] = ()
+    plugins: Annotated[tuple[Path, ...], Incidental(in_sweep_key=True)] = ()
     # For one resume, so it is not stored.
-    accept_changes: Annotated[tuple[Literal["data", "code"], ...], OneOrMore] = Field((), exclude=True)
+    accept_changes: Annotated[tuple[Literal["data", "code"], ...], OneOrMore, Incidental()] = Field(
+        (), exclude=True
+    )
+
+    @property
+    def extensions(self) -> list[Extension]:
+        return [section for _, section in self if isinstance(section, Extension)]
+
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the run's files and logs must say nothing of clients' data, or of who took part."""
+        return any(extension.hides_clients for extension in self.extensions)
 
     @property
     def hides_data(self) -> bool:
-        """Whether nothing stored may depend on a client's examples, not even a digest or an error's text."""
-        return bool(self.privacy and self.privacy.secret)
-
-    @property
-    def transforms(self) -> list[Transform]:
-        """What is done to each upload, in the order of encoding."""
-        return [self.compression] if self.compression else []
-
-    @property
-    def summable(self) -> bool:
-        """Whether nothing needs a single upload, so that a worker may add them up."""
-        singly = self.privacy or self.transforms or (self.faults and self.faults.spoils_updates)
-        return self.server.aggregator.summable and self.algorithm.summable and not singly
+        """Whether that extends to a digest of the data and to an error's text."""
+        return any(extension.is_secret for extension in self.extensions)

@@ -84,14 +84,15 @@ def _check_held_out(config: Config, earlier: Source, local_test: float) -> None:
         )
 
 
-def read_weights(path: Path, problem: Problem) -> Weights:
+def read_weights(config: Config, problem: Problem) -> Weights:
     """From a .safetensors file of the model's `state_dict`, or a run folder."""
     try:
-        path = path.expanduser()
+        assert config.server.warm_start is not None
+        path = config.server.warm_start.expanduser()
         if path.is_dir():
             _check_classes(path, problem)
             path /= MODEL
-        _check_data(problem)
+        _check_data(config, problem)
         saved, _ = read_tensors(path)
         _check_tensors(saved, path, problem)
         weights = problem.layout.flatten(saved, problem.device)
@@ -102,8 +103,8 @@ def read_weights(path: Path, problem: Problem) -> Weights:
     return weights
 
 
-def _check_data(problem: Problem) -> None:
-    config, source = problem.config, problem.config.data
+def _check_data(config: Config, problem: Problem) -> None:
+    source = config.data
     if (folder := _run_folder(config)) is None:
         return
     manifest = read_manifest(folder)

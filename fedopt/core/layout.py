@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fedopt.core.errors import InputError
+
+UPLOADED = ("delta", "buffers", "counters")  # what the change of each vector of `Weights` is called
 
 
 class Weights(NamedTuple):
@@ -42,7 +44,8 @@ class Slot:
 
 
 class Layout:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, personal: Collection[str] = ()) -> None:
+        """`personal` names the tensors that never leave a client."""
         stored = model.state_dict().keys()
         trainable = [(name, tensor) for name, tensor in model.named_parameters() if tensor.requires_grad]
         buffers = [(name, tensor) for name, tensor in model.named_buffers() if name in stored]
@@ -62,6 +65,32 @@ class Layout:
         self.sizes = tuple(slots[-1].stop if slots else 0 for slots in self.groups)
         self.dtypes = (self.dtype, self.dtype, torch.int64)
         self.size = self.sizes[0]
+        self.personal = frozenset(personal)
+        self.personal_groups = [[s for s in slots if s.name in self.personal] for slots in self.groups]
+        self._shared = [[s for s in slots if s.name not in self.personal] for slots in self.groups]
+        self.shared_sizes = tuple(sum(s.stop - s.start for s in slots) for slots in self._shared)
+
+    def shared_part(self, changes: dict[str, Tensor]) -> dict[str, Tensor]:
+        """An upload without the columns of personal tensors."""
+        if not self.personal:
+            return changes
+        return changes | {
+            name: torch.cat(
+                [changes[name][..., :0], *(changes[name][..., s.start : s.stop] for s in slots)], -1
+            )
+            for name, slots in zip(UPLOADED, self._shared, strict=True)
+        }
+
+    def whole_change(self, changes: dict[str, Tensor]) -> Weights:
+        """From one row of `shared_part`, with zeros for the personal tensors."""
+        if not self.personal:
+            return Weights(*(changes[name] for name in UPLOADED))
+        whole = Weights(*(changes[name].new_zeros(n) for name, n in zip(UPLOADED, self.sizes, strict=True)))
+        for name, slots, vector in zip(UPLOADED, self._shared, whole, strict=True):
+            parts = changes[name].split_with_sizes([slot.stop - slot.start for slot in slots])
+            for slot, part in zip(slots, parts, strict=True):
+                vector[slot.start : slot.stop] = part
+        return whole
 
     def empty(self, *leading: int, device: torch.device | str = "cpu") -> Weights:
         shapes = zip(self.sizes, self.dtypes, strict=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import pickle
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
-from typing import NamedTuple
+from enum import Enum, StrEnum, auto
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,19 +17,36 @@ from fedopt.core.layout import Weights
 Tensors = dict[str, Tensor]
 
 
+Weighting = Literal["examples", "equal"]  # what a client weighs in a mean
+
+
 class Field(NamedTuple):
-    """The shape, less the client axis, and the type of one uploaded tensor."""
+    """One tensor of a client's upload."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    reduction: Literal["aggregator", "sum"] = (
+        "aggregator"  # by `server.aggregator`, or a plain sum over clients
+    )
+
+
+class TaskKind(StrEnum):
+    TRAIN = "train"  # the reply is `Updates`
+    EVALUATE = "evaluate"  # an `Answer` of metric sums, empty if the client has none to give
 
 
 @dataclass(frozen=True)
 class Task:
-    round: int
+    round: int  # which is also the version of the model
     weights: Weights
     broadcast: Tensors = field(default_factory=dict)  # what else clients need, such as a control variate
-    summed: bool = False  # only the weighted sum is wanted, so a worker may add clients up
+    kind: TaskKind = TaskKind.TRAIN
+    # Set if only the weighted sum is wanted. It never reaches a deployed client, which replies alone.
+    weighting: Weighting | None = None
+
+    def to(self, device: torch.device) -> Task:
+        broadcast = {name: tensor.to(device) for name, tensor in self.broadcast.items()}
+        return replace(self, weights=self.weights.to(device), broadcast=broadcast)
 
 
 @dataclass(frozen=True)
@@ -37,7 +54,7 @@ class Updates:
     """The replies of one or more clients, a row each.
 
     `tensors` holds `delta`, `buffers` and `counters`, each start minus end, and whatever the algorithm adds.
-    When `summed`, each of them has a single row: the sum over clients, by the aggregator's `mean_weights`.
+    When `summed`, each of them has a single row: the sum over clients, by the task's `weighting`.
     """
 
     round: int
@@ -55,6 +72,14 @@ class Updates:
             tensors={name: tensor[rows] for name, tensor in self.tensors.items()},
             stats={name: values[rows] for name, values in self.stats.items()},
         )
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One client's reply to a task other than training."""
+
+    client: int
+    tensors: Tensors
 
 
 class FailureKind(Enum):
@@ -80,7 +105,11 @@ class Failure:
         return Failure, (self.client, self.reason, self.kind, error)
 
 
-Reply = Updates | Failure
+Reply = Updates | Answer | Failure
+
+
+def client_weights(weighting: Weighting, examples: Tensor) -> Tensor:
+    return examples if weighting == "examples" else torch.ones_like(examples)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,9 @@ from fedopt.core.cores import usable_cores
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
+ParallelMap = Callable[
+    [Callable[[Any], Any], Iterable[Any]], Iterator[Any]
+]  # `map`, perhaps on several cores
 
 
 def keep_freed_memory() -> None:

@@ -9,68 +9,71 @@ from fedopt.core.errors import DivergedError, SettingsError, suggest
 from fedopt.core.layout import Weights
 from fedopt.core.messages import Tensors, is_finite, prefixed, under
 from fedopt.data.examples import Examples
+from fedopt.engine.settings import CLIENT_RATE, SERVER_RATE, STOPPING
+from fedopt.engine.spec import ServerSpec
 from fedopt.optim.base import Step
-from fedopt.optim.progress import Patience
 from fedopt.optim.schedules import PLATEAUS
+from fedopt.training.personal import newcomer_weights
 
-STOPPING, SERVER_RATE, CLIENT_RATE = "server.early_stopping", "server.schedule", "client.schedule"
 WORTH_THREADS = 50_000  # parameters; below that, waking a thread takes longer than the step
 
 
 class ServerModel:
     """`weights` and `published` are replaced each round, never changed in place, so others may hold them."""
 
-    def __init__(self, problem: Problem, examples: Examples | None = None, validated: bool = True) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        spec: ServerSpec,
+        start: Weights | None = None,
+        examples: Examples | None = None,
+        validated: bool = False,
+    ) -> None:
         """`examples` are any that the server holds. `validated`: whether it has validation data."""
-        self._problem, self._examples, config = problem, examples, problem.config
-        watching = {
-            STOPPING: config.server.early_stopping,
-            SERVER_RATE: config.server.schedule,
-            CLIENT_RATE: config.client.schedule,
-        }
-        self._watchers = {key: rule for key, rule in watching.items() if isinstance(rule, Patience)}
+        self._problem, self._spec, self._examples = problem, spec, examples
+        self._watchers = spec.settings.watchers(spec.client_schedule)
         self._check(validated)
-        self.weights = self._initial_weights()  # what clients train from
+        self.weights = start or problem.layout.read(problem.model, problem.device)  # what clients train from
         self._result = self.weights  # after averaging, or going back to the best
         self._published: Weights | None = None
         self._averaged: list[Weights] = []
         self._best: list[Weights] = []  # none or one
         self._steps = 0  # fewer than the rounds, if some brought no update
-        self._algorithm_state = config.algorithm.server_init(problem)
-        self._optimizer_state = config.server.optimizer.init(self.weights.parameters[None], problem.layout)
+        self._algorithm_state = spec.algorithm.server_init(problem)
+        self._optimizer_state = spec.settings.optimizer.init(self.weights.parameters[None], problem.layout)
         self._progress = {key: rule.start() for key, rule in self._watchers.items()}
 
     @property
     def published(self) -> Weights:
         """The model that is evaluated and saved."""
         if self._published is None:
-            algorithm = self._problem.config.algorithm
-            self._published = algorithm.publish(self._result, self._problem, self._examples)
+            self._published = newcomer_weights(self._result, self._problem, self._examples)
         return self._published
 
     @property
     def broadcast(self) -> Tensors:
+        sent = self._spec.algorithm.broadcast(self._algorithm_state)
         if CLIENT_RATE not in self._progress:
-            return self._algorithm_state
-        return {**self._algorithm_state, PLATEAUS: torch.tensor([self._plateaus(CLIENT_RATE)])}
+            return sent
+        return {**sent, PLATEAUS: torch.tensor([self._plateaus(CLIENT_RATE)])}
 
     def step(
         self, round: int, aggregate: Aggregate, loss: Tensor, population: int, parallel_map: ParallelMap = map
     ) -> None:
-        config, old = self._problem.config, self.weights
-        optimizer, averaging = config.server.optimizer, config.server.averaging
-        change = config.algorithm.server_update(aggregate, self._algorithm_state, population)
-        change = config.algorithm.widen(change, self._problem.layout)
+        spec, old = self._spec, self.weights
+        optimizer, averaging = spec.settings.optimizer, spec.settings.averaging
+        gradient = spec.algorithm.server_update(aggregate, self._algorithm_state, population)
+        change = self._problem.layout.whole_change(gradient)
         x = old.parameters.clone()[None]
         self._steps += 1
-        lr = config.server.schedule.at(optimizer.lr, round, config.rounds, self._plateaus(SERVER_RATE))
+        lr = spec.settings.schedule.at(optimizer.lr, round, spec.rounds, self._plateaus(SERVER_RATE))
         parallel_map = parallel_map if x.numel() >= WORTH_THREADS else map
         step = Step(self._steps, lr, self._problem.layout, loss.view(1).to(x), parallel_map=parallel_map)
-        optimizer.step(x, change["delta"].to(x).contiguous()[None], self._optimizer_state, step)
+        optimizer.step(x, change.parameters.to(x).contiguous()[None], self._optimizer_state, step)
         if not is_finite(x):
             raise DivergedError("the server's step made the model infinite or NaN")
-        counters = old.counters - change["counters"].round().to(old.counters)
-        latest = self.weights = Weights(x[0], old.buffers - change["buffers"], counters)
+        counters = old.counters - change.counters.round().to(old.counters)
+        latest = self.weights = Weights(x[0], old.buffers - change.buffers, counters)
         if (solution := optimizer.solution(x, self._optimizer_state)) is not x:
             latest = latest._replace(parameters=solution[0])
         if averaging:
@@ -82,7 +85,7 @@ class ServerModel:
 
         If so, `published` may have gone back to an earlier model.
         """
-        stopping = self._problem.config.server.early_stopping
+        stopping = self._spec.settings.early_stopping
         keep_best = stopping is not None and stopping.restore_best
         for key, rule in self._watchers.items():
             if rule.monitor in figures:
@@ -121,34 +124,17 @@ class ServerModel:
     def _plateaus(self, key: str) -> int:
         return int(self._progress[key]["plateaus"]) if key in self._progress else 0
 
-    def _initial_weights(self) -> Weights:
-        problem = self._problem
-        if (path := problem.config.server.warm_start) is None:
-            return problem.layout.read(problem.model, problem.device)
-        from fedopt.config.warm_start import read_weights
-
-        return read_weights(path, problem)
-
     def _check(self, validated: bool) -> None:
         """What settings alone cannot tell."""
-        config = self._problem.config
-        for settings in (config.client, config.server):
-            try:
-                settings.optimizer.check_model(self._problem.layout)
-            except ValueError as error:
-                raise SettingsError(f"{settings.side}.optimizer: {error}") from None
         for key, rule in self._watchers.items():
             if rule.monitor == "train_loss":
-                if config.privacy:
-                    raise SettingsError(
-                        f"{key}.monitor: `privacy` keeps train_loss from the server. Watch validation_loss."
-                    )
-            elif not validated:
+                continue
+            if not validated:
                 raise SettingsError(
                     f"{key}: it watches {rule.monitor}, and there is no validation data. "
                     f"Hold some back with data.validation=0.1, or set {key}.monitor=train_loss."
                 )
-            elif not config.evaluate_every:
+            if not self._spec.evaluate_every:
                 raise SettingsError(
                     f"{key}: it watches {rule.monitor}, which evaluate_every=0 never measures"
                 )

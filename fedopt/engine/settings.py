@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from fedopt.aggregators.base import Aggregator
 from fedopt.aggregators.mean import Mean
-from fedopt.algorithms.fedsgd import FedSGD
 from fedopt.core.errors import SettingsError
-from fedopt.core.parts import Formerly
+from fedopt.core.parts import Formerly, Incidental
+from fedopt.engine.sampler import Sampler
 from fedopt.optim.averaging import Averaging
 from fedopt.optim.base import Optimizer, Side
 from fedopt.optim.lbfgs import LBFGS
-from fedopt.optim.progress import EarlyStopping
-from fedopt.optim.schedules import Timed
+from fedopt.optim.progress import EarlyStopping, Patience
+from fedopt.optim.schedules import Schedule, Timed
 from fedopt.optim.settings import Switch, Training
 
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
-
 DEFAULT_COHORT = 10
+STOPPING, SERVER_RATE, CLIENT_RATE = "server.early_stopping", "server.schedule", "client.schedule"
 
 
 class ServerSettings(Training):
     clients_per_round: PositiveInt | None = None  # None: DEFAULT_COHORT, or every client if fewer
+    sampler: Sampler = Field(default={}, validate_default=True)
     aggregator: Aggregator = Field(default={}, validate_default=True)
     averaging: Annotated[Averaging | None, Switch] = None
     early_stopping: Annotated[EarlyStopping | None, Switch] = None
     warm_start: Path | None = None  # a .safetensors file or a run folder
-    deadline: PositiveFloat = 600
-    quorum: Annotated[PositiveInt | None, Formerly(1)] = None  # None: 1, or `deployed_quorum`
+    deadline: Annotated[PositiveFloat, Incidental(in_sweep_key=True)] = 600
+    quorum: Annotated[PositiveInt | None, Formerly(1), Incidental(sent=True, in_sweep_key=True)] = (
+        None  # None: 1, or `deployed_quorum`
+    )
 
     side: ClassVar[Side] = "server"
 
@@ -63,23 +64,24 @@ class ServerSettings(Training):
         cohort = self.clients_per_round or (clients if self.optimizer.needs_everyone else DEFAULT_COHORT)
         return self.quorum or min(cohort, clients) // 2 + 1
 
-    def check(self, config: Config) -> None:
+    def watchers(self, client_schedule: Schedule) -> dict[str, Patience]:
+        """The rules that watch a figure, by their keys."""
+        rules = {STOPPING: self.early_stopping, SERVER_RATE: self.schedule, CLIENT_RATE: client_schedule}
+        return {key: rule for key, rule in rules.items() if isinstance(rule, Patience)}
+
+    def check(self, config: Any) -> None:
         optimizer = self.optimizer
         if isinstance(self.schedule, Timed) and self.schedule.clock != "round":
             raise SettingsError(
                 "server.schedule.clock: the server takes one step a round, so it counts `round`"
             )
         self._check_optimizer(config.rounds)
-        if optimizer.needs_gradients and not isinstance(config.algorithm, FedSGD):
+        if optimizer.needs_gradients and config.algorithm.takes_steps:
             raise SettingsError(
                 f"server.optimizer: {optimizer.name} needs the gradient of the loss, and "
                 f"{config.algorithm.name}'s clients send changes of their weights. Use algorithm=fedsgd."
             )
-        if optimizer.needs_loss and config.privacy:
-            raise SettingsError(
-                f"server.optimizer: {optimizer.name} reads the clients' loss, which `privacy` hides"
-            )
-        if isinstance(optimizer, LBFGS) and (config.transforms or not isinstance(self.aggregator, Mean)):
+        if isinstance(optimizer, LBFGS) and (config.compression or not isinstance(self.aggregator, Mean)):
             raise SettingsError(
                 "server.optimizer: lbfgs needs the exact gradient of the pooled loss, "
                 "so it takes server.aggregator=mean, and no compression"

@@ -8,6 +8,7 @@ import torch
 
 from fedopt.backends.problem import Problem
 from fedopt.core.messages import Failure, FailureKind, Field, Reply, Task, Tensors, Updates
+from fedopt.engine.spec import ServerSpec
 
 MOST_EXAMPLES = 10**10
 
@@ -15,8 +16,8 @@ MOST_EXAMPLES = 10**10
 class UpdateValidator:
     """Admits one round's replies. Whoever is kept out is in `failures`."""
 
-    def __init__(self, problem: Problem, task: Task, cohort: Iterable[int]) -> None:
-        self._problem, self._task = problem, task
+    def __init__(self, problem: Problem, spec: ServerSpec, task: Task, cohort: Iterable[int]) -> None:
+        self._problem, self._spec, self._task = problem, spec, task
         self._awaited = set(cohort)
         self.failures: list[Failure] = []
         self.accepted: list[int] = []
@@ -45,6 +46,7 @@ class UpdateValidator:
         if isinstance(reply, Failure):
             self.refuse([reply.client], reply.reason, reply.kind, reply.error)
             return None
+        assert isinstance(reply, Updates)
         try:
             updates = self._decode(reply)
         except ValueError as error:
@@ -88,14 +90,12 @@ class UpdateValidator:
         problem, count = self._problem, len(updates.clients)
         if updates.round != self._task.round:
             raise ValueError(f"its update is for round {updates.round}")
-        if updates.summed and not self._task.summed:
+        if updates.summed and not self._task.weighting:
             raise ValueError("it sent a sum, and single updates are needed")
-        stages = [problem.config.algorithm.fields(problem.layout)]
-        for transform in problem.config.transforms:
-            stages.append(transform.fields(stages[-1]))
+        stages = self._spec.stages.copy()
         if updates.summed:
-            stages[-1]["counters"] = stages[-1]["counters"]._replace(dtype=torch.float64)
-        stats = ["loss", *(["accuracy"] if problem.config.server.aggregator.needs_accuracy else [])]
+            stages[-1] = stages[-1] | {"counters": stages[-1]["counters"]._replace(dtype=torch.float64)}
+        stats = ["loss", *(["accuracy"] if self._spec.settings.aggregator.needs_accuracy else [])]
         _check(updates.tensors, stages.pop(), 1 if updates.summed else count)
         _check(updates.stats, dict.fromkeys(stats, Field((), problem.layout.dtype)), count)
         _check({"examples": updates.examples}, {"examples": Field((), torch.int64)}, count)
@@ -103,8 +103,8 @@ class UpdateValidator:
         tensors = {
             name: t.to("cpu" if name == "counters" else problem.device) for name, t in updates.tensors.items()
         }
-        for transform in reversed(problem.config.transforms):
-            tensors = transform.decode(tensors, stages.pop(), self._task)
+        for transform in reversed(self._spec.transforms):
+            tensors = transform.decode(tensors, stages.pop())
         return replace(
             updates, tensors=tensors, stats={name: updates.stats[name].to(problem.device) for name in stats}
         )
@@ -124,7 +124,7 @@ def _finite(updates: Updates) -> list[bool]:
 def _check(tensors: Tensors, fields: dict[str, Field], rows: int) -> None:
     if tensors.keys() != fields.keys():
         raise ValueError(f"its update holds {sorted(tensors)}, not {sorted(fields)}")
-    for name, (shape, dtype) in fields.items():
+    for name, (shape, dtype, _) in fields.items():
         tensor = tensors[name]
         if tensor.shape != (rows, *shape) or tensor.dtype != dtype:
             raise ValueError(

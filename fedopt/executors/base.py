@@ -5,22 +5,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from pydantic import NonNegativeFloat
 
+from fedopt.backends.problem import Problem
 from fedopt.core.messages import Reply, Task, Tensors
 from fedopt.core.parts import Part
+from fedopt.data.federation import Federation
 from fedopt.training.client_state import DEFAULT_MIB
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
-    from fedopt.data.federation import Federation
+from fedopt.training.spec import TrainingSpec
 
 
 class RepeatRoundError(Exception):
-    """From `poll`: the replies so far are void, and the task is to be submitted again."""
+    """From `submit`'s replies: the replies so far are void, and the task is to be submitted again."""
 
 
 class Executor(ABC):
@@ -28,8 +27,7 @@ class Executor(ABC):
 
     population: int
     summary: str  # for the start-up summary: where and how clients train
-    simulated = False  # the user holds all clients' data: faults are allowed, and noise may be seeded
-    can_sum = False  # whether its workers are trusted to add up updates before the engine sees them
+    simulated = False  # the user holds all clients' data: the clients are trusted too
 
     def name(self, client: int) -> str:
         return str(client)
@@ -38,23 +36,19 @@ class Executor(ABC):
         """Who can be sampled, in rising order. It may wait for them, or raise RunError."""
         return range(self.population)
 
-    @abstractmethod
-    def submit(self, task: Task, clients: np.ndarray) -> None: ...
+    def testers(self) -> Sequence[int] | np.ndarray:
+        """The clients that may have test data of their own."""
+        return ()
 
     @abstractmethod
-    def poll(self) -> Iterator[Reply]:
-        """The submitted clients' replies until the round closes, in an order that timing cannot change.
+    def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
+        """Hand out a task of any kind. Its replies come in an order that timing cannot change.
 
         The reader may keep each reply, so its tensors are not reused.
         """
 
-    @abstractmethod
-    def commit(self, round: int, accepted: Collection[int]) -> None:
-        """The round is final: the accepted clients may keep their new memory."""
-
-    def evaluate(self, task: Task) -> dict[int, Tensors]:
-        """Each client's metric sums on its own test data, for those that have any."""
-        return {}
+    def commit(self, round: int, accepted: Collection[int]) -> None:  # noqa: B027
+        """These clients' updates have counted, so they keep their new memory."""
 
     def finish_round(self) -> None:  # noqa: B027
         """The round has been evaluated too."""
@@ -86,5 +80,11 @@ class ExecutorConfig(Part, kind="executor", default="local"):
 
     memory_mib: NonNegativeFloat = DEFAULT_MIB  # RAM for what clients remember; the rest goes to disk
 
-    def open(self, problem: Problem, federation: Federation) -> Executor:
+    def open(
+        self, problem: Problem, spec: TrainingSpec, federation: Federation, cohort: int, device: str
+    ) -> Executor:
+        """`federation` is on the problem's device, and `cohort` clients train in a round.
+
+        `device` is the setting, which workers elsewhere resolve for themselves.
+        """
         raise NotImplementedError

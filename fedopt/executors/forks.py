@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -18,6 +17,7 @@ import torch
 
 from fedopt.core import cores
 from fedopt.core.errors import RunError
+from fedopt.executors.dispatch import exit_with_parent
 from fedopt.executors.shared_memory import Arena, Block
 
 
@@ -61,7 +61,7 @@ class _Child:
         gc.freeze()  # a collection would copy every page of the parent's objects
         sys.stderr = sys.__stderr__
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        threading.Thread(target=_follow_parent, daemon=True).start()
+        exit_with_parent()
         while True:
             shared, job, dropped = pipe.recv()
             self._results.free(dropped)
@@ -114,10 +114,3 @@ class Forks:
         for child in self._children:
             child.close()
         self._common.close()
-
-
-def _follow_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ from fedopt.backends.effects.state import SharedState, UnexpectedEffectError
 from fedopt.backends.problem import Problem
 from fedopt.backends.stacked import products
 from fedopt.core.errors import InputError
-from fedopt.core.messages import Reply, Task, Tensors, Updates
+from fedopt.core.messages import Reply, Task, TaskKind, Tensors, Updates
 from fedopt.core.threads import Workers
 from fedopt.data.federation import Federation
 from fedopt.executors.base import Executor, ExecutorConfig, RepeatRoundError
 from fedopt.executors.forks import Forks, can_fork
 from fedopt.training.client_state import ClientStateStore
-from fedopt.training.evaluator import Evaluator
-from fedopt.training.trainer import Outcome, Trainer
+from fedopt.training.dispatcher import Dispatcher
+from fedopt.training.spec import TrainingSpec
+from fedopt.training.trainer import Outcome
 
 WORTH_FORKING_STEPS = 1000  # in the whole run
 STEP_MULTIPLICATIONS = 2_000_000  # that take as long as a step's fixed cost
@@ -40,116 +41,85 @@ class Local(ExecutorConfig, name="local"):
         None  # whether workers are processes, where they can be. None: if the run is long enough
     )
 
-    def open(self, problem: Problem, federation: Federation) -> Executor:
-        return LocalExecutor(problem, federation)
+    def open(
+        self, problem: Problem, spec: TrainingSpec, federation: Federation, cohort: int, device: str
+    ) -> Executor:
+        return LocalExecutor(self, problem, spec, federation, cohort)
 
 
 class LocalExecutor(Executor):
-    simulated = can_sum = True
+    simulated = True
 
-    def __init__(self, problem: Problem, federation: Federation, cohort: int | None = None) -> None:
-        """`cohort` is how many clients train at a time, where other processes train the rest of a round's."""
-        self._problem, self._federation = problem, federation
-        self.population, self._whole_rounds = len(federation.train), cohort is None
-        cohort = cohort or problem.config.server.cohort_size(self.population)
-        settings = problem.config.executor if isinstance(problem.config.executor, Local) else Local()
+    def __init__(
+        self,
+        settings: Local,
+        problem: Problem,
+        spec: TrainingSpec,
+        federation: Federation,
+        cohort: int,
+        only: bool = True,
+    ) -> None:
+        """`cohort` is how many clients train here at a time. `only`: whether no other process trains any."""
+        self._problem, self._spec, self._federation, self._only = problem, spec, federation, only
+        self.population = len(federation.train)
         self._forks: Forks | None = None
-        self._outcomes: Iterator[list[Outcome]] = iter(())
-        self._memory = ClientStateStore(problem.config.executor.memory_mib)
-        self._workers = Workers(
+        self._memory = ClientStateStore(settings.memory_mib)
+        self._threads = Workers(
             problem.device, cohort, problem.layout.size >= WIDE_PARAMETERS, settings.workers
         )
+        workers = self._threads.count
         try:
-            self._trainer = Trainer(problem, federation.train, -(-cohort // self._workers.count))
+            self._dispatcher = Dispatcher(
+                problem, spec, federation.train, federation.local_test, -(-cohort // workers)
+            )
+            self._trainer = self._dispatcher.trainer
             self._refuse_shared_state()
-            self._shared = SharedState(problem)
-            self._data = self._data_settings()
+            self._shared, self._data = SharedState(problem), self._data_settings()
         except BaseException:
-            self._workers.close()
+            self._threads.close()
             raise
-        self._evaluator = Evaluator(problem)
-        possible = self._whole_rounds and self._workers.count > 1 and federation.train.examples.forkable
-        possible = possible and can_fork() and settings.fork is not False
+        possible = (
+            workers > 1 and federation.train.examples.forkable and can_fork() and settings.fork is not False
+        )
         # oneDNN's batched kernels need a process to themselves.
         batched = cohort * problem.layout.size >= WORTH_BATCHING and products.can_batch()
         self._forking = possible and bool(settings.fork or batched or self._is_long(cohort))
-        self._trainer.alone = self._workers.count == 1 or (possible and batched)
-        kind = "forked" if self._forking else "CPU"
-        count = 1 if self._trainer.path.serial else self._workers.count
-        place = f"{count} {kind if count > 1 else 'CPU'} worker(s)"
+        self._trainer.alone = workers == 1 or (possible and batched)
+        workers = 1 if self._trainer.backend.serial else workers
+        place = f"{workers} {'forked' if self._forking and workers > 1 else 'CPU'} worker(s)"
         self.summary = (
-            f"{self._trainer.path.summary}; on {place if problem.device.type == 'cpu' else problem.device}"
+            f"{self._trainer.backend.summary}; on {place if problem.device.type == 'cpu' else problem.device}"
         )
 
     def name(self, client: int) -> str:
         return self._federation.train.name(client)
 
-    def submit(self, task: Task, clients: np.ndarray) -> None:
-        changed = self._trainer.refresh()
-        if places := self._data.changed():
-            changed, self._data = self._data.title(places[0]), self._data_settings()
-        if changed and not self._whole_rounds:
-            raise InputError(
-                f"'{changed}' has changed, which workers elsewhere cannot see. Use executor=local."
-            )
-        if changed:
-            self._close_forks()  # new ones inherit the change
-        if self._forking and self._forks is None and not self._trainer.path.serial:
-            self._forks = Forks(self._workers.count, self._attempt)
-        self._outcomes = self.train(task, clients, self._memory.read)
+    def testers(self) -> Sequence[int] | np.ndarray:
+        held = self._federation.local_test
+        return () if held is None else np.flatnonzero(np.diff(held.offsets))
 
-    def train(self, task: Task, clients: np.ndarray, recall: Recall) -> Iterator[list[Outcome]]:
-        trainer, left = self._trainer, set(clients.tolist())
-        if not trainer.path.serial:
-            stacks = trainer.stacks(task.round, clients, self._workers.count)
-            jobs = ((stack, recall(stack.tolist())) for stack in stacks)
-            threaded = partial(self._workers.map, lambda job: trainer.attempt(task, *job))
-            try:
-                results = threaded(jobs) if self._forks is None else self._forks.map(task, jobs)
-                for stack, outcomes in zip(stacks, results, strict=True):
-                    if isinstance(outcomes, UnexpectedEffectError):
-                        raise outcomes
-                    left.difference_update(stack.tolist())
-                    yield outcomes
-            except UnexpectedEffectError as effect:
-                self._close_forks()
-                trainer.serialize(effect)
-                self._refuse_shared_state()
-                if effect.shared:  # the clients that are done may have had to see the change
-                    raise RepeatRoundError from None
-        for client in sorted(left):
-            yield trainer.train(task, np.array([client]), recall([client]))
+    def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
+        if task.kind == TaskKind.TRAIN:
+            self._follow_changes()
+        for outcome in self.run(task, clients, self._memory.read):
+            if isinstance(outcome.reply, Updates):
+                self._memory.stage(outcome.reply.clients, outcome.memory)
+            yield outcome.reply
+
+    def run(self, task: Task, clients: np.ndarray, recall: Recall) -> Iterator[Outcome]:
+        """Clients train in stacks where they can. Any other task is done client by client."""
+        left = set(clients.tolist())
+        if task.kind == TaskKind.TRAIN and not self._trainer.backend.serial:
+            yield from self._train_in_stacks(task, clients, recall, left)
+        jobs = ((client, recall([client])) for client in sorted(left))
+        yield from self.parallel_map(lambda job: self._dispatcher.handle(task, *job), jobs)
         self._refuse_shared_state()
-
-    def poll(self) -> Iterator[Reply]:
-        for outcomes in self._outcomes:
-            for outcome in outcomes:
-                if isinstance(outcome.reply, Updates):
-                    self._memory.stage(outcome.reply.clients, outcome.memory)
-                yield outcome.reply
 
     def commit(self, round: int, accepted: Collection[int]) -> None:
         self._memory.commit(accepted)
 
-    def evaluate(self, task: Task) -> dict[int, Tensors]:
-        held = self._federation.local_test
-        if held is None:
-            return {}
-        clients = np.flatnonzero(np.diff(held.offsets)).tolist()
-        return dict(zip(clients, self.measure(task, clients, self._memory.read), strict=True))
-
-    def measure(self, task: Task, clients: list[int], recall: Recall) -> Iterator[Tensors]:
-        held, problem = self._federation.local_test, self._problem
-        assert held is not None
-
-        def tally(job: tuple[int, Tensors]) -> Tensors:
-            own = problem.config.algorithm.personalize(task.weights, job[1], problem.layout)
-            return self._evaluator.tally(own, held.examples, held.share(job[0]), job[1])
-
-        return self.parallel_map(tally, ((client, recall([client])) for client in clients))
-
     def parallel_map(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
-        return map(work, jobs) if self._trainer.path.serial else self._workers.map(work, jobs)
+        return map(work, jobs) if self._trainer.backend.serial else self._threads.map(work, jobs)
 
     def use_folder(self, path: Path) -> None:
         self._memory.use_folder(path)
@@ -162,14 +132,49 @@ class LocalExecutor(Executor):
         self._shared.restore(state)
 
     def finish_round(self) -> None:
-        if self._trainer.path.serial:
+        if self._trainer.backend.serial:
             self._shared.record()
 
     def close(self) -> None:
         self._trainer.cancelled.set()
         self._close_forks()
-        self._workers.close()
+        self._threads.close()
         self._memory.close()
+
+    def _follow_changes(self) -> None:
+        """What a callback has changed must reach every worker."""
+        changed = self._trainer.refresh()
+        if places := self._data.changed():
+            changed, self._data = self._data.title(places[0]), self._data_settings()
+        if changed and not self._only:
+            raise InputError(
+                f"'{changed}' has changed, which workers elsewhere cannot see. Use executor=local."
+            )
+        if changed:
+            self._close_forks()  # new ones inherit the change
+
+    def _train_in_stacks(
+        self, task: Task, clients: np.ndarray, recall: Recall, left: set[int]
+    ) -> Iterator[Outcome]:
+        """Takes each client off `left`, until users' code does something unexpected."""
+        if self._forking and self._forks is None:
+            self._forks = Forks(self._threads.count, self._attempt)
+        stacks = self._trainer.stacks(clients, self._threads.count)
+        jobs = ((stack, recall(stack.tolist())) for stack in stacks)
+        in_threads = partial(self._threads.map, lambda job: self._trainer.attempt(task, *job))
+        try:
+            results = in_threads(jobs) if self._forks is None else self._forks.map(task, jobs)
+            for stack, outcomes in zip(stacks, results, strict=True):
+                if isinstance(outcomes, UnexpectedEffectError):
+                    raise outcomes
+                left.difference_update(stack.tolist())
+                yield from outcomes
+        except UnexpectedEffectError as effect:
+            self._close_forks()
+            self._trainer.serialize(effect)
+            self._refuse_shared_state()
+            if effect.shared:  # the clients that are done may have had to see the change
+                raise RepeatRoundError from None
 
     def _attempt(self, task: Task, job: tuple[np.ndarray, Tensors]) -> list[Outcome] | UnexpectedEffectError:
         try:
@@ -183,15 +188,11 @@ class LocalExecutor(Executor):
         self._forks = None
 
     def _is_long(self, cohort: int) -> bool:
-        config, train = self._problem.config, self._federation.train
-        steps = self._trainer.steps(1, train.first + np.arange(min(len(train), 1000))).mean()
-        batch = (
-            config.client.batch_size
-            if isinstance(config.client.batch_size, int)
-            else len(train.order) / len(train)
-        )
+        settings, train = self._spec.settings, self._federation.train
+        steps = self._trainer.steps(train.first + np.arange(min(len(train), 1000))).mean()
+        batch = settings.batch_size if isinstance(settings.batch_size, int) else len(train.order) / len(train)
         work = 1 + cohort * batch * self._problem.layout.size / STEP_MULTIPLICATIONS
-        return bool(config.rounds * steps * work >= WORTH_FORKING_STEPS)
+        return bool(self._spec.rounds * steps * work >= WORTH_FORKING_STEPS)
 
     def _data_settings(self) -> Snapshot:
         """Such as a Dataset's transforms. Tensors have none."""
@@ -201,7 +202,7 @@ class LocalExecutor(Executor):
         )
 
     def _refuse_shared_state(self) -> None:
-        if not self._whole_rounds and (reason := self._trainer.path.effects.shared):
+        if not self._only and (reason := self._trainer.backend.effects.shared):
             raise InputError(
                 f"training cannot be spread over processes, because {reason}, which all clients share. "
                 "Make that an attribute of the model, or use executor=local."

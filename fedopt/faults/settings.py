@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import Annotated, Any, cast
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
+from fedopt.backends.problem import Problem
 from fedopt.core import seeds
 from fedopt.core.errors import SettingsError
-from fedopt.core.messages import Tensors
 from fedopt.core.parts import Settings
-from fedopt.data.examples import Examples, Sample, Wrapped
-from fedopt.data.population import Population
-from fedopt.losses.outputs import IGNORED
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
-    from fedopt.config.schema import Config
+from fedopt.data.federation import Federation
+from fedopt.engine.extension import Extension
+from fedopt.executors.base import Executor
+from fedopt.faults.clients import DroppingExecutor, Mislabelled, Scaling
+from fedopt.training.spec import TrainingSpec
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -48,30 +47,27 @@ class SignFlip(Group):
     scale: PositiveFloat = 1  # they send -scale times their update
 
 
-class Scaled(Group):
+class ScaledUpdates(Group):
     scale: PositiveFloat = 10
 
 
-class Faults(Settings):
+class Faults(Extension):
     dropout: float = Field(default=0, ge=0, lt=1)  # the chance that a sampled client misses its round
     stragglers: Stragglers = Field(default={}, validate_default=True)
     noisy_labels: NoisyLabels = Field(default={}, validate_default=True)
     flipped_labels: Group = Field(default={}, validate_default=True)  # class c becomes classes - 1 - c
     sign_flip: SignFlip = Field(default={}, validate_default=True)
-    scaled: Scaled = Field(default={}, validate_default=True)
+    scaled: ScaledUpdates = Field(default={}, validate_default=True)
 
-    def check(self, config: Config) -> None:
-        if self.stragglers.share and config.algorithm.name == "fedsgd":
+    def check(self, config: Any) -> None:
+        if self.stragglers.share and not config.algorithm.takes_steps:
             raise SettingsError("faults.stragglers: they take fewer local steps, and fedsgd takes none")
 
-    @property
-    def summary(self) -> str:
+    def summary(self) -> dict[str, str]:
         shares = {name: group.share if isinstance(group, Group) else group for name, group in self}
-        return ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share) or "none"
-
-    @property
-    def spoils_updates(self) -> bool:
-        return bool(self.sign_flip.share or self.scaled.share)
+        return {
+            "faults": ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share) or "none"
+        }
 
     def members(self, group: str, seed: int, population: int) -> np.ndarray:
         """Whether each client is in a group. Raising its share only adds members."""
@@ -82,68 +78,42 @@ class Faults(Settings):
         """Whether each of `clients` misses this round."""
         return np.asarray(seeds.client_seeds(seed, "dropout", round, clients) / 2.0**64 < self.dropout)
 
-
-class FaultyClients:
-    """Applies the faults to a whole simulated population."""
-
-    def __init__(self, faults: Faults, problem: Problem, population: Population) -> None:
-        self._faults, self._problem = faults, problem
-        self._members = {
-            name: faults.members(name, problem.config.seed, len(population))
-            for name, group in faults
-            if isinstance(group, Group)
-        }
-        self._factors = np.where(self._members["sign_flip"], -faults.sign_flip.scale, 1.0)
-        self._factors *= np.where(self._members["scaled"], faults.scaled.scale, 1.0)
-        self.population = self._mislabelled(population)
-
-    def straggles(self, clients: np.ndarray) -> np.ndarray:
-        return np.asarray(self._members["stragglers"][clients])
-
-    def steps(self, clients: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        fewer = np.ceil(np.round(steps * self._faults.stragglers.work, 9)).astype(steps.dtype).clip(min=1)
-        return np.where(self.straggles(clients), fewer, steps)
-
-    def spoil(self, clients: np.ndarray, tensors: Tensors) -> None:
-        """Scale the changes of parameters and float buffers, in place."""
-        for row in np.flatnonzero(self._factors[clients] != 1).tolist():
-            for name in ("delta", "buffers"):
-                tensors[name][row].mul_(self._factors[clients[row]])
-
-    def _mislabelled(self, population: Population) -> Population:
-        faults, classes = self._faults, len(self._problem.description.classes)
-        if not (faults.noisy_labels.share or faults.flipped_labels.share):
-            return population
-        targets = population.examples.take(torch.zeros(1, dtype=torch.int64)).targets
+    def screen(self, config: Any, federation: Federation) -> tuple[Any, Federation]:
+        if not (self.noisy_labels.share or self.flipped_labels.share):
+            return config, federation
+        train, classes = federation.train, len(federation.description.classes)
+        targets = train.examples.take(torch.zeros(1, dtype=torch.int64)).targets
         if (
             classes < 2
             or not isinstance(targets, Tensor)
             or (targets.is_floating_point() and targets.numel() > 1)
         ):
-            key = "noisy_labels" if faults.noisy_labels.share else "flipped_labels"
+            key = "noisy_labels" if self.noisy_labels.share else "flipped_labels"
             raise SettingsError(f"faults.{key}: it needs class labels, and this data has none")
-        owners, count = population.owners(), len(population.examples)
-        rng = seeds.generator(self._problem.config.seed, "label noise")
-        wrong = self._members["noisy_labels"][owners] & (rng.random(len(owners)) < faults.noisy_labels.rate)
-        flipped = self._members["flipped_labels"][owners]
-        changes = np.zeros((count, 2), np.int64)
-        changes[population.order, 0] = np.where(flipped, -1, 1)
-        changes[population.order, 1] = wrong * rng.integers(1, classes, len(owners)) - flipped
-        table = torch.from_numpy(changes).to(targets.device)
-        return replace(population, examples=_Mislabelled(population.examples, table, classes))
+        owners, rng = train.owners(), seeds.generator(config.seed, "label noise")
+        noisy, flipped = (
+            self.members(g, config.seed, len(train))[owners] for g in ("noisy_labels", "flipped_labels")
+        )
+        wrong = noisy & (rng.random(len(owners)) < self.noisy_labels.rate)
+        changes = np.zeros((len(train.examples), 2), np.int64)
+        changes[train.order, 0] = np.where(flipped, -1, 1)
+        changes[train.order, 1] = wrong * rng.integers(1, classes, len(owners)) - flipped
+        examples = Mislabelled(train.examples, torch.from_numpy(changes), classes)
+        return config, replace(federation, train=replace(train, examples=examples))
 
+    def wrap_training(self, spec: TrainingSpec, problem: Problem, population: int) -> TrainingSpec:
+        members = partial(self.members, seed=problem.seed, population=population)
+        if self.stragglers.share:
+            spec = replace(spec, effort=np.where(members("stragglers"), self.stragglers.work, 1))
+        if self.sign_flip.share or self.scaled.share:
+            factors = np.where(members("sign_flip"), -self.sign_flip.scale, 1.0)
+            factors *= np.where(members("scaled"), self.scaled.scale, 1.0)
+            spec = replace(spec, transforms=(Scaling(factors), *spec.transforms), expects_sums=False)
+        return spec
 
-class _Mislabelled(Wrapped):
-    """Example i has the label (sign x label + shift) mod classes, with sign and shift from `changes[i]`."""
-
-    def __init__(self, source: Examples, changes: Tensor, classes: int) -> None:
-        super().__init__(source)
-        self._changes, self._classes = changes, classes
-
-    def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        sample = self._source.take(index, seed)
-        labels = sample.targets
-        changes = self._changes[index.to(self._changes.device)].T
-        sign, shift = changes.reshape(2, -1, *[1] * (labels.ndim - 1))
-        wrong = (sign * labels + shift).remainder_(self._classes).to(labels.dtype)
-        return sample._replace(targets=torch.where(labels == IGNORED, labels, wrong))
+    def wrap_executor(self, executor: Executor, problem: Problem) -> Executor:
+        if not executor.simulated:
+            raise SettingsError(
+                "faults: they are for simulations. Remove the section to train with real sites."
+            )
+        return cast(Executor, DroppingExecutor(executor, partial(self.drops, problem.seed)))

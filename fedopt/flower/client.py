@@ -15,7 +15,7 @@ from flwr.clientapp import ClientApp
 from fedopt.config.files import parse, read_file
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import SettingsError
-from fedopt.core.messages import Failure, Task, Tensors
+from fedopt.core.messages import Failure, Task, TaskKind, Tensors
 from fedopt.core.text import printable
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
@@ -49,8 +49,8 @@ def client_app(config: str | os.PathLike[str]) -> ClientApp:
     app = ClientApp()
     for register, answer in (
         (app.query, _Node.greet),
-        (app.train, _Node.train),
-        (app.evaluate, _Node.evaluate),
+        (app.train, _Node.handle),
+        (app.evaluate, _Node.handle),
     ):
         register()(_handler(Path(config), answer))
     return app
@@ -101,19 +101,16 @@ class _Node:
         wanted = field(self._message, "summary", bool)
         return content(name=self._name, summary=json.dumps(self._holdings.summary() if wanted else {}))
 
-    def train(self) -> RecordDict:
+    def handle(self) -> RecordDict:
         participant, task = self._task()
-        outcome = participant.train(task, self._memory())
+        outcome = participant.handle(task, self._memory())
         if isinstance(outcome.reply, Failure):
             return content(failure=outcome.reply.reason)
-        self._state[STAGED] = to_record(outcome.memory)
-        self._state[STAGED_ROUND] = ConfigRecord({"round": task.round})
-        upload = to_record(contents.update_tensors(outcome.reply))
-        return content(upload, has_test=participant.has_test, remembers=bool(outcome.memory))
-
-    def evaluate(self) -> RecordDict:
-        participant, task = self._task()
-        return content(to_record(participant.evaluate(task, self._memory())), has_test=participant.has_test)
+        if task.kind == TaskKind.TRAIN:
+            self._state[STAGED] = to_record(outcome.memory)
+            self._state[STAGED_ROUND] = ConfigRecord({"round": task.round})
+        reply = to_record(contents.reply_tensors(outcome.reply))
+        return content(reply, has_test=participant.has_test, remembers=bool(outcome.memory))
 
     def _task(self) -> tuple[Participant, Task]:
         message, own = self._message, self._own
@@ -128,7 +125,7 @@ class _Node:
         if field(message, "frozen", bytes) != contents.frozen_digest(problem):
             raise SettingsError("model: the frozen weights on this node are not the server's")
         return participant, contents.read_task(
-            field(message, "round", int), from_record(message.content), problem
+            field(message, "kind", str), field(message, "round", int), from_record(message.content), problem
         )
 
     def _memory(self) -> Tensors:

@@ -13,22 +13,22 @@ import torch
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from fedopt.backends.problem import Problem
+from fedopt.config.builder import Experiment
 from fedopt.core.errors import SettingsError
-from fedopt.core.messages import Failure, Reply, Task, Tensors
+from fedopt.core.messages import Failure, Reply, Task, TaskKind, Tensors
 from fedopt.executors.base import Executor
 from fedopt.flower.records import TENSORS, content, field, from_record, to_record
 from fedopt.flower.roster import POLL_SECONDS, Roster
-from fedopt.losses import metrics
 from fedopt.transport import contents
 
 log = logging.getLogger("flwr")
 
 
 class FlowerExecutor(Executor):
-    def __init__(self, grid: Grid, roster: Roster, problem: Problem) -> None:
+    def __init__(self, grid: Grid, roster: Roster, experiment: Experiment) -> None:
         assert roster.names is not None
-        self._grid, self._roster, self._problem, self._names = grid, roster, problem, roster.names
+        problem, self._config = experiment.problem, experiment.config
+        self._grid, self._roster, self._names = grid, roster, roster.names
         self.population = len(self._names)
         self.summary = f"{self.population} Flower SuperNodes"
         # A ClientApp starts from nothing each time, so every task carries these.
@@ -43,7 +43,6 @@ class FlowerExecutor(Executor):
         self._accepted: dict[int, int] = {}  # the last round in which each client's update counted
         self._without_test: set[int] = set()
         self._remembers = False  # whether clients carry memory from round to round
-        self._replies: Iterator[tuple[int, Message]] = iter(())
         self._traffic = Counter(bytes_up=0, bytes_down=0)
 
     def name(self, client: int) -> str:
@@ -55,7 +54,7 @@ class FlowerExecutor(Executor):
         return list(map(self.name, self._nodes))
 
     def available(self, round: int) -> Sequence[int]:
-        quorum = self._problem.config.server.deployed_quorum(self.population)
+        quorum = self._config.server.deployed_quorum(self.population)
         online = self._roster.wait(quorum, self.population, first=not self._nodes)
         self._online = [client for client, name in enumerate(self._names) if name in online]
         for client in self._online:
@@ -65,47 +64,29 @@ class FlowerExecutor(Executor):
             self._nodes[client] = node
         return self._online
 
-    def submit(self, task: Task, clients: np.ndarray) -> None:
-        self._round = task.round
-        self._replies = self._send(MessageType.TRAIN, task, clients.tolist())
+    def testers(self) -> Sequence[int]:
+        return [client for client in self._online if client not in self._without_test]
 
-    def poll(self) -> Iterator[Reply]:
-        for client, message in self._replies:
+    def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
+        for client, message in self._send(task, clients.tolist()):
             try:
-                updates = contents.read_updates(self._round, client, self._tensors(client, message))
+                reply = contents.read_reply(task, client, self._tensors(client, message))
                 self._remembers |= field(message, "remembers", bool)
             except ValueError as error:
                 yield Failure(client, str(error))
             else:
-                yield updates
+                yield reply
 
     def commit(self, round: int, accepted: Collection[int]) -> None:
         self._accepted.update(dict.fromkeys(accepted, round))
-
-    def evaluate(self, task: Task) -> dict[int, Tensors]:
-        asked = [client for client in self._online if client not in self._without_test]
-        tallies = {}
-        for client, message in self._send(MessageType.EVALUATE, task, asked):
-            try:
-                if sums := self._tensors(client, message):
-                    metrics.check(sums)
-                    tallies[client] = sums
-            except ValueError as error:
-                log.warning(
-                    "round %d: client %s's test figures are left out: %s",
-                    task.round,
-                    self.name(client),
-                    error,
-                )
-        return tallies
 
     def traffic(self) -> dict[str, int]:
         counted, self._traffic = self._traffic, Counter(bytes_up=0, bytes_down=0)
         return dict(counted)
 
     def state(self) -> Tensors:
-        # Under privacy a checkpoint may not tell whether anyone answered.
-        return {"remembers": torch.tensor(self._remembers and not self._problem.config.privacy)}
+        # It would tell whether anyone answered.
+        return {"remembers": torch.tensor(self._remembers and not self._config.hides_clients)}
 
     def restore(self, state: Tensors) -> None:
         if any(tensor.any() for tensor in state.values()):
@@ -114,15 +95,22 @@ class FlowerExecutor(Executor):
                 "Start again in another folder."
             )
 
-    def _send(self, kind: str, task: Task, clients: list[int]) -> Iterator[tuple[int, Message]]:
+    def _send(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Message]]:
         if not clients:
             return iter(())
-        tensors, deadline = to_record(contents.task_tensors(task)), self._problem.config.server.deadline
+        tensors, deadline = to_record(contents.task_tensors(task)), self._config.server.deadline
         messages = [
             Message(
-                content(tensors, **self._run, round=task.round, number=c, accepted=self._accepted.get(c, 0)),
+                content(
+                    tensors,
+                    **self._run,
+                    kind=task.kind.value,
+                    round=task.round,
+                    number=c,
+                    accepted=self._accepted.get(c, 0),
+                ),
                 self._nodes[c],
-                kind,
+                MessageType.TRAIN if task.kind == TaskKind.TRAIN else MessageType.EVALUATE,
                 ttl=deadline,
                 group_id=str(task.round),
             )

@@ -14,7 +14,6 @@ from fedopt.config.files import read_arguments
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.core.errors import FedoptError, SettingsError
-from fedopt.engine.rounds import Engine
 from fedopt.flower.executor import FlowerExecutor
 from fedopt.flower.records import words_in
 from fedopt.flower.roster import Roster
@@ -51,10 +50,10 @@ def serve(grid: Grid, config: Config, out: Path, resume: bool = False) -> Result
         roster = Roster(grid, config)
         try:
             hosted = _host(config, roster)
-            executor = FlowerExecutor(grid, roster, hosted.problem)
-            engine = Engine(hosted.problem, executor, hosted.test, hosted.validation)
+            executor = FlowerExecutor(grid, roster, hosted.experiment)
+            engine = hosted.experiment.engine(executor, hosted.test, hosted.validation)
             facts = {"sites": roster.names} if site_source(config) else {}
-            result = Session(engine, folder, facts).run(progress=True)
+            result = Session(hosted.experiment, engine, folder, facts).run(progress=True)
         except FedoptError as error:
             roster.tell_of(error)
             raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,16 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 from torch import nn
 
-from fedopt.algorithms.base import Algorithm
-from fedopt.backends.problem import Problem, prepare
+from fedopt.algorithms.base import CLIENT_HOOKS
+from fedopt.backends.problem import Problem
+from fedopt.config.builder import build
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import InputError, RunError, SettingsError
+from fedopt.core.layout import UPLOADED
 from fedopt.core.messages import Failure, Reply, Task, Updates
 from fedopt.data.description import Description
 from fedopt.engine.server_model import ServerModel
-from fedopt.engine.strategy import Conduct
+from fedopt.engine.strategy import RoundStrategy
 from fedopt.engine.validator import MOST_EXAMPLES
 from fedopt.executors.base import Executor
 from fedopt.flower.arrays import ArrayMap
@@ -32,6 +34,7 @@ log = logging.getLogger("flwr")
 # Flower's own loop decides these.
 FLOWERS_OWN = {
     "clients_per_round": "fraction_train",
+    "sampler": "fraction_train",
     "deadline": "start(timeout=)",
     "warm_start": "start(initial_arrays=)",
     "early_stopping": "fedopt.flower.server_app",
@@ -68,7 +71,7 @@ class Strategy(FedAvg):
             raise SettingsError(f"server.{key}: Flower's loop decides this; use {FLOWERS_OWN[key]}")
         self._settings = {"model": model, "algorithm": algorithm, "server": server or {}, "device": "cpu"}
         self._description = Description(classes=tuple(map(str, range(classes))), outputs=max(classes, 1))
-        self._stat_keys = {"loss": loss_key, "accuracy": accuracy_key}
+        self._loss_key, self._accuracy_key = loss_key, accuracy_key
         self.refused: dict[int, dict[int, str]] = {}  # by round, then by node: why it was left out
         self.shares: dict[int, dict[int, float]] = {}  # likewise: its weight, where the rule has weights
         self._model: ServerModel
@@ -76,14 +79,15 @@ class Strategy(FedAvg):
 
     def _reset(self, rounds: int) -> None:
         config = resolve({**self._settings, "rounds": rounds})
-        if type(config.algorithm).client_update is not Algorithm.client_update:
+        if any(map(config.algorithm.hook, CLIENT_HOOKS)):
             raise SettingsError(
                 f"algorithm: {config.algorithm.name} changes what clients do, which a strategy cannot. "
                 "Run it with fedopt.flower.server_app and client_app."
             )
         if config.server.aggregator.needs_accuracy and not self._description.classes:
             raise SettingsError("server.aggregator: it weighs by accuracy, so give the strategy `classes`")
-        self._problem = prepare(config, self._description)
+        experiment = build(config, self._description)
+        self._problem, self._spec = experiment.problem, experiment.server
         self._returned: dict[str, bytes] = {}
 
     def start(
@@ -94,7 +98,7 @@ class Strategy(FedAvg):
         return super().start(grid, initial_arrays, num_rounds, *args, **options)
 
     def summary(self) -> None:
-        server = self._problem.config.server
+        server = self._spec.settings
         log.info("\t├──> fedopt: %s, then %s", server.aggregator.dump(), server.optimizer.dump())
         super().summary()
 
@@ -109,13 +113,13 @@ class Strategy(FedAvg):
                 self._model.weights = weights
             else:
                 problem.layout.write(weights, problem.model)
-                self._model = ServerModel(problem, validated=False)
+                self._model = ServerModel(problem, self._spec)
         # Under averaging, Flower holds the average, and clients train from the latest model.
         self._sent = self._map.write(self._model.weights)
         messages = list(super().configure_train(server_round, self._sent, config, grid))
         self._nodes = sorted(message.metadata.dst_node_id for message in messages)
         if messages:
-            problem.config.server.aggregator.check_run(problem, len(messages))
+            self._spec.settings.aggregator.check_run(problem, len(messages))
         return messages
 
     @torch.no_grad()
@@ -125,10 +129,12 @@ class Strategy(FedAvg):
         if not self._nodes:
             return None, None
         model, nodes = self._model, self._nodes
-        keys = {"examples": self.weighted_by_key, **self._stat_keys}
+        keys = {"examples": self.weighted_by_key, "loss": self._loss_key}
+        if self._spec.settings.aggregator.needs_accuracy:
+            keys["accuracy"] = self._accuracy_key
         received = _Received(self._problem, self._map, self._sent, nodes, replies, keys)
         try:
-            collected = Conduct(self._problem, received, len(nodes)).collect(
+            collected = RoundStrategy.of(self._problem, self._spec, received, len(nodes)).collect(
                 Task(server_round, model.weights)
             )
             assert collected.aggregate is not None and collected.loss is not None
@@ -174,10 +180,8 @@ class _Received(Executor):
     def name(self, client: int) -> str:
         return f"node {self._nodes[client]}"
 
-    def submit(self, task: Task, clients: np.ndarray) -> None:
+    def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
         self._round = task.round
-
-    def poll(self) -> Iterator[Reply]:
         for client, node in enumerate(self._nodes):
             if (message := self.messages.get(node)) is None:
                 continue
@@ -189,9 +193,6 @@ class _Received(Executor):
                 )
             except InputError as error:
                 yield Failure(client, str(error))
-
-    def commit(self, round: int, accepted: Collection[int]) -> None:
-        pass
 
     def _read(self, client: int, message: Message) -> Updates:
         arrays, metrics = message.content.array_records, message.content.metric_records
@@ -213,7 +214,7 @@ class _Received(Executor):
         if self._keys["loss"] in figures:
             stats["loss"] = figure("loss")
             self.with_loss.add(client)
-        if self._problem.config.server.aggregator.needs_accuracy:
+        if "accuracy" in self._keys:
             stats["accuracy"] = figure("accuracy")
         pairs = zip(self._start, self._map.read(record, exact=True), strict=True)
         # A constant mask of infinities has not changed, although inf - inf is NaN.
@@ -222,6 +223,6 @@ class _Received(Executor):
             self._round,
             [client],
             torch.tensor([int(examples)]),
-            dict(zip(("delta", "buffers", "counters"), changes, strict=True)),
+            dict(zip(UPLOADED, changes, strict=True)),
             {name: torch.tensor([value], dtype=self._problem.layout.dtype) for name, value in stats.items()},
         )

@@ -80,11 +80,11 @@ class Loss(Part, kind="loss"):
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
         """One client's loss for a batch, from the model's whole `outputs`, with any sample `weights`."""
-        if self.gives_way(outputs):
+        if self.uses_model_loss(outputs):
             return labelled_mean(own_loss(outputs), targets, weights)
         return weighted_mean(self.each(scores(outputs), targets), weights)
 
-    def gives_way(self, outputs: Any) -> bool:
+    def uses_model_loss(self, outputs: Any) -> bool:
         """Whether the loss in the model's `outputs` is used in place of this one."""
         return own_loss(outputs) is not None and not self._named
 
@@ -109,7 +109,7 @@ class Loss(Part, kind="loss"):
         predictions, targets = scores(outputs), sample.targets
         measurable = isinstance(targets, Tensor) and isinstance(predictions, Tensor) and predictions.ndim > 0
         # A model that computes its own loss may shift a sequence's labels first, so ours would not line up.
-        measurable = measurable and not (targets.ndim > 1 and self.gives_way(outputs))
+        measurable = measurable and not (targets.ndim > 1 and self.uses_model_loss(outputs))
         sums = self.measure(predictions, targets) if measurable else {}
         examples = torch.tensor(count)
         weight = sums["hits"][1] if "hits" in sums else examples

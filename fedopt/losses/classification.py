@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -15,13 +15,10 @@ from torch.nn import functional as F
 from fedopt.core.errors import InputError, SettingsError, suggest
 from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
-from fedopt.data.examples import Batch
+from fedopt.data.examples import IGNORED, Batch
 from fedopt.losses.base import Loss
 from fedopt.losses.metrics import class_sums
-from fedopt.losses.outputs import IGNORED, best_classes, by_label, scores
-
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
+from fedopt.losses.outputs import best_classes, by_label, scores
 
 
 class Classification(Loss):
@@ -52,12 +49,6 @@ class Classification(Loss):
         if isinstance(given, dict):
             return {str(name): weight for name, weight in given.items()}
         return given.tolist() if isinstance(given, Tensor | np.ndarray) else given
-
-    def check(self, config: Config) -> None:
-        if self.class_weights == "balanced" and config.privacy:
-            raise SettingsError(
-                "loss.class_weights: privacy does not cover the class counts; list the weights"
-            )
 
     def bind(self, description: Description, device: torch.device) -> Self:
         if not description.classes and "std" in description.encoding.get("label", {}):
@@ -172,7 +163,7 @@ class CrossEntropy(Classification, name="cross-entropy"):
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
         unweighted = weights is None and self.class_weights is None
-        if not unweighted or targets.dtype != torch.int64 or self.gives_way(outputs):
+        if not unweighted or targets.dtype != torch.int64 or self.uses_model_loss(outputs):
             return super().mean(outputs, targets, weights)
         rows = by_label(scores(outputs), targets)
         self._require_classes(rows.shape[1])

@@ -10,14 +10,13 @@ errors          the sum of squared errors, and their count
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedopt.core.messages import Tensors
-from fedopt.data.examples import IGNORED, Sample
+from fedopt.data.examples import IGNORED
 from fedopt.data.source import Source
 from fedopt.losses.outputs import best_classes, by_label
 
@@ -25,11 +24,6 @@ MAX_CLASSES = 1000  # beyond it, as with a vocabulary, only accuracy is reported
 MIN_COUNT = 3  # for data that has no `min_count` setting
 SHAPES = {"examples": (), "loss": (), "weight": (), "hits": (2,), "errors": (2,)}
 MAX_ROWS = {"classes": MAX_CLASSES, "labels": MAX_CLASSES, "ranks": 2**16}  # scores are rounded to float16
-
-
-def tally(outputs: Any, sample: Sample, count: int, loss: Any) -> Tensors:
-    sums: Tensors = loss.metric_sums(outputs, sample, count)
-    return sums
 
 
 def class_sums(scores: Tensor, labels: Tensor) -> Tensors:

@@ -40,7 +40,7 @@ class OneClassSVM(Loss, name="one-class-svm"):
         squares = sum(w.square().sum() for w in model.parameters() if w.requires_grad and w is not bias)
         return {"logits": scores, "loss": (-scores.flatten()).relu() + self.nu * (bias + squares / 2)}
 
-    def gives_way(self, outputs: Any) -> bool:
+    def uses_model_loss(self, outputs: Any) -> bool:
         return True
 
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:

@@ -7,8 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fedopt.data.examples import IGNORED as IGNORED
-
 
 def scores(outputs: Any) -> Tensor:
     """The predictions in a model's outputs: the tensor itself, its `logits`, or the first of several."""

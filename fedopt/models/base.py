@@ -11,7 +11,6 @@ from torch import nn
 
 from fedopt.core.parts import Part
 from fedopt.data.description import Description
-from fedopt.models.copying import clone as clone
 
 
 class Model(Part, kind="model", default="mlp"):

@@ -11,7 +11,7 @@ from torch.linalg import vector_norm
 
 from fedopt.core.messages import Updates
 from fedopt.privacy.randomness import Randomness
-from fedopt.privacy.settings import Privacy
+from fedopt.privacy.terms import PrivacyTerms
 
 COUNT_SHARE = 0.1  # the part of a round's privacy that adaptive clipping spends on its count
 STRETCH = 1024  # numbers under one running sum of squares
@@ -40,7 +40,7 @@ class ClippedSum:
         self._votes += int((lengths <= self._clip).sum()) - len(rows) / 2
 
     def release(
-        self, privacy: Privacy, noise_multiplier: float, cohort: int, randomness: Randomness, round: int
+        self, privacy: PrivacyTerms, noise_multiplier: float, cohort: int, randomness: Randomness, round: int
     ) -> Release:
         """Divides by the expected `cohort`, since the number who answered is a secret."""
         next_clip = self._clip

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,20 +16,17 @@ from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.usercode import load_function
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
+from fedopt.data.federation import Federation
 from fedopt.data.partition import Natural
 from fedopt.data.sources.given import CLASSES, SHAPES, TOKENS, Given
 from fedopt.losses.classification import CrossEntropy
 from fedopt.losses.outputs import by_label, scores
 from fedopt.models.base import Model
-from fedopt.models.own import FileModel, PythonModel
-
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
-    from fedopt.data.federation import Federation
-    from fedopt.privacy.settings import Privacy
+from fedopt.models.custom import FileModel, PythonModel
+from fedopt.privacy.terms import PrivacyTerms
 
 
-def screen(privacy: Privacy, config: Config, federation: Federation) -> tuple[Config, Federation]:
+def screen(privacy: PrivacyTerms, config: Any, federation: Federation) -> tuple[Any, Federation]:
     data, description = config.data, federation.description.model_copy(update={"class_counts": ()})
     if federation.natural and privacy.covers == "everything":
         _refuse_shared_draws(config, federation)
@@ -48,7 +45,7 @@ def screen(privacy: Privacy, config: Config, federation: Federation) -> tuple[Co
     return config, replace(federation, description=description)
 
 
-def refuse_undeclared(privacy: Privacy, description: Description) -> None:
+def refuse_undeclared(privacy: PrivacyTerms, description: Description) -> None:
     if privacy.guards_schema and description.undeclared:
         raise SettingsError(
             "data: privacy does not cover the schema that is read from the clients' examples, which shapes "
@@ -57,12 +54,10 @@ def refuse_undeclared(privacy: Privacy, description: Description) -> None:
         )
 
 
-def _refuse_shared_draws(config: Config, federation: Federation) -> None:
+def _refuse_shared_draws(config: Any, federation: Federation) -> None:
     """One draw over all clients' rows gives each client other data when one of them changes."""
-    draws = {
-        "data.train_examples": config.data.train_examples,
-        "faults.noisy_labels": config.faults and config.faults.noisy_labels.share,
-    }
+    noisy_labels = config.faults and config.faults.noisy_labels.share
+    draws = {"data.train_examples": config.data.train_examples, "faults.noisy_labels": noisy_labels}
     for key, wanted in draws.items():
         if wanted and isinstance(federation.partition, Natural):
             raise SettingsError(
@@ -71,7 +66,7 @@ def _refuse_shared_draws(config: Config, federation: Federation) -> None:
             )
 
 
-def _for_own_model(config: Config, data: Given, description: Description, examples: Examples) -> Description:
+def _for_own_model(config: Any, data: Given, description: Description, examples: Examples) -> Description:
     """Blanks what the model is not built from. Integer labels are taken for the places of its scores."""
     if "description" in (reads := _arguments(config.model)):
         return description
@@ -110,7 +105,7 @@ def _arguments(model: Model) -> set[str]:
     return inspect.signature(build).parameters.keys() - (model.model_extra or {}).keys()
 
 
-def _scores_a_label(config: Config, description: Description, one: Examples) -> int:
+def _scores_a_label(config: Any, description: Description, one: Examples) -> int:
     """0 if the model gives none. If it cannot run at all, the trainer says why."""
     with seeds.seeded(0), torch.no_grad():
         model = config.model.build(description).cpu().eval()

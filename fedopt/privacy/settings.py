@@ -1,48 +1,29 @@
-"""The `privacy` section, and what it cannot be combined with."""
+"""The `privacy` section: what it cannot be combined with, and what it changes in a run."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-from pydantic import Field, PositiveFloat, model_validator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from fedopt.aggregators.mean import Mean, PlainMean
+from fedopt.algorithms.auto import Auto, chooses_optimizer
+from fedopt.algorithms.base import Algorithm
+from fedopt.backends.problem import Problem
 from fedopt.core.errors import SettingsError
-from fedopt.core.parts import Formerly, Settings
+from fedopt.data.federation import Federation
 from fedopt.data.sites import SiteSource
+from fedopt.engine.extension import Extension
+from fedopt.engine.sampler import Uniform
+from fedopt.engine.strategy import RoundStrategy
+from fedopt.privacy.screening import screen
+from fedopt.privacy.state import refuse_state
+from fedopt.privacy.terms import PrivacyTerms
+from fedopt.training.spec import TrainingSpec
 
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
-    from fedopt.data.federation import Federation
 
-DEFAULT_EPSILON = 8.0
-
-
-class Privacy(Settings):
-    epsilon: float | None = Field(default=None, ge=0.01, le=1e9)  # the budget of the whole run
-    delta: float = Field(default=1e-5, gt=0, lt=1)
-    noise_multiplier: float | None = Field(default=None, ge=1e-6, le=1e6)  # None: the least within the budget
-    clip: PositiveFloat = 1.0  # the largest L2 norm of an update; with `clip_quantile`, in round 1
-    clip_quantile: float | None = Field(default=None, gt=0, lt=1)  # follow this quantile of the norms
-    clip_rate: PositiveFloat = 0.2  # how fast the bound follows it
-    # A network's releases are scaled down until their noise, summed over all rounds, has this deviation.
-    noise_limit: PositiveFloat | None = None
-    secret: Annotated[bool, Formerly(False)] = True  # False: a simulation samples and adds noise by the seed
-    public_schema: bool = False  # the clients' columns, categories, classes and vocabulary are no secret
-    diagnostics: bool = False  # a simulation reports training loss and local tests, outside the guarantee
-    # updates: the description, and test rows or a subset drawn from the clients, are outside the guarantee.
-    covers: Annotated[Literal["everything", "updates"], Formerly("updates")] = "everything"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _implied(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if given.get("epsilon") is None and given.get("noise_multiplier") is None:
-            given = {**given, "epsilon": DEFAULT_EPSILON}
-        return {"secret": False, **given} if given.get("diagnostics") is True else given
-
-    def check(self, config: Config) -> None:
+class Privacy(PrivacyTerms, Extension):
+    def check(self, config: Any) -> None:
         aggregator, data = config.server.aggregator, config.data
         if type(aggregator) not in (Mean, PlainMean):
             raise SettingsError(
@@ -56,19 +37,59 @@ class Privacy(Settings):
                 "Declare it (for a table: each column under data.features, and data.classes), or set "
                 "privacy.public_schema=true if it is no secret."
             )
+        server = config.server
+        if type(server.sampler) is not Uniform:
+            raise SettingsError(
+                "server.sampler: privacy's accounting needs its own Poisson sampling. Remove it."
+            )
+        if server.optimizer.needs_loss:
+            raise SettingsError(
+                f"server.optimizer: {server.optimizer.name} reads the clients' loss, which `privacy` hides"
+            )
+        if getattr(config.loss, "class_weights", None) == "balanced":
+            raise SettingsError(
+                "loss.class_weights: privacy does not cover the class counts; list the weights"
+            )
+        for key, rule in server.watchers(config.client.schedule).items():
+            if rule.monitor == "train_loss":
+                raise SettingsError(
+                    f"{key}.monitor: `privacy` keeps train_loss from the server. Watch validation_loss."
+                )
 
     @property
-    def guards_schema(self) -> bool:
-        return self.covers == "everything" and not self.public_schema
+    def hides_clients(self) -> bool:
+        return True
 
-    def applied_to(self, config: Config) -> Config:
-        """Before the data is loaded."""
-        return (
-            config if self.covers == "updates" else config.model_copy(update={"data": config.data.isolated()})
-        )
+    @property
+    def is_secret(self) -> bool:
+        return self.secret
 
-    def screen(self, config: Config, federation: Federation) -> tuple[Config, Federation]:
-        """Once the data is loaded: both, without what the run may not tell of the clients' examples."""
-        from fedopt.privacy.screening import screen
+    def configure(self, config: Any) -> Any:
+        changes = {} if self.covers == "updates" else {"data": config.data.isolated()}
+        if isinstance(config.algorithm, Auto):  # the shared rate comes from statistics without noise
+            changes["algorithm"] = config.algorithm.model_copy(update={"shared_rate": False})
+        return config.model_copy(update=changes)
 
+    def screen(self, config: Any, federation: Federation) -> tuple[Any, Federation]:
         return screen(self, config, federation)
+
+    def wrap_training(self, spec: TrainingSpec, problem: Problem, population: int) -> TrainingSpec:
+        return replace(spec, expects_sums=False, keeps_state=False, checks=(*spec.checks, refuse_state))
+
+    def wrap_strategy(self, strategy: RoundStrategy) -> RoundStrategy:
+        from fedopt.privacy.strategy import made_private  # its accountant is slow to import
+
+        return made_private(strategy, self)
+
+    def summary(self) -> dict[str, str]:
+        terms = self.model_dump(include={"epsilon", "delta", "noise_multiplier"}, exclude_none=True)
+        return {"privacy": ", ".join(f"{key} {value:g}" for key, value in terms.items())}
+
+
+def private_preset(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
+    """How the default method differs in a run whose `given` settings ask for privacy."""
+    if given.get("privacy") is None or not isinstance(algorithm, Auto):
+        return {}
+    # The noise is new in every round, and a long momentum would only pile it up.
+    preset = {"server": {"optimizer": {"name": "sgd", "momentum": 0.5}}}
+    return preset if chooses_optimizer(given, "server") else preset | {"privacy": {"noise_limit": 0.075}}

@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from fedopt.config.schema import Config
 from fedopt.core.parts import Part
 from fedopt.engine.rounds import Engine
 from fedopt.trackers.base import Callback
@@ -18,20 +19,25 @@ SECONDS_BETWEEN_LINES = 2
 UNTIMED_LINES = 20
 
 
-def summary(engine: Engine) -> str:
-    problem, config = engine.problem, engine.problem.config
-    client = config.client
+def summary(config: Config, engine: Engine) -> str:
+    strategy, problem, client = engine.strategy, engine.strategy.problem, config.client
     length = f"{client.epochs} epoch(s)" if client.epochs else f"{client.steps} step(s)"
     lines = {
         "data": f"{config.data.name}, {engine.executor.population:,} clients"
         + (f" by {_brief(config.partition)}" if config.partition else ""),
         "model": f"{config.model.name}, {problem.layout.size:,} parameters, {problem.loss.name} loss",
-        "method": f"{config.algorithm.name}, {config.rounds} rounds of {engine.cohort_size:,} clients",
+        "method": f"{config.algorithm.name}, {config.rounds} rounds of {strategy.cohort_size:,} clients",
         "client": f"{_brief(client.optimizer)}, {length}, batch {client.batch_size}",
         "server": f"{_brief(config.server.aggregator)}, then {_brief(config.server.optimizer)}",
         "path": engine.executor.summary,
-        **engine.conduct.summary(),
     }
+    if config.algorithm.hook("client_train"):
+        lines["client"] = f"the method's own loop, {length}, batch {client.batch_size}"
+    if config.compression:
+        lines["upload"] = f"{config.compression.name}, {strategy.spec.upload_bytes:,} bytes a client"
+    for extension in config.extensions:
+        lines |= extension.summary()
+    lines |= strategy.policy.summary()
     return "\n".join(f"{label:8}{text}" for label, text in lines.items())
 
 

@@ -30,12 +30,12 @@ from fedopt.core.run_files import (
     read_rows,
 )
 from fedopt.core.run_files import PARTITION as PARTITION
-from fedopt.runs.resume import FREE_ON_RESUME, check_same_run
+from fedopt.runs.resume import check_same_run
 
 if TYPE_CHECKING:  # reports read runs, and do not wait for torch
     from torch import nn
 
-    from fedopt.backends.problem import Problem
+    from fedopt.config.builder import Experiment
     from fedopt.core.messages import Tensors
 
 
@@ -60,7 +60,7 @@ class RunFolder:
             raise InputError(f"{self.path} already holds {held} choose another --out.")
 
     def begin(
-        self, problem: Problem, facts: Mapping[str, Any], restore: Callable[[Tensors], None]
+        self, experiment: Experiment, facts: Mapping[str, Any], restore: Callable[[Tensors], None]
     ) -> list[dict[str, Any]]:
         """Start, or `restore` the checkpoint and return the history up to it. A refusal changes no file.
 
@@ -68,8 +68,8 @@ class RunFolder:
         """
         from fedopt.runs import digests
 
-        config, layout = problem.config, problem.layout
-        code = {key: digests.of_code(value) for key, value in config if key not in FREE_ON_RESUME}
+        config, problem, layout = experiment.config, experiment.problem, experiment.problem.layout
+        code = {key: digests.of_code(value) for key, value in config if key not in config.incidental()}
         identity = {
             "description": problem.description.dump(),
             "tensors": {slot.name: [list(slot.shape), str(slot.dtype)] for g in layout.groups for slot in g},
@@ -93,7 +93,12 @@ class RunFolder:
             kept = {name: self._checkpointed_part(name, metadata) for name in kept}
             restore(state)
         history = parse_rows(kept[METRICS], self.path / METRICS)
-        self._manifest = {"format": FORMAT, "versions": _versions(), "payload": problem.payload(), **identity}
+        self._manifest = {
+            "format": FORMAT,
+            "versions": _versions(),
+            "payload": experiment.payload(),
+            **identity,
+        }
         self._write_manifest(checkpointed)
         write_text(self.path / CONFIG, dump(config.dump()))
         for name, content in kept.items():
@@ -147,10 +152,10 @@ class RunFolder:
         self._lock.release()
 
     def _write_checkpoint(self, state: Tensors, metadata: dict[str, str]) -> None:
-        from fedopt.training import client_state as memory
+        from fedopt.training import client_state
 
         with writing(self.path):
-            memory.sync(self.path)
+            client_state.sync(self.path)
             for log in self._logs.values():
                 os.fsync(log.fileno())
         write_tensors(self.path / CHECKPOINT, state, metadata)

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedopt.backends.problem import choose_device
 from fedopt.config.files import anchor, read_file
+from fedopt.core.devices import choose_device
 from fedopt.core.errors import FedoptError, InputError, describe
 from fedopt.core.files import read_tensors
 from fedopt.core.run_files import CONFIG, MODEL, read_manifest

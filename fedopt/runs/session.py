@@ -15,13 +15,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedopt.config.builder import Experiment
 from fedopt.config.schema import Config
 from fedopt.core.errors import DivergedError, RunError, WriteError, describe, is_users_failure
+from fedopt.core.run_files import MODEL
 from fedopt.core.text import without_controls
 from fedopt.data.description import Description
 from fedopt.engine.rounds import Engine
 from fedopt.runs import display
-from fedopt.runs.folder import MODEL, RunFolder
+from fedopt.runs.folder import RunFolder
 from fedopt.trackers.base import Callback
 
 
@@ -37,15 +39,15 @@ class Result:
 class Session:
     """Making one starts or resumes the folder, so the engine then stands at its last checkpoint."""
 
-    def __init__(self, engine: Engine, folder: RunFolder | None, facts: Mapping[str, Any]) -> None:
-        self.engine, self.folder = engine, folder
+    def __init__(
+        self, experiment: Experiment, engine: Engine, folder: RunFolder | None, facts: Mapping[str, Any]
+    ) -> None:
+        self._experiment, self.engine, self.folder = experiment, engine, folder
         self.history: list[dict[str, Any]] = []
         if folder is not None:
-            engine.conduct.attach(folder.path)
-            if engine.conduct.checkpoints_executor:
-                engine.executor.use_folder(folder.path)
+            engine.use_folder(folder.path)
             facts = {"clients": engine.executor.population, **facts}
-            self.history = folder.begin(engine.problem, facts, engine.restore)
+            self.history = folder.begin(experiment, facts, engine.restore)
         self._path = folder.path if folder else None
         self._good = engine.model.published
         self._checkpointed_at = time.monotonic()
@@ -61,14 +63,14 @@ class Session:
     @contextmanager
     def running(self, callbacks: Sequence[Callback], progress: bool) -> Iterator[None]:
         """Opens the trackers for `step`, and saves the run however the block ends."""
-        engine, config, path = self.engine, self.engine.problem.config, self._path
+        engine, config, path = self.engine, self._experiment.config, self._path
         try:
             with ExitStack() as stack:
                 trackers = (stack.enter_context(t.open(path, engine.round + 1)) for t in config.trackers)
                 self._callbacks = [*callbacks, *trackers]
                 if progress:
                     resuming = f"\nresuming after round {engine.round}" if engine.round else ""
-                    _say(display.summary(engine) + resuming)
+                    _say(display.summary(config, engine) + resuming)
                     bar = display.progress_bar(engine.round, config.rounds)
                     self._callbacks.append(stack.enter_context(bar))
                 yield
@@ -96,11 +98,11 @@ class Session:
     def model(self) -> nn.Module:
         """A copy of the last finished round's."""
         with torch_defaults():
-            return self.engine.problem.module_with(self._good).eval()
+            return self._experiment.problem.module_with(self._good).eval()
 
     def result(self) -> Result:
-        problem = self.engine.problem
-        return Result(self.model(), list(self.history), problem.config, problem.description, self._path)
+        config, problem = self._experiment.config, self._experiment.problem
+        return Result(self.model(), list(self.history), config, problem.description, self._path)
 
     def save(self) -> None:
         if self.folder is None or self._saved_round == len(self.history):
@@ -110,7 +112,7 @@ class Session:
                 self.folder.checkpoint(self.engine.state(), background=False)
             self.folder.wait()
             self.folder.save_model(self.model())
-            self.engine.conduct.saved()
+            self.engine.strategy.combiner.stopped()
             self._saved_round = len(self.history)
 
     def _run_round(self, whole: bool) -> None:
@@ -121,7 +123,7 @@ class Session:
                 folder.append(record.row, record.clients)
             self._good = engine.model.published
             self.history.append(record.row)
-        pause = engine.problem.config.checkpoint_seconds
+        pause = self._experiment.config.checkpoint_seconds
         due = pause == 0 or time.monotonic() - self._checkpointed_at >= pause
         if folder is not None and due and not engine.finished and (pause == 0 or not folder.busy):
             folder.checkpoint(engine.state())
@@ -166,8 +168,8 @@ def _say(text: str) -> None:
 
 
 @contextmanager
-def _interrupts_held(delicate: Callable[[], bool]) -> Iterator[None]:
-    """Ctrl-C waits for the end of the block if it comes while `delicate()`. A second one does not wait."""
+def _interrupts_held(unsafe: Callable[[], bool]) -> Iterator[None]:
+    """Ctrl-C waits for the end of the block if it comes while `unsafe()`. A second one does not wait."""
     if threading.current_thread() is not threading.main_thread() or (
         signal.getsignal(signal.SIGINT) is not signal.default_int_handler
     ):
@@ -176,7 +178,7 @@ def _interrupts_held(delicate: Callable[[], bool]) -> Iterator[None]:
     held: list[int] = []
 
     def interrupt(number: int, _: object) -> None:
-        if held or not delicate():
+        if held or not unsafe():
             raise KeyboardInterrupt
         held.append(number)
 

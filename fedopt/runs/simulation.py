@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from fedopt.backends.problem import prepare
+from fedopt.config.builder import build, load_federation
 from fedopt.config.files import read_file
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
@@ -21,13 +21,14 @@ from fedopt.core.errors import InputError, RunError, SettingsError, describe, is
 from fedopt.core.files import write_text
 from fedopt.core.layout import Weights
 from fedopt.core.messages import Tensors, Updates
+from fedopt.core.run_files import PARTITION
 from fedopt.core.usercode import forget_edited
-from fedopt.data.federation import Federation, federate
+from fedopt.data.federation import Federation
 from fedopt.data.holdings import holdings
+from fedopt.data.sites import SiteSource
 from fedopt.data.source import Source
-from fedopt.engine.rounds import Engine
 from fedopt.runs import digests
-from fedopt.runs.folder import PARTITION, RunFolder
+from fedopt.runs.folder import RunFolder
 from fedopt.runs.session import Result, Session, torch_defaults
 from fedopt.trackers.base import Callback
 
@@ -72,8 +73,9 @@ def simulate(
 class Simulation:
     """A run that its caller steps through: iterating plays rounds, and gives their rows of the history.
 
-    It takes the arguments of `simulate`. With `keep_updates`, `updates` holds the last round's: by client
-    name and then by `state_dict` name, each client's weights after training minus those that it was sent.
+    Args:
+        keep_updates: keep the last round's in `updates`: by client name and then by `state_dict` name, each
+            client's weights after training minus those that it was sent. The others are those of `simulate`.
     """
 
     def __init__(
@@ -94,8 +96,6 @@ class Simulation:
         forget_edited()
         folder = None if out is None else Path(out)
         resolved = resolve(_settings(config, clients, test, settings), folder if resume else None)
-        if keep_updates and resolved.privacy and not resolved.privacy.diagnostics:
-            raise SettingsError("keep_updates: privacy hides single updates, unless privacy.diagnostics=true")
         with _threads(torch.get_num_threads()), ExitStack() as stack:
             self._session = _open(stack, resolved, folder, resume)
             self._threads = torch.get_num_threads()  # as its workers share out the cores
@@ -106,7 +106,12 @@ class Simulation:
         self._updates: dict[str, Tensors] | None = {} if keep_updates else None
         self._arriving: dict[str, Tensors] = {}
         if keep_updates:
-            self._session.engine.conduct.on_updates = self._keep
+            if not self._session.engine.strategy.policy.shows_single_clients:
+                self.close()
+                raise SettingsError(
+                    "keep_updates: privacy hides single updates, unless privacy.diagnostics=true"
+                )
+            self._session.engine.on_updates = self._keep
 
     def __enter__(self) -> Self:
         return self
@@ -177,11 +182,11 @@ class Simulation:
 
     def _keep(self, updates: Updates) -> None:
         engine = self._session.engine
-        layout, algorithm = engine.problem.layout, engine.problem.config.algorithm
+        layout = engine.strategy.problem.layout
         complex_ = {slot.name for slots in layout.groups for slot in slots if slot.dtype.is_complex}
         for row, client in enumerate(updates.clients):
-            sent = algorithm.widen({name: rows[row] for name, rows in updates.tensors.items()}, layout)
-            views = layout.views(Weights(-sent["delta"], -sent["buffers"], -sent["counters"]))
+            sent = layout.whole_change({name: rows[row] for name, rows in updates.tensors.items()})
+            views = layout.views(Weights(*(-vector for vector in sent)))
             self._arriving[engine.executor.name(client)] = {
                 name: torch.complex(*view.unbind(-1)) if name in complex_ else view
                 for name, view in views.items()
@@ -229,6 +234,12 @@ def _settings(file: str | os.PathLike[str] | None, clients: Any, test: Any, sett
     return settings
 
 
+def _is_folder_of_sites(config: Config) -> bool:
+    """Such a simulation holds back the figures that real sites would."""
+    path, kept = getattr(config.data, "path", None), config.partition and config.partition.keeps_clients
+    return bool(isinstance(config.data, SiteSource) and kept and path and path.is_dir())
+
+
 @torch_defaults()
 def _open(
     stack: ExitStack, config: Config, out: Path | None, resume: bool, federation: Federation | None = None
@@ -236,23 +247,25 @@ def _open(
     """What must be closed afterwards goes on `stack`."""
     folder = None if out is None else stack.enter_context(closing(RunFolder(out, resume)))
     try:
-        federation = federation or federate(config.data, config.partition, config.seed)
-        cohort = config.server.cohort_size(len(federation.train))
-        server = config.server.model_copy(update={"clients_per_round": cohort})
-        config = config.model_copy(update={"partition": federation.partition, "server": server})
-        if config.privacy:
-            config, federation = config.privacy.screen(config, federation)
-        problem = prepare(config, federation.description, federation.train.examples)
+        config, federation = load_federation(config, federation)
+        experiment = build(config, federation.description, federation.train.examples)
+        problem, population = experiment.problem, len(federation.train)
         placed = federation.to(problem.device, problem.input_dtype)
-        executor = stack.enter_context(closing(config.executor.open(problem, placed)))
-        engine = Engine(problem, executor, placed.test, placed.validation, placed.train.examples)
+        spec, cohort = (
+            experiment.training(population, _is_folder_of_sites(config)),
+            config.server.cohort_size(population),
+        )
+        executor = stack.enter_context(
+            closing(config.executor.open(problem, spec, placed, cohort, config.device))
+        )
+        engine = experiment.engine(executor, placed.test, placed.validation, placed.train.examples)
     except SystemExit as error:
         if is_users_failure(error):
             raise InputError(f"your code ended the run before it began: {describe(error)}") from error
         raise
-    if folder is None or config.privacy:  # all of the below comes from the clients' data
-        return Session(engine, folder, {})
+    if folder is None or config.hides_clients:  # all of the below comes from the clients' data
+        return Session(experiment, engine, folder, {})
     facts = {"examples": len(federation.train.order), "class_counts": problem.description.class_counts}
-    session = Session(engine, folder, {**facts, "digests": digests.of_data(federation)})
+    session = Session(experiment, engine, folder, {**facts, "digests": digests.of_data(federation)})
     write_text(folder.path / PARTITION, json.dumps(holdings(federation)))
     return session

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedopt.backends.effects.snapshot import Snapshot
 from fedopt.backends.effects.state import ModuleState, observe, shared_state, trial
-from fedopt.backends.effects.storage import from_rows
+from fedopt.backends.effects.storage import MODULE_STATE, from_rows
 from fedopt.backends.problem import Problem
 from fedopt.backends.stacked.check import full_precision
 from fedopt.backends.stacked.scorer import Scorer
@@ -31,13 +31,14 @@ WORTH_STACKING = 256  # examples
 class Evaluator:
     """Any number of threads may call it."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, stack: bool = True) -> None:
+        """`stack`: whether it may use the model's stacked form."""
+        self._problem, self._stack = problem, stack
         self._lock = threading.RLock()
         self._shared: Snapshot | None = None  # as it stood when the model was last tried
 
     @torch.no_grad()
-    def tally(
+    def metric_sums(
         self, weights: Weights, examples: Examples, index: np.ndarray, memory: Tensors | None = None
     ) -> Tensors:
         """The sums behind each metric, over the examples at `index`. There must be at least one.
@@ -47,11 +48,15 @@ class Evaluator:
         with self._lock:
             if self._shared is None or self._shared.changed():
                 self._try(examples)
-        problem, rows, (state, *_) = self._problem, torch.from_numpy(index), from_rows(memory or {}) or [None]
+        problem, rows, (state,) = (
+            self._problem,
+            torch.from_numpy(index),
+            from_rows(MODULE_STATE, memory or {}, 1),
+        )
         if self._scorer is not None and len(rows) >= WORTH_STACKING and state is None:
             batches = (examples.take(batch) for batch in rows.split(self._scorer.batch_size))
             if (scored := self._scorer.score(weights, batches)) is not None:
-                return metrics.tally(*scored, len(rows), problem.loss)
+                return problem.loss.metric_sums(*scored, len(rows))
         with self._lock if self._effects.shared else nullcontext():
             return metrics.merge(self._by_module(weights, examples, rows, state))
 
@@ -69,10 +74,10 @@ class Evaluator:
                 own.state.load(state)
             for batch in stretch.split(max(8, size)):
                 sample = examples.take(batch)
-                seed = seeds.derive(problem.config.seed, "evaluation", int(batch[0]))
+                seed = seeds.derive(problem.seed, "evaluation", int(batch[0]))
                 with seeds.seeded(seed, problem.device) if self._effects.draws else nullcontext():
                     outputs = problem.loss.forward(own.model, sample.inputs, sample.targets)
-                    sums = metrics.tally(outputs, sample, len(batch), problem.loss)
+                    sums = problem.loss.metric_sums(outputs, sample, len(batch))
                 yield sums
 
     def _try(self, examples: Examples) -> None:
@@ -86,7 +91,7 @@ class Evaluator:
 
         with trial(problem) as shared, full_precision():
             effects = self._effects = observe(problem, shared, step)
-            worthwhile = problem.config.stack and examples.uniform and len(examples) >= WORTH_STACKING
+            worthwhile = self._stack and examples.uniform and len(examples) >= WORTH_STACKING
             steady = not (effects.draws or effects.own or effects.shared or effects.doubt)
             usable = worthwhile and steady and isinstance(outputs[0], Tensor)
             if usable:  # on the initial weights

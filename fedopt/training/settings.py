@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 
-from fedopt.algorithms.fedsgd import FedSGD
 from fedopt.core.errors import SettingsError
 from fedopt.core.parts import Settings
 from fedopt.optim.base import Side
 from fedopt.optim.schedules import Constant, Timed
 from fedopt.optim.settings import Switch, Training
-
-if TYPE_CHECKING:
-    from fedopt.config.schema import Config
 
 
 class SVRG(Settings):
@@ -31,6 +27,7 @@ class ClientSettings(Training):
     clip: PositiveFloat | None = None  # the largest L2 norm of a mini-batch gradient
     precision: Literal["bf16"] | None = None  # None: the model's own
     svrg: Annotated[SVRG | None, Switch] = None
+    _reports_accuracy: bool = PrivateAttr(default=False)
 
     side: ClassVar[Side] = "client"
 
@@ -44,7 +41,17 @@ class ClientSettings(Training):
             raise ValueError("give `epochs` or `steps`, not both")
         return given if lengths else {**given, "epochs": 1}
 
-    def check(self, config: Config) -> None:
+    @property
+    def reports_accuracy(self) -> bool:
+        return self._reports_accuracy
+
+    def reporting_accuracy(self, wanted: bool) -> ClientSettings:
+        """Clients measure their training accuracy only if the server's aggregator weighs by it."""
+        own = self.model_copy()
+        own._reports_accuracy = wanted
+        return own
+
+    def check(self, config: Any) -> None:
         clock = self.schedule.clock if isinstance(self.schedule, Timed) else "round"
         if clock == "step" and self.steps is None:
             raise SettingsError(
@@ -57,7 +64,19 @@ class ClientSettings(Training):
             "local-step": self.steps,
         }
         self._check_optimizer(lengths[clock])
-        if isinstance(config.algorithm, FedSGD):
+        if self.reports_accuracy and (
+            config.algorithm.hook("client_loss") or config.algorithm.hook("client_train")
+        ):
+            raise SettingsError(
+                f"server.aggregator: it weighs by training accuracy, "
+                f"which {config.algorithm.name} does not measure"
+            )
+        for key in ("clip", "svrg", "precision") if config.algorithm.hook("client_train") else ():
+            if getattr(self, key):
+                raise SettingsError(
+                    f"client.{key}: it would do nothing in {config.algorithm.name}'s own loop"
+                )
+        if not config.algorithm.takes_steps:
             for_local_steps = {
                 "optimizer": not self.optimizer.plain,
                 "schedule": not isinstance(self.schedule, Constant),

@@ -1,9 +1,13 @@
 """How large a stack should be, for clients of a typical size."""
 
+import math
+
 from fedopt.backends.problem import Problem
 from fedopt.backends.stacked.operations.dense import deferral_limit
 from fedopt.backends.stacked.program import Program
 from fedopt.core.devices import free_bytes
+from fedopt.core.layout import UPLOADED
+from fedopt.training.spec import TrainingSpec
 from fedopt.training.stacks import Costs
 
 CACHE_BYTES = 24 << 20
@@ -14,23 +18,23 @@ LARGE_PRODUCTS = 6_000_000  # multiplications in a forward pass; below, oneDNN s
 GPU_SHARE = 0.4  # of the free memory
 
 
-def capacity(problem: Problem, program: Program, examples: int) -> int:
+def capacity(problem: Problem, spec: TrainingSpec, program: Program, examples: int) -> int:
     """How many clients stay within a CPU's cache, or a share of a GPU's memory."""
     layout = problem.layout
-    batch, seen = _batch_and_total(problem, examples)
+    batch, seen = _batch_and_total(spec, examples)
     activations = 2 * program.example_bytes() * batch
     if problem.device.type != "cpu":
         free = free_bytes(problem.device)
         return max(1, int(GPU_SHARE * free / (activations + 6 * layout.size * layout.dtype.itemsize)))
     numbers = 3 * layout.size  # parameters, gradient and optimizer state
-    if _descends(problem) and problem.config.algorithm.summable:
+    if _descends(spec) and spec.expects_sums:
         numbers = sum(
             seen * sum(slot.shape)
             if slot.name in program.dense and seen <= deferral_limit(slot.shape)
             else slot.stop - slot.start
             for slot in layout.parameters
         )
-    numbers = max(numbers, problem.config.algorithm.vectors * layout.size)
+    numbers = max(numbers, _vectors(problem, spec) * layout.size)
     # Many small calls cost more than cache misses, and a stack shares them.
     budget = max(CACHE_BYTES, BYTES_PER_CALL * program.calls)
     if seen == batch:  # a single step comes back to nothing
@@ -38,37 +42,45 @@ def capacity(problem: Problem, program: Program, examples: int) -> int:
     return max(1, min(budget, MOST_BYTES) // (activations + numbers * layout.dtype.itemsize))
 
 
-def plain_capacity(problem: Problem) -> int:
+def plain_capacity(problem: Problem, spec: TrainingSpec) -> int:
     """How many clients take turns through plain autograd."""
-    vectors = max(1 if _descends(problem) else 3, problem.config.algorithm.vectors)
+    vectors = max(1 if _descends(spec) else 3, _vectors(problem, spec))
     buffers = sum(buffer.nbytes for buffer in problem.model.buffers())
     each = vectors * problem.layout.size * problem.layout.dtype.itemsize + buffers
     return max(1, min(CACHE_BYTES // each, MOST_PLAIN))
 
 
-def has_large_products(problem: Problem, examples: int) -> bool:
+def has_large_products(problem: Problem, spec: TrainingSpec, examples: int) -> bool:
     matrices = sum(slot.stop - slot.start for slot in problem.layout.parameters if len(slot.shape) == 2)
-    return matrices * _batch_and_total(problem, examples)[0] >= LARGE_PRODUCTS
+    return matrices * _batch_and_total(spec, examples)[0] >= LARGE_PRODUCTS
 
 
-def costs(problem: Problem, program: Program, examples: int, fitting: int, padding: bool) -> Costs:
+def costs(
+    problem: Problem, spec: TrainingSpec, program: Program, examples: int, fitting: int, padding: bool
+) -> Costs:
     """`fitting` is the `capacity` for clients of so many examples."""
     # The more clients fit, the less work each is beside a step's calls.
     clients = min(max(fitting / 8, 1), 8)
-    step = clients * _batch_and_total(problem, examples)[0]
+    step = clients * _batch_and_total(spec, examples)[0]
     if problem.device.type != "cpu":  # a GPU has lanes to spare for padding
         return Costs(step)
     shapes = [slot.shape for slot in problem.layout.parameters if slot.name in program.dense]
-    deferred = max(map(deferral_limit, shapes), default=0) if _descends(problem) else 0
-    return Costs(step, padding, deferred, capacity(problem, program, max(examples, deferred + 1)))
+    deferred = max(map(deferral_limit, shapes), default=0) if _descends(spec) else 0
+    return Costs(step, padding, deferred, capacity(problem, spec, program, max(examples, deferred + 1)))
 
 
-def _descends(problem: Problem) -> bool:
-    client = problem.config.client
+def _vectors(problem: Problem, spec: TrainingSpec) -> int:
+    """How many vectors of the model's size a method holds for each client, going by what it uploads."""
+    extra = sum(math.prod(field.shape) for name, field in spec.fields.items() if name not in UPLOADED)
+    return 5 * (extra // problem.layout.size)
+
+
+def _descends(spec: TrainingSpec) -> bool:
+    client = spec.settings
     return client.optimizer.along_gradient and not client.svrg
 
 
-def _batch_and_total(problem: Problem, examples: int) -> tuple[int, int]:
-    client = problem.config.client
+def _batch_and_total(spec: TrainingSpec, examples: int) -> tuple[int, int]:
+    client = spec.settings
     batch = examples if isinstance(client.batch_size, str) else min(examples, client.batch_size)
     return batch, examples * client.epochs if client.epochs else batch * (client.steps or 1)

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.base import ModelStack, MustSplitError, Pass, Pieces, if_alike
-from fedopt.backends.problem import Problem
-from fedopt.core.layout import Slot
+from fedopt.core.layout import Layout, Slot
 from fedopt.core.messages import Tensors
+from fedopt.core.torch_internals import foreach_copy_
 from fedopt.data.examples import Batch
 from fedopt.optim.base import Step
+from fedopt.training.settings import ClientSettings
 
 # Changes the gradient in place, given the parameters and gradient of the rows still training.
 Adjust = Callable[[Tensor, Tensor], object]
@@ -30,23 +31,25 @@ Piece = tuple[Slot, Tensor, Tensor, Tensors]
 class Stepping:
     """For one stack in one round. `rates` has the optimizer's rate at each step."""
 
-    def __init__(self, problem: Problem, copies: ModelStack, rates: list[float]) -> None:
-        self._settings, self._layout = problem.config.client, problem.layout
-        self._optimizer, self._copies, self._rates = self._settings.optimizer, copies, rates
+    def __init__(
+        self, settings: ClientSettings, layout: Layout, stack: ModelStack, rates: list[float]
+    ) -> None:
+        self._settings, self._layout = settings, layout
+        self._optimizer, self._stack, self._rates = self._settings.optimizer, stack, rates
         self._skipped: Counter[Slot] = Counter()
 
     def plainly(self, drift: Tensor | None, pull: float) -> TakeStep:
         """Plain SGD, which the backward pass takes without storing a gradient."""
-        copies = self._copies
+        stack = self._stack
 
         def take_step(number: int, parts: list[Batch]) -> list[Pass]:
             lr, active = self._rates[number - 1], parts[-1].rows.stop
             # The pull comes second and shortens the step, which is longer to make up for that.
-            passes = [copies.descend(batch, lr / (1 - lr * pull)) for batch in parts]
+            passes = [stack.descend(batch, lr / (1 - lr * pull)) for batch in parts]
             if pull:
-                copies.pull(lr * pull, active, _unused(passes))
+                stack.pull(lr * pull, active, _unused(passes))
             if drift is not None:
-                copies.weights.parameters[:active].sub_(drift[:active], alpha=lr)
+                stack.weights.parameters[:active].sub_(drift[:active], alpha=lr)
             return passes
 
         return take_step
@@ -64,7 +67,7 @@ class Stepping:
             return shrinkage * self._optimizer.rate(norm * shrinkage, own, step)
 
         return lambda number, parts: [
-            self._copies.descend_by_norm(batch, partial(rate, number, batch.rows)) for batch in parts
+            self._stack.descend_by_norm(batch, partial(rate, number, batch.rows)) for batch in parts
         ]
 
     def by_pieces(self, pieces: Pieces) -> TakeStep:
@@ -78,7 +81,7 @@ class Stepping:
             return [_piece(slot, partial(pieces.part, slot, active), x, gradient, state) for slot in slots]
 
         def take_step(number: int, parts: list[Batch]) -> list[Pass]:
-            passes, active = [self._copies.backward(batch) for batch in parts], parts[-1].rows.stop
+            passes, active = [self._stack.backward(batch) for batch in parts], parts[-1].rows.stop
             step = self._step(number, passes)
             if active < pieces.capacity or step.unused or self._skipped or optimizer.needs_loss:
                 self._step_pieces(first_rows(active), step)
@@ -96,8 +99,8 @@ class Stepping:
         full_gradients: Callable[[int], Tensor],
     ) -> TakeStep:
         """Anything. `full_gradients` gives those of so many first rows, for SVRG."""
-        copies, svrg, clip = self._copies, self._settings.svrg, self._settings.clip
-        x, gradient = copies.weights.parameters, copies.gradients
+        stack, svrg, clip = self._stack, self._settings.svrg, self._settings.clip
+        x, gradient = stack.weights.parameters, stack.gradients
         snapshot: list[Tensor] = []  # SVRG's point, and the full gradient there
 
         def refine(point: Tensor, slope: Tensor, correction: Tensor | None) -> Tensor:
@@ -118,7 +121,7 @@ class Stepping:
                 if (number - 1) % (svrg.snapshot_every or len(self._rates)) == 0:
                     snapshot[:] = x.clone(), full_gradients(active)
                 correction = snapshot[1][:active] - self._gradient_at(parts, snapshot[0][:active])
-            passes = [copies.backward(batch) for batch in parts]
+            passes = [stack.backward(batch) for batch in parts]
             refine(x, gradient, correction)
             step = self._step(
                 number, passes, lambda point: refine(point, self._gradient_at(parts, point), correction)
@@ -156,21 +159,21 @@ class Stepping:
 
     def _gradient_at(self, parts: list[Batch], parameters: Tensor) -> Tensor:
         """The same batches at other parameters."""
-        copies, count = self._copies, len(parameters)
-        with without_trace(copies, count):
-            copies.weights.parameters[:count] = parameters
+        stack, count = self._stack, len(parameters)
+        with undone(stack, count):
+            stack.weights.parameters[:count] = parameters
             for batch in parts:
-                copies.backward(batch)
-            return copies.gradients[:count].clone()
+                stack.backward(batch)
+            return stack.gradients[:count].clone()
 
 
 @contextmanager
-def without_trace(copies: ModelStack, count: int) -> Iterator[None]:
+def undone(stack: ModelStack, count: int) -> Iterator[None]:
     """Puts back the first rows' weights, running statistics and gradients."""
-    current = [*copies.weights.rows(slice(count)), copies.gradients[:count]]
+    current = [*stack.weights.rows(slice(count)), stack.gradients[:count]]
     saved = [tensor.clone() for tensor in current]
     yield
-    torch._foreach_copy_(current, saved)
+    foreach_copy_(current, saved)
 
 
 def _unused(passes: list[Pass]) -> tuple[Slot, ...]:

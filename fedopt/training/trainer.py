@@ -11,30 +11,34 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fedopt.backends.base import MustSplitError
+from fedopt.backends.base import ModelStack, MustSplitError
+from fedopt.backends.context import Context, frozen_copy
 from fedopt.backends.effects import storage
 from fedopt.backends.effects.state import UnexpectedEffectError, shared_changes, shared_state
-from fedopt.backends.effects.storage import MODULE_STATE
+from fedopt.backends.effects.storage import CONTEXT_STATE, MODULE_STATE
 from fedopt.backends.problem import Problem
 from fedopt.backends.stacked import kernels
 from fedopt.backends.stacked.stack import TracedStack
+from fedopt.compression.base import Sender
 from fedopt.core import seeds
-from fedopt.core.errors import SettingsError, describe
-from fedopt.core.messages import Failure, FailureKind, Reply, Task, Tensors, Updates, is_finite, weighted_sum
+from fedopt.core.errors import InputError, describe
+from fedopt.core.messages import Failure, FailureKind, Reply, Task, Tensors, Updates, is_finite
 from fedopt.core.threads import keep_freed_memory
 from fedopt.data.population import Population
-from fedopt.faults.settings import FaultyClients
 from fedopt.models.copying import stop_sharing_frozen
-from fedopt.privacy.buffers import refuse_changing_buffers
-from fedopt.training.backend import Path, choose_backend
+from fedopt.training import personal
+from fedopt.training.backend import Backend, choose_backend
 from fedopt.training.batches import batches_per_epoch
+from fedopt.training.spec import TrainingSpec
 from fedopt.training.stacks import split
+from fedopt.training.uploads import gather_uploads
 from fedopt.training.work import LocalWork
 
 log = logging.getLogger(__name__)
 
 # The most that a stack's unsummed updates take on a CPU. Larger tensors are paged in anew each time.
 SINGLE_UPDATE_BYTES = 24 << 20
+_RUNTIMES = (MODULE_STATE, CONTEXT_STATE)  # the parts of a client's memory that a method does not see
 
 
 @dataclass(frozen=True)
@@ -46,26 +50,24 @@ class Outcome:
 class Trainer:
     """Keeps nothing of a client from one task to the next."""
 
-    def __init__(self, problem: Problem, population: Population, cohort: int = 1) -> None:
+    def __init__(self, problem: Problem, spec: TrainingSpec, population: Population, cohort: int = 1) -> None:
         """`population` must be on the problem's device. `cohort` is one thread's share of a round."""
         keep_freed_memory()
-        faults = problem.config.faults
-        self._faulty = FaultyClients(faults, problem, population) if faults else None
-        self.problem, self.population = problem, self._faulty.population if self._faulty else population
-        self._cohort, self._ragged = cohort, bool(np.ptp(np.diff(self.population.offsets)) > 1)
-        self._use(choose_backend(problem, self.population, cohort))
-        if problem.config.privacy:
-            refuse_changing_buffers(problem, population)
+        self.problem, self._spec, self.population = problem, spec, population
+        self._cohort, self._ragged = cohort, bool(np.ptp(np.diff(population.offsets)) > 1)
+        self._use(choose_backend(problem, spec, population, cohort))
         self.cancelled = threading.Event()  # set it to make `train` raise CancelledError
         self.alone = False  # set it if no other thread of the process computes during `train`
 
     def refresh(self) -> str | None:
-        """Between rounds: choose the path anew if what users' code reads has changed, and name that."""
+        """Between rounds: choose the backend anew if what users' code reads has changed, and name that."""
         if not (changed := self.shared.changed()):
             return None
         name = self.shared.title(changed[0])
         self._use(
-            self.path if self.path.serial else choose_backend(self.problem, self.population, self._cohort)
+            self.backend
+            if self.backend.serial
+            else choose_backend(self.problem, self._spec, self.population, self._cohort)
         )
         return name
 
@@ -73,44 +75,50 @@ class Trainer:
         """Once no `attempt` is running: undo the effect, and take no more chances."""
         self.shared.restore()
         stop_sharing_frozen(self.problem.model)
-        effects = replace(self.path.effects, shared=effect.shared)
-        self._use(replace(self.path, effects=effects).as_serial(self.problem, effect.reason))
-        log.info("from now on: %s", self.path.summary)
+        effects = replace(self.backend.effects, shared=effect.shared)
+        self._use(replace(self.backend, effects=effects).as_serial(self.problem, effect.reason))
+        log.info("from now on: %s", self.backend.summary)
 
-    def _use(self, path: Path) -> None:
+    def _use(self, backend: Backend) -> None:
         problem = self.problem
-        if problem.config.privacy and (reason := path.effects.shared or path.effects.lasting):
-            raise SettingsError(f"model: {reason} in training, and privacy lets clients remember nothing")
-        self.path, self._capacity = path, path.capacity
+        for check in self._spec.checks:
+            check(problem, self.population, backend.effects)
+        self.backend, self._capacity = backend, backend.capacity
         self.shared, self._thread = shared_state(problem), threading.local()
-        if problem.device.type == "cpu" and not problem.config.summable:
+        if problem.device.type == "cpu" and not self._spec.expects_sums:
             row_bytes = problem.layout.size * problem.layout.dtype.itemsize
             self._capacity = min(self._capacity, max(1, SINGLE_UPDATE_BYTES // row_bytes))
 
-    def steps(self, round: int, clients: np.ndarray) -> np.ndarray:
-        settings, sizes = self.problem.config.client, self.population.sizes(clients)
+    def steps(self, clients: np.ndarray) -> np.ndarray:
+        settings, sizes = self._spec.settings, self.population.sizes(clients)
         if settings.epochs is None:
             steps = np.full_like(sizes, settings.steps)
         else:
             steps = settings.epochs * batches_per_epoch(
-                sizes, settings.batch_size, self.path.batching.smallest
+                sizes, settings.batch_size, self.backend.batching.smallest
             )
-        return self._faulty.steps(clients, steps) if self._faulty else steps
+        if (effort := self._spec.effort) is None:
+            return steps
+        return np.asarray(np.ceil(np.round(steps * effort[clients], 9)).astype(steps.dtype).clip(min=1))
 
-    def stacks(self, round: int, clients: np.ndarray, workers: int) -> list[np.ndarray]:
+    def stacks(self, clients: np.ndarray, workers: int) -> list[np.ndarray]:
         """Split a cohort into stacks of similar clients, the longest first, to keep `workers` busy."""
-        if self._faulty and (slow := self._faulty.straggles(clients)).any() and not slow.all():
+        if (
+            self._spec.effort is not None
+            and (slow := self._spec.effort[clients] < 1).any()
+            and not slow.all()
+        ):
             # Apart, because a pass over all examples needs a stack in order of size as well as of steps.
-            return self.stacks(round, clients[~slow], workers) + self.stacks(round, clients[slow], workers)
-        sizes, steps = self.population.sizes(clients), self.steps(round, clients)
+            return self.stacks(clients[~slow], workers) + self.stacks(clients[slow], workers)
+        sizes, steps = self.population.sizes(clients), self.steps(clients)
         order = np.lexsort((clients, -sizes, -steps))
-        too_small = sizes[order] < self.path.batching.smallest
+        too_small = sizes[order] < self.backend.batching.smallest
         alone, order = list(clients[order[too_small], None]), order[~too_small]
         if not len(order):
             return alone
-        clients, batch = clients[order], self.problem.config.client.batch_size
+        clients, batch = clients[order], self._spec.settings.batch_size
         widths = sizes[order] if isinstance(batch, str) else np.minimum(sizes[order], batch)
-        stacks = split(steps[order].tolist(), widths.tolist(), workers, self._capacity, self.path.costs)
+        stacks = split(steps[order].tolist(), widths.tolist(), workers, self._capacity, self.backend.costs)
         return [clients[stack] for stack in stacks] + alone
 
     def train(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
@@ -123,12 +131,15 @@ class Trainer:
 
     def attempt(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
         """`train` for any number of threads or forks at once. It may raise UnexpectedEffectError."""
-        config, device = self.problem.config, self.problem.device
-        if self.path.serial:
-            with seeds.seeded(seeds.derive(config.seed, "user code", task.round, clients[0]), device):
-                summed = task.summed and not self.path.effects.shared  # a sum that is not finite is redone
-                return self._isolating(replace(task, summed=summed), clients, memory)
-        if not self.path.effects.has_code:
+        device = self.problem.device
+        if (
+            self._spec.transforms or self.backend.effects.shared
+        ):  # transforms are per client, and a sum may have to be redone
+            task = replace(task, weighting=None)
+        if self.backend.serial:
+            with seeds.seeded(seeds.derive(self.problem.seed, "user code", task.round, clients[0]), device):
+                return self._isolating(task, clients, memory)
+        if not self.backend.effects.has_code:
             return self._isolating(task, clients, memory)
         generators = _generators(device)
         outcomes = self._isolating(task, clients, memory)
@@ -143,31 +154,28 @@ class Trainer:
     def _isolating(
         self, task: Task, clients: np.ndarray, memory: Tensors, plain: bool = False
     ) -> list[Outcome]:
-        """A stack that fails is halved, and a single client gets a last try through plain autograd."""
+        """A stack that fails is split, and a single client gets a last try through plain autograd."""
         unexplained = None
         if len(clients) <= self._capacity:
             try:
-                bf16 = self.problem.config.client.precision == "bf16"
+                bf16 = self._spec.settings.precision == "bf16"
                 with kernels.allowed(self.alone, bf16, self._ragged):
                     return [self._train(task, clients, memory, plain)]
             except (CancelledError, UnexpectedEffectError):
                 raise
             except (Exception, SystemExit) as error:
-                was_stacked = not plain and isinstance(getattr(self._thread, "copies", None), TracedStack)
+                was_stacked = not plain and isinstance(getattr(self._thread, "stack", None), TracedStack)
                 if isinstance(error, torch.OutOfMemoryError):  # later stacks stay smaller too
-                    self._capacity, self._thread.copies = max(1, len(clients) // 2), None
+                    self._capacity, self._thread.stack = max(1, len(clients) // 2), None
                 elif not isinstance(error, MustSplitError):
                     unexplained = describe(error)
                 if len(clients) == 1 and not was_stacked:
                     return [Outcome(Failure(int(clients[0]), describe(error), error=error), {})]
-        halves = (
-            [slice(len(clients) // 2), slice(len(clients) // 2, None)] if len(clients) > 1 else [slice(1)]
-        )
         outcomes = [
             outcome
-            for half in halves
+            for part in _split_up(len(clients), memory)
             for outcome in self._isolating(
-                task, clients[half], {name: rows[half] for name, rows in memory.items()}, len(clients) == 1
+                task, clients[part], {name: rows[part] for name, rows in memory.items()}, len(clients) == 1
             )
         ]
         if unexplained and not any(isinstance(outcome.reply, Failure) for outcome in outcomes):
@@ -178,46 +186,80 @@ class Trainer:
 
     @torch.no_grad()
     def _train(self, task: Task, clients: np.ndarray, memory: Tensors, plain: bool) -> Outcome:
-        if (size := int(self.population.sizes(clients).min())) < self.path.batching.smallest:
+        if (size := int(self.population.sizes(clients).min())) < self.backend.batching.smallest:
             reason = (
                 "it has one example, and the model needs batches of two" if size else "it has no examples"
             )
             return Outcome(Failure(int(clients[0]), reason, FailureKind.UNUSABLE_DATA), {})
-        if not plain and getattr(self._thread, "copies", None) is None:
-            self._thread.copies = self.path.make_stack(max(self._capacity, len(clients)))
-        copies, config = self.path.plain(self.problem) if plain else self._thread.copies, self.problem.config
-        copies.load(task.weights, len(clients))
-        copies.load_module_state(storage.from_rows(memory))
+        if not plain and getattr(self._thread, "stack", None) is None:
+            self._thread.stack = self.backend.make_stack(max(self._capacity, len(clients)))
+        problem, spec, count = self.problem, self._spec, len(clients)
+        stack: ModelStack = self.backend.plain(problem) if plain else self._thread.stack
+        self._load(stack, task, clients, memory)
+        own = {k: v.to(problem.device, copy=True) for k, v in memory.items() if not k.startswith(_RUNTIMES)}
         work = LocalWork(
-            self.problem,
+            problem,
+            spec,
             task,
             self.population,
             clients,
-            self.steps(task.round, clients),
-            copies,
-            self.path.batching,
-            {
-                k: v.to(self.problem.device, copy=True)
-                for k, v in memory.items()
-                if not k.startswith(MODULE_STATE)
-            },
+            self.steps(clients),
+            stack,
+            self.backend.batching,
+            self.backend.effects.draws,
+            own,
             self.cancelled,
         )
-        tensors = config.algorithm.client_update(work)
-        for name, rows in zip(("buffers", "counters"), copies.buffer_changes(), strict=True):
-            if name not in tensors:
-                tensors[name] = weighted_sum(rows, work.mean_weights).unsqueeze(0) if task.summed else rows
-        if task.summed and not all(map(is_finite, [*tensors.values(), *work.stats.values()])):
+        uploads = spec.update(work)
+        work.finish()
+        tensors = gather_uploads(work, uploads, task.weighting)
+        if task.weighting and not all(map(is_finite, [*tensors.values(), *work.stats.values()])):
             # The sum hides who spoiled it, so the engine gets the rows.
-            return self._train(replace(task, summed=False), clients, memory, plain)
-        if self._faulty:
-            self._faulty.spoil(clients, tensors)
-        for transform in config.transforms:
-            tensors = transform.encode(tensors, work)
-        updates = Updates(task.round, clients.tolist(), work.examples, tensors, work.stats, task.summed)
-        dumps = [] if config.privacy else copies.dump_module_state()
-        kept = storage.as_rows(dumps) if any(dumped is not None for dumped in dumps) else {}
-        return Outcome(updates, work.memory | kept)
+            return self._train(replace(task, weighting=None), clients, memory, plain)
+        for transform in spec.transforms:
+            tensors = transform.encode(tensors, Sender(problem.seed, task.round, clients, work.memory))
+        if personal_names := problem.layout.personal:
+            work.memory |= personal.save(stack.views(personal_names), count, problem)
+        updates = Updates(
+            task.round, clients.tolist(), work.examples, tensors, work.stats, bool(task.weighting)
+        )
+        return Outcome(updates, work.memory | self._kept_state(stack, memory))
+
+    def _load(self, stack: ModelStack, task: Task, clients: np.ndarray, memory: Tensors) -> None:
+        problem, spec, count = self.problem, self._spec, len(clients)
+        stack.load(task.weights, count)
+        stack.load_module_state(storage.from_rows(MODULE_STATE, memory, count))
+        if problem.layout.personal:
+            personal.load(stack.views(problem.layout.personal), memory, problem.layout)
+        if problem.client_loss or spec.client_train or spec.client_finish:
+            server = frozen_copy(problem, lambda: task.weights)
+            states = (
+                storage.load_tensors(own, problem.device)
+                for own in storage.from_rows(CONTEXT_STATE, memory, count)
+            )
+            stack.contexts = [
+                Context(problem, task.round, self.population.name(client), state, task.broadcast, server)
+                for client, state in zip(clients.tolist(), states, strict=True)
+            ]
+
+    def _kept_state(self, stack: ModelStack, before: Tensors) -> Tensors:
+        states = [storage.dump_tensors(context.checked_state()) for context in stack.contexts]
+        if not self._spec.keeps_state:  # a module may still fill a cache anew in each round
+            if any(state is not None for state in states):
+                raise InputError("it sets context.state, and this run lets clients remember nothing")
+            return {}
+        kept: Tensors = {}
+        for name, dumps in {MODULE_STATE: stack.dump_module_state(), CONTEXT_STATE: states}.items():
+            if dumps and (name in before or any(dumped is not None for dumped in dumps)):
+                kept |= storage.as_rows(name, dumps)
+        return kept
+
+
+def _split_up(count: int, memory: Tensors) -> list[np.ndarray]:
+    """The rows of a stack by the size of their context's state, or else in halves."""
+    sizes = memory[CONTEXT_STATE][:, 0].cpu().numpy() if CONTEXT_STATE in memory else np.zeros(count)
+    groups = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
+    return groups if len(groups) > 1 else np.array_split(np.arange(count), min(count, 2))
 
 
 def _generators(device: torch.device) -> list[object]:

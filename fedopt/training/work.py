@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedopt.backends.base import ModelStack, Pass
+from fedopt.backends.context import Context, MiniBatch
 from fedopt.backends.problem import Problem
 from fedopt.core import seeds
+from fedopt.core.errors import InputError
 from fedopt.core.messages import Task, Tensors
 from fedopt.data.examples import Batch
 from fedopt.data.population import Population
 from fedopt.losses.metrics import hits
 from fedopt.optim.schedules import PLATEAUS, Timed
 from fedopt.training.batches import Batches, Batching, batches_per_epoch
-from fedopt.training.stepping import Adjust, Stepping, TakeStep, without_trace
+from fedopt.training.settings import ClientSettings
+from fedopt.training.spec import TrainingSpec
+from fedopt.training.stepping import Adjust, Stepping, TakeStep, undone
 
 
 @dataclass
@@ -28,12 +35,14 @@ class LocalWork:
     """What an algorithm's `client_update` is handed. Clients are ordered by falling step count."""
 
     problem: Problem
+    spec: TrainingSpec
     task: Task
     population: Population
     clients: np.ndarray
     steps: np.ndarray  # how many local steps each client takes
-    copies: ModelStack
+    stack: ModelStack
     batching: Batching
+    draws: bool  # whether the model or the method draws from the global generators
     memory: Tensors  # `[clients, ...]`, zero or absent for newcomers; kept if the server accepts the update
     cancelled: threading.Event
     stats: Tensors = field(default_factory=dict)
@@ -43,9 +52,8 @@ class LocalWork:
         return torch.from_numpy(self.population.sizes(self.clients))
 
     @property
-    def mean_weights(self) -> Tensor:
-        """What each client weighs in the server's mean."""
-        return self.problem.config.server.aggregator.mean_weights(self.examples)
+    def settings(self) -> ClientSettings:
+        return self.spec.settings
 
     def rates(self) -> Tensor:
         """The client optimizer's `lr` after its schedule, for each local step, in float64."""
@@ -53,8 +61,8 @@ class LocalWork:
 
     def fresh_state(self) -> Tensors:
         """The client optimizer's, a row for each client."""
-        optimizer, count = self.problem.config.client.optimizer, len(self.clients)
-        x = self.copies.starting_point() if optimizer.along_gradient else self.copies.weights.parameters
+        optimizer, count = self.settings.optimizer, len(self.clients)
+        x = self.stack.starting_point() if optimizer.along_gradient else self.stack.weights.parameters
         state = optimizer.init(x, self.problem.layout)
         return state if len(x) == count else {k: v.repeat_interleave(count, 0) for k, v in state.items()}
 
@@ -65,23 +73,29 @@ class LocalWork:
         state: Tensors | None = None,
         pull: float = 0,
     ) -> None:
-        """Train with the client optimizer, from a fresh state or from `state`, which is updated in place.
+        """The local training loop, with the client optimizer.
 
-        `adjust` changes each gradient before the optimizer sees it. `drift`, `[clients, P]`, goes around
-        the optimizer and its momentum: every step ends with x -= lr drift. `pull` adds that many times the
-        change since the server's model to each gradient, as an `adjust` could at a higher cost.
+        Args:
+            adjust: `adjust(x, gradient)` changes each gradient in place before the optimizer sees it.
+            drift: `[clients, P]`. Every step ends with x -= lr drift, outside any momentum.
+            state: the optimizer's, in place of a fresh one. It is updated in place.
+            pull: adds that many times the change since the server's model to each gradient.
         """
-        settings, rates, copies = self.problem.config.client, self._rates(), self.copies
-        optimizer, stepping = settings.optimizer, Stepping(self.problem, copies, rates)
+        if self.spec.client_train is not None:
+            if adjust or drift is not None or state or pull:
+                raise InputError("`run_steps` takes no arguments in an algorithm with its own `client_train`")
+            return self._run_client_train(self.spec.client_train)
+        settings, rates, stack = self.settings, self._rates(), self.stack
+        optimizer, stepping = settings.optimizer, Stepping(settings, self.problem.layout, stack, rates)
         batches = self._batches(self.steps, settings.shuffle)
-        copies.expect(int(batches.sizes[:, 0].sum()))
+        stack.expect(int(batches.sizes[:, 0].sum()))
         as_it_is = not (adjust or settings.svrg)  # the batch's gradient
         alone = as_it_is and not pull and drift is None  # nothing else moves the parameters
         if as_it_is and optimizer.plain and not settings.clip and pull * max(rates) <= 0.5:
             take_step = stepping.plainly(drift, pull)
         elif alone and optimizer.along_gradient:
             take_step = stepping.by_norm(self.fresh_state() if state is None else state, len(self.clients))
-        elif alone and optimizer.elementwise and not (settings.clip or state) and (pieces := copies.pieces()):
+        elif alone and optimizer.elementwise and not (settings.clip or state) and (pieces := stack.pieces()):
             take_step = stepping.by_pieces(pieces)
         else:
             take_step = stepping.on_flat_vectors(
@@ -90,25 +104,54 @@ class LocalWork:
                 drift,
                 self._own_full_gradients,
             )
-        self._loop(batches, take_step)
+        return self._loop(batches, take_step)
 
-    def delta(self) -> Tensor:
-        """Start minus end: a row for each client, or their sum if the task asks for that."""
-        return self.copies.delta(self.mean_weights if self.task.summed else None)
+    def delta(self, weights: Tensor | None = None) -> Tensor:
+        """Start minus end, a row for each client.
 
-    def full_gradient(self) -> Tensor:
-        """The gradient over all of each client's examples, in the same form as `delta`."""
+        Args:
+            weights: one for each client, to get a single row of their weighted sum.
+        """
+        return self.stack.delta(weights)
+
+    def full_gradient(self, weights: Tensor | None = None) -> Tensor:
+        """The gradient over all of each client's examples.
+
+        Args:
+            weights: as for `delta`.
+        """
         batches, shares = self._one_epoch(len(self.clients))
-        if self.task.summed:
-            shares = shares * self.mean_weights.to(shares)
-        total = shares.new_zeros(1 if self.task.summed else len(self.clients), self.problem.layout.size)
+        if weights is not None:
+            shares = shares * weights.to(shares)
+        total = shares.new_zeros(len(self.clients) if weights is None else 1, self.problem.layout.size)
         self._loop(
             batches,
             lambda number, parts: [
-                self.copies.accumulate(b, shares[number - 1, b.rows], total) for b in parts
+                self.stack.accumulate(b, shares[number - 1, b.rows], total) for b in parts
             ],
         )
         return total
+
+    def finish(self) -> None:
+        """Call the method's `client_finish` for each client."""
+        for row, context in enumerate(self.stack.contexts if self.spec.client_finish else ()):
+            assert self.spec.client_finish is not None
+            with self.stack.module(row) as model, self._seeded("finish", row):
+                self.spec.client_finish(model, context)
+
+    def _run_client_train(self, client_train: Callable[..., Any]) -> None:
+        (context,) = self.stack.contexts
+        batches = _OwnBatches(self._batches(self.steps, self.settings.shuffle), context, self.cancelled)
+        with self.stack.module(0) as model, self._seeded("own loop", 0), torch.enable_grad():
+            loss = client_train(model, batches, context)
+        if loss is None:
+            raise InputError("`client_train` must return a loss for the record")
+        mean = torch.as_tensor(loss, dtype=self.problem.layout.dtype).detach().mean()
+        self.stats["loss"] = mean.to(self.problem.device).view(1)
+
+    def _seeded(self, purpose: str, row: int) -> AbstractContextManager[None]:
+        seed = seeds.derive(self.problem.seed, purpose, self.task.round, self.clients[row])
+        return seeds.seeded(seed, self.problem.device) if self.draws else nullcontext()
 
     def _pulling(self, pull: float, adjust: Adjust | None) -> Adjust:
         anchor = pull * self.task.weights.parameters
@@ -120,19 +163,19 @@ class LocalWork:
         return pulled
 
     def _rates(self) -> list[float]:
-        config, count = self.problem.config, int(self.steps[0])
-        schedule, lr = config.client.schedule, config.client.optimizer.lr
+        settings, count = self.settings, int(self.steps[0])
+        schedule, lr = settings.schedule, settings.optimizer.lr
         plateaus = int(self.task.broadcast.get(PLATEAUS, 0))
-        rate = partial(schedule.at, lr, self.task.round, config.rounds, plateaus)
+        rate = partial(schedule.at, lr, self.task.round, self.spec.rounds, plateaus)
         if not isinstance(schedule, Timed) or schedule.clock == "round":
             return [rate()] * count
-        return [rate(number, config.client.steps or count) for number in range(1, count + 1)]
+        return [rate(number, settings.steps or count) for number in range(1, count + 1)]
 
     def _one_epoch(self, count: int) -> tuple[Batches, Tensor]:
         """The examples of the first `count` clients in order, and each batch's share of its client's."""
         sizes = self.population.sizes(self.clients[:count])
-        needed = batches_per_epoch(sizes, self.problem.config.client.batch_size, self.batching.smallest)
-        # A straggler stands behind smaller clients, which then read on, for no share, until it is through.
+        needed = batches_per_epoch(sizes, self.settings.batch_size, self.batching.smallest)
+        # Clients that finish early get zero-weight batches until the longest is done.
         batches = self._batches(np.maximum.accumulate(needed[::-1])[::-1], shuffle=False)
         shares = batches.weights()
         shares *= torch.from_numpy(np.arange(len(shares))[:, None] < needed).to(shares)
@@ -140,13 +183,13 @@ class LocalWork:
 
     def _own_full_gradients(self, count: int) -> Tensor:
         batches, shares = self._one_epoch(count)
-        total = torch.zeros_like(self.copies.gradients)
-        with without_trace(self.copies, count):
+        total = torch.zeros_like(self.stack.gradients)
+        with undone(self.stack, count):
             for share, parts in zip(shares, batches, strict=True):
                 if self.cancelled.is_set():
                     raise CancelledError
                 for batch in parts:
-                    self.copies.accumulate(batch, share[batch.rows], total)
+                    self.stack.accumulate(batch, share[batch.rows], total)
         return total
 
     def _batches(self, steps: np.ndarray, shuffle: bool) -> Batches:
@@ -156,8 +199,8 @@ class LocalWork:
             self.population,
             clients,
             steps,
-            problem.config.client.batch_size,
-            seeds.client_seeds(problem.config.seed, "training", self.task.round, clients),
+            self.settings.batch_size,
+            seeds.client_seeds(problem.seed, "training", self.task.round, clients),
             shuffle,
             self.batching,
             problem.device,
@@ -165,7 +208,7 @@ class LocalWork:
         )
 
     def _loop(self, batches: Batches, take_step: TakeStep) -> None:
-        with_accuracy = self.problem.config.server.aggregator.needs_accuracy
+        with_accuracy = self.stack.with_scores = self.settings.reports_accuracy
         values: dict[str, list[Tensor]] = {"loss": [], **({"accuracy": []} if with_accuracy else {})}
         for number, parts in enumerate(batches, 1):
             if self.cancelled.is_set():
@@ -180,6 +223,24 @@ class LocalWork:
         for name, by_step in values.items():
             table = torch.zeros_like(shares).masked_scatter_(shares > 0, torch.cat(by_step).to(shares))
             self.stats[name] = (table * shares).sum(0)
+
+
+@dataclass(frozen=True)
+class _OwnBatches:
+    """One client's, for `client_train`."""
+
+    batches: Batches
+    context: Context
+    cancelled: threading.Event
+
+    def __len__(self) -> int:
+        return len(self.batches.sizes)
+
+    def __iter__(self) -> Iterator[MiniBatch]:
+        for (batch,) in self.batches:
+            if self.cancelled.is_set():
+                raise CancelledError
+            yield self.context.start_batch(batch.client(0))
 
 
 def _accuracy(result: Pass, batch: Batch) -> Tensor:

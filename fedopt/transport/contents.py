@@ -9,7 +9,8 @@ import torch
 
 from fedopt.backends.problem import Problem
 from fedopt.core.layout import Weights
-from fedopt.core.messages import Task, Tensors, Updates, prefixed, under
+from fedopt.core.messages import Answer, Task, TaskKind, Tensors, Updates, prefixed, under
+from fedopt.engine.spec import ServerSpec
 from fedopt.transport.codec import Spec, dtype_name, pack, packed_size, specs_of
 
 STATISTICS_BYTES = 1 << 12  # room in an upload for its example count, loss and the like
@@ -21,34 +22,39 @@ def task_tensors(task: Task) -> Tensors:
     return {**prefixed("weights", task.weights._asdict()), **prefixed("broadcast", task.broadcast)}
 
 
-def read_task(round: int, tensors: Tensors, problem: Problem) -> Task:
+def read_task(kind: str, round: int, tensors: Tensors, problem: Problem) -> Task:
     tensors = {name: tensor.to(problem.device) for name, tensor in tensors.items()}
     weights, layout = under("weights", tensors), problem.layout
     expected = zip(Weights._fields, layout.sizes, layout.dtypes, strict=True)
     if {name: (t.shape, t.dtype) for name, t in weights.items()} != {k: ((n,), d) for k, n, d in expected}:
         raise ValueError("the weights of a task do not fit the model")
-    return Task(round, Weights(**weights), under("broadcast", tensors))
+    return Task(round, Weights(**weights), under("broadcast", tensors), TaskKind(kind))
 
 
 def largest_task(problem: Problem) -> int:
     return BROADCAST_COPIES * sum(problem.layout.sizes) * problem.layout.dtype.itemsize + TALLY_BYTES
 
 
-def update_tensors(updates: Updates) -> Tensors:
-    stats = prefixed("stats", updates.stats)
-    return {"examples": updates.examples, **stats, **prefixed("upload", updates.tensors)}
+def reply_tensors(reply: Updates | Answer) -> Tensors:
+    if isinstance(reply, Answer):
+        return reply.tensors
+    return {"examples": reply.examples, **prefixed("stats", reply.stats), **prefixed("upload", reply.tensors)}
 
 
-def read_updates(round: int, client: int, tensors: Tensors) -> Updates:
-    """The engine's validator checks shapes, types and values."""
+def read_reply(task: Task, client: int, tensors: Tensors) -> Updates | Answer:
+    """The engine checks shapes, types and values."""
+    if task.kind != TaskKind.TRAIN:
+        return Answer(client, tensors)
     if "examples" not in tensors:
         raise ValueError("its update has no example count")
-    return Updates(round, [client], tensors["examples"], under("upload", tensors), under("stats", tensors))
+    return Updates(
+        task.round, [client], tensors["examples"], under("upload", tensors), under("stats", tensors)
+    )
 
 
-def largest_update(problem: Problem) -> int:
-    fields = problem.upload_fields().items()
-    specs = [Spec(name, dtype_name(dtype), shape) for name, (shape, dtype) in fields]
+def largest_update(spec: ServerSpec) -> int:
+    fields = spec.stages[-1].items()
+    specs = [Spec(name, dtype_name(dtype), shape) for name, (shape, dtype, _) in fields]
     return packed_size(specs) + STATISTICS_BYTES
 
 

@@ -126,22 +126,22 @@ class Frozen(_message.Message):
     def __init__(self) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("ticket", "round", "evaluate", "resumed", "wait_for_turn", "memory", "keep")
+    __slots__ = ("ticket", "round", "kind", "resumed", "wait_for_turn", "memory", "keep")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
-    EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     WAIT_FOR_TURN_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     round: int
-    evaluate: bool
+    kind: str
     resumed: bool
     wait_for_turn: bool
     memory: int
     keep: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., evaluate: bool = ..., resumed: bool = ..., wait_for_turn: bool = ..., memory: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., kind: _Optional[str] = ..., resumed: bool = ..., wait_for_turn: bool = ..., memory: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ()

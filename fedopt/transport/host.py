@@ -8,21 +8,22 @@ from pathlib import Path
 
 import torch
 
-from fedopt.backends.problem import Problem, prepare
+from fedopt.backends.problem import Problem
+from fedopt.config.builder import Experiment, build, load_federation
 from fedopt.config.schema import Config
 from fedopt.core.errors import SettingsError
+from fedopt.core.run_files import CLIENTS, read_rows
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
-from fedopt.data.federation import federate, limit_test
+from fedopt.data.federation import limit_test
 from fedopt.data.partition import Natural
 from fedopt.data.sites import Misfit, SiteSource
-from fedopt.runs.folder import CLIENTS, read_rows
 from fedopt.transport.addresses import listed
 
 
 @dataclass(frozen=True)
 class Hosted:
-    problem: Problem
+    experiment: Experiment
     population: int
     test: Examples | None
     validation: Examples | None = None
@@ -46,13 +47,13 @@ def wants_summaries(config: Config) -> bool:
 
 def host_partitions(config: Config, admitted: int | None = None) -> Hosted:
     """`admitted` is how many clients may join, if a roster says so."""
-    federation = federate(config.data, config.partition, config.seed)
-    config, population = config.model_copy(update={"partition": federation.partition}), len(federation.train)
-    if config.privacy:
-        config, federation = config.privacy.screen(config, federation)
-    problem = prepare(_sized(config, population, admitted), federation.description, federation.train.examples)
-    held = (_delivered(examples, problem) for examples in (federation.test, federation.validation))
-    return Hosted(problem, population, *held)
+    config, federation = load_federation(config)
+    population = len(federation.train)
+    experiment = build(
+        _sized(config, population, admitted), federation.description, federation.train.examples
+    )
+    held = (_delivered(examples, experiment.problem) for examples in (federation.test, federation.validation))
+    return Hosted(experiment, population, *held)
 
 
 def host_sites(
@@ -63,15 +64,15 @@ def host_sites(
     test = limit_test(source.server_test(description), source, config.seed)
     blank = TensorExamples(Sample(torch.zeros(1, *description.input_shape), torch.zeros(1)))
     config = config.model_copy(update={"partition": config.partition or Natural()})
-    problem = prepare(_sized(config, population, admitted), description, test or blank)
-    return Hosted(problem, population, _delivered(test, problem))
+    experiment = build(_sized(config, population, admitted), description, test or blank)
+    return Hosted(experiment, population, _delivered(test, experiment.problem))
 
 
 def absentees(
     config: Config, folder: Path, connected: Collection[str], all_but: Callable[[Collection[str]], list[str]]
 ) -> str:
     """The last line of a run that lacks some of its clients. Under privacy, who counted is a secret."""
-    if config.privacy:
+    if config.hides_clients:
         words, absent = "Not connected since the server started", all_but(connected)
     else:
         counted = {name for row in read_rows(folder / CLIENTS) for name in row["clients"]}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from fedopt.backends.problem import prepare
+from fedopt.config.builder import build
 from fedopt.config.schema import Config
 from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.layout import Weights
@@ -18,9 +18,9 @@ from fedopt.data.description import Description
 from fedopt.data.federation import federate
 from fedopt.data.population import Population
 from fedopt.data.sites import Misfit, Summary, site_populations
-from fedopt.losses.metrics import without_small_counts
-from fedopt.training.evaluator import Evaluator
-from fedopt.training.trainer import Outcome, Trainer
+from fedopt.training.dispatcher import Dispatcher
+from fedopt.training.personal import personal_weights
+from fedopt.training.trainer import Outcome
 from fedopt.transport.contents import frozen_tensors
 from fedopt.transport.host import site_source
 from fedopt.transport.settings import Own
@@ -76,7 +76,7 @@ class Holdings:
 
 
 class Participant:
-    """Keeps nothing between tasks. `memory` is what `train` gave with the last update that counted."""
+    """Keeps nothing between tasks. `memory` is what `handle` gave with the last update that counted."""
 
     def __init__(
         self, holdings: Holdings, description: Description, number: int, alone: bool = False
@@ -84,14 +84,14 @@ class Participant:
         """`alone`: no other thread of the process computes while it trains."""
         description, train, test = holdings.share(description, number)
         self.number, self.examples = number, len(train.order)
-        self.problem = problem = prepare(holdings.config, description, train.examples)
-        self._is_site = holdings.is_site
+        experiment = build(holdings.config, description, train.examples)
+        self.problem = problem = experiment.problem
         self.has_test = test is not None and len(test.order) > 0
+        self.cancelled = threading.Event()  # set it to make `handle` raise CancelledError
+        self._spec, self._alone = experiment.training(number + 1, holdings.is_site), alone
+        self._train = train.to(problem.device, problem.input_dtype)
         self._test = None if test is None else test.to(problem.device, problem.input_dtype)
-        self._trainer = Trainer(problem, train.to(problem.device, problem.input_dtype))
-        self._trainer.alone = alone
-        self._evaluator = Evaluator(problem)
-        self.cancelled = self._trainer.cancelled  # set it to make `train` raise CancelledError
+        self._start()
 
     def adopt_frozen(self, tensors: Tensors) -> None:
         """Take the server's frozen weights in place of those that were built here."""
@@ -100,32 +100,23 @@ class Participant:
             raise ValueError("the frozen weights do not fit the model")
         for name, tensor in own.items():
             tensor.copy_(tensors[name])
-        earlier, self._trainer = self._trainer, Trainer(self.problem, self._trainer.population)
-        self._trainer.cancelled, self._trainer.alone = earlier.cancelled, earlier.alone
+        self._start()
 
-    def train(self, task: Task, memory: Tensors) -> Outcome:
-        (outcome,) = self._trainer.train(task, np.array([self.number]), memory)
-        if isinstance(failure := outcome.reply, Failure):
-            log.warning("round %d: training failed: %s", task.round, failure.reason)
-            plain = failure.kind == FailureKind.UNUSABLE_DATA
-            return Outcome(
-                Failure(self.number, failure.reason if plain else public_reason(failure.error)), {}
-            )
-        return outcome
-
-    def evaluate(self, task: Task, memory: Tensors) -> Tensors:
-        if self._test is None or not self.has_test:
-            return {}
-        sums = self._evaluator.tally(
-            self._own(task.weights, memory), self._test.examples, self._test.order, memory
-        )
-        return without_small_counts(sums, self.problem.config.data) if self._is_site else sums
+    def handle(self, task: Task, memory: Tensors) -> Outcome:
+        """A failure's reason comes back fit to leave the site."""
+        outcome = self._dispatcher.handle(task, self.number, memory)
+        if not isinstance(failure := outcome.reply, Failure):
+            return outcome
+        log.warning("round %d: training failed: %s", task.round, failure.reason)
+        plain = failure.kind == FailureKind.UNUSABLE_DATA
+        return Outcome(Failure(self.number, failure.reason if plain else public_reason(failure.error)), {})
 
     def model(self, weights: Weights, memory: Tensors) -> torch.nn.Module:
-        return self.problem.module_with(self._own(weights, memory)).eval()
+        return self.problem.module_with(personal_weights(weights, memory, self.problem.layout)).eval()
 
-    def _own(self, weights: Weights, memory: Tensors) -> Weights:
-        return self.problem.config.algorithm.personalize(weights, memory, self.problem.layout)
+    def _start(self) -> None:
+        self._dispatcher = Dispatcher(self.problem, self._spec, self._train, self._test)
+        self._dispatcher.trainer.cancelled, self._dispatcher.trainer.alone = self.cancelled, self._alone
 
 
 def wrong_kind_of_client(at_sites: bool, partition: int | None) -> str | None:

@@ -11,12 +11,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
-from fedopt.aggregators.base import Aggregator
-from fedopt.backends.problem import choose_device
 from fedopt.config.files import override
 from fedopt.config.schema import Config
+from fedopt.core.devices import choose_device
 from fedopt.core.errors import SettingsError, suggest
 from fedopt.core.parts import KINDS, Part, Settings
 from fedopt.core.usercode import load_function
@@ -25,7 +24,7 @@ from fedopt.transport.contents import read_object
 from fedopt.transport.host import site_source
 
 # Each machine's own business.
-NOT_SHARED = ("device", "executor", "trackers", "plugins", "deployment", "checkpoint_seconds")
+NOT_SHARED = {key for key, mark in Config.incidental().items() if not mark.sent}
 # Settings of built-in parts whose text only picks a figure, or columns and labels of the site's own data.
 PLAIN_TEXT = {
     "data": (
@@ -118,17 +117,6 @@ class _OwnText(str):
     pass
 
 
-class _ServersAggregator(Aggregator):
-    """All that a client needs to know of a rule that is one of the server's plugins."""
-
-    name: ClassVar[str] = "plugin"
-    accuracy: bool
-
-    @property
-    def needs_accuracy(self) -> bool:
-        return self.accuracy
-
-
 def shared_settings(config: Config) -> str:
     """JSON without the server's paths."""
     settings = {key: value for key, value in config.dump().items() if key not in NOT_SHARED}
@@ -142,12 +130,8 @@ def shared_settings(config: Config) -> str:
         if (part := getattr(config, kind)) is not None:
             settings[kind] = {**part.dump(), "name": part.name}
             settings[kind].pop("function", None)
-    settings["server"] = {
-        key: settings["server"][key] for key in ("clients_per_round", "quorum", "aggregator")
-    }
-    if not _built_in(type(aggregator := config.server.aggregator)):
-        del settings["server"]["aggregator"]
-        settings["needs_accuracy"] = aggregator.needs_accuracy
+    settings["server"] = {key: settings["server"][key] for key in ("clients_per_round", "quorum")}
+    settings["needs_accuracy"] = config.client.reports_accuracy
     return json.dumps(settings)
 
 
@@ -155,7 +139,7 @@ def client_config(text: str, own: Own) -> Config:
     """Runs and reads nothing that `text` names."""
     try:
         settings = {key: value for key, value in read_object(text).items() if key not in NOT_SHARED}
-        accuracy = settings.pop("needs_accuracy", None)
+        accuracy = settings.pop("needs_accuracy", False) is True
         for kind in CODE_KINDS:
             settings[kind] = _with_own_code(kind, settings.get(kind), getattr(own, kind))
         named = {**own.overrides, **({"data.path": str(own.data)} if own.data else {})}
@@ -168,13 +152,12 @@ def client_config(text: str, own: Own) -> Config:
             named["data.min_count"] = max(theirs["min_count"], named["data.min_count"])
         settings = override(settings, {**_marked(named), "device": _OwnText(own.device)})
         settings = _vet_group(Config, settings, "")
-        if accuracy is not None:
-            settings = override(settings, {"server.aggregator": _ServersAggregator(accuracy=accuracy)})
     except SettingsError:
         raise
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"the server's settings are malformed: {error}") from None
     config = validate(Config, settings)
+    config = config.model_copy(update={"client": config.client.reporting_accuracy(accuracy)})
     if any(key.startswith("client") for key in own.overrides):
         config.client.check(config)
     if "partition.local_test" in own.overrides and config.data.held_fraction:

@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from fedopt.config.schema import Config
 from fedopt.core.text import printable
 from fedopt.data.sites import Misfit
-from fedopt.runs.resume import FREE_ON_RESUME
 from fedopt.transport.contents import read_object
 
 
@@ -27,7 +26,7 @@ class Study(BaseModel):
     @classmethod
     def offered(cls, run: str, text: str) -> Study:
         """`text` has passed `client_config`."""
-        settings = {key: value for key, value in read_object(text).items() if key not in FREE_ON_RESUME}
+        settings = {key: value for key, value in read_object(text).items() if key not in Config.incidental()}
         # A run's config.yaml fills in the rest of these two sections.
         for section, key in (("server", "aggregator"), ("partition", "local_test")):
             given = settings.pop(section, None)
@@ -57,9 +56,9 @@ def demands(config: Config) -> str:
         for k, v in config.data.dump().items()
         if k not in fields or getattr(config.data, k) != fields[k].default
     }
-    privacy = config.privacy and config.privacy.model_dump(include={"epsilon", "delta", "noise_multiplier"})
+    guards = {"privacy": "none"} | {k: v for each in config.extensions for k, v in each.summary().items()}
     return printable(
         f"{config.rounds} rounds of {config.algorithm.name}, model {config.model.name}, "
-        f"privacy {json.dumps(privacy) if privacy else 'none'}, data {json.dumps(data, ensure_ascii=False)}",
+        f"{', '.join(map(' '.join, guards.items()))}, data {json.dumps(data, ensure_ascii=False)}",
         longest=20_000,
     )

@@ -14,15 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedopt.backends.problem import Problem
-from fedopt.core.messages import Failure, Reply, Task, Tensors
+from fedopt.config.builder import Experiment
+from fedopt.core.messages import Failure, Reply, Task, TaskKind, Tensors
 from fedopt.core.threads import Workers, keep_freed_memory
-from fedopt.engine.rounds import Engine
-from fedopt.engine.strategy import Record
-from fedopt.executors.base import Executor
-from fedopt.losses import metrics
+from fedopt.executors.base import Executor, RepeatRoundError
 from fedopt.transport import federation_pb2 as pb
-from fedopt.transport.contents import TALLY_BYTES, largest_update, read_updates, task_tensors
+from fedopt.transport.contents import TALLY_BYTES, largest_update, read_reply, task_tensors
 from fedopt.transport.stream import Parcel
 from fedopt_server.hub import Hub
 from fedopt_server.jobs import TRANSFERS, Job, Missed, Upload
@@ -33,32 +30,15 @@ log = logging.getLogger(__name__)
 Replies = Iterator[tuple[int, Tensors | Missed]]
 
 
-class Shortfall(Exception):
-    """Clients went missing, and too few are left for the round to count."""
-
-
-class PatientEngine(Engine):
-    def run_round(self) -> Record:
-        started = time.perf_counter()
-        while True:
-            try:
-                record = super().run_round()
-            except Shortfall as shortfall:
-                log.warning("round %d lacks a quorum and starts again: %s", self.round + 1, shortfall)
-                continue
-            if record.row.get("seconds") is not None:
-                record.row["seconds"] = time.perf_counter() - started
-            return record
-
-
 class DeployedExecutor(Executor):
-    def __init__(self, problem: Problem, hub: Hub, network: Network, folder: Path, summary: str) -> None:
+    def __init__(
+        self, experiment: Experiment, hub: Hub, network: Network, folder: Path, summary: str
+    ) -> None:
         keep_freed_memory()
-        self._problem, self._hub, self._network, self._folder = problem, hub, network, folder
+        self._config, self._hub, self._network, self._folder = experiment.config, hub, network, folder
         self.summary = summary
-        self._private = problem.config.privacy is not None
-        self._largest_update = largest_update(problem)
-        self._workers = Workers(problem.device, torch.get_num_threads())
+        self._largest_update = largest_update(experiment.server)
+        self._threads = Workers(experiment.problem.device, torch.get_num_threads())
         self._names: dict[int, str] = {}
         self._learn_names()
         self.connected = 0  # at the start of the last round
@@ -66,8 +46,6 @@ class DeployedExecutor(Executor):
         # and the same as it stands in the checkpoint being written and in the one before.
         self.counted: dict[int, int] = {}
         self._checkpointed: deque[dict[int, int]] = deque(maxlen=2)
-        self._replies: Replies = iter(())
-        self._round = 0
         self._short_since: float | None = None
 
     def name(self, client: int) -> str:
@@ -81,12 +59,14 @@ class DeployedExecutor(Executor):
         self.connected = len(members)
         return [member.number for member in members]
 
-    def submit(self, task: Task, clients: np.ndarray) -> None:
-        self._round, self._replies = task.round, self._assign(task, clients.tolist(), evaluate=False)
+    def testers(self) -> Sequence[int]:
+        if not any(member.has_test for member in list(self._hub.members.values())):
+            return ()
+        return self._network.run(self._hub.testers())
 
-    def poll(self) -> Iterator[Reply]:
+    def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
         delivered, absent = 0, []
-        for client, reply in self._replies:
+        for client, reply in self._assign(task, clients.tolist()):
             if isinstance(reply, Missed):
                 if reply.by_absence:
                     absent.append(f"client {self.name(client)}: {reply.reason}")
@@ -94,45 +74,33 @@ class DeployedExecutor(Executor):
                 continue
             delivered += 1
             try:
-                yield read_updates(self._round, client, reply)
+                yield read_reply(task, client, reply)
             except ValueError as error:
                 yield Failure(client, str(error))
-        if absent and delivered < self._hub.quorum and not self._private:
+        # Whether a round that hides its clients counts must not depend on who answered.
+        if (
+            task.kind == TaskKind.TRAIN
+            and absent
+            and delivered < self._hub.quorum
+            and not self._config.hides_clients
+        ):
             self._short_since = self._short_since or time.monotonic()
             if self._patience_left() > 0:
-                raise Shortfall(absent[0])
+                log.warning("round %d lacks a quorum and starts again: %s", task.round, absent[0])
+                raise RepeatRoundError
 
     def commit(self, round: int, accepted: Collection[int]) -> None:
         self._short_since = None
         self.counted.update(dict.fromkeys(accepted, round))
 
-    def evaluate(self, task: Task) -> dict[int, Tensors]:
-        if not any(member.has_test for member in list(self._hub.members.values())):
-            return {}
-        tallies = {}
-        for client, reply in self._assign(task, self._network.run(self._hub.testers()), evaluate=True):
-            try:
-                if isinstance(reply, Missed):
-                    raise ValueError(reply.reason)
-                if not reply:  # it has too few test examples
-                    continue
-                metrics.check(reply)
-            except ValueError as error:
-                log.warning(
-                    "round %d: client %s's test is left out: %s", task.round, self.name(client), error
-                )
-            else:
-                tallies[client] = reply
-        return tallies
-
     def traffic(self) -> dict[str, int]:
         return {key: self._hub.traffic.pop(key, 0) for key in ("bytes_up", "bytes_down")}
 
     def parallel_map(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
-        return self._workers.map(work, jobs)
+        return self._threads.map(work, jobs)
 
     def state(self) -> Tensors:
-        counted = {} if self._private else dict(self.counted)  # it would show who was sampled
+        counted = {} if self._config.hides_clients else dict(self.counted)  # it would show who was sampled
         self._checkpointed.append(counted)
         pairs = torch.tensor(list(counted.items()), dtype=torch.int64).view(-1, 2)
         return {"counted": pairs, "connected": torch.tensor(self.connected)}
@@ -142,7 +110,7 @@ class DeployedExecutor(Executor):
         self._checkpointed.append(dict(self.counted))
 
     def close(self) -> None:
-        self._workers.close()
+        self._threads.close()
 
     def _learn_names(self) -> None:
         record = self._hub.record
@@ -152,10 +120,10 @@ class DeployedExecutor(Executor):
     def _patience_left(self) -> float:
         return self._hub.patience - (time.monotonic() - self._short_since if self._short_since else 0)
 
-    def _assign(self, task: Task, clients: list[int], evaluate: bool) -> Replies:
-        config = self._problem.config
+    def _assign(self, task: Task, clients: list[int]) -> Replies:
+        config = self._config
         parcel = Parcel(task_tensors(task))
-        if evaluate:
+        if task.kind != TaskKind.TRAIN:
             largest, in_memory, cohort = TALLY_BYTES, len(clients), len(clients)
         else:
             largest, cohort = self._largest_update, config.server.cohort_size(self.population)
@@ -167,7 +135,7 @@ class DeployedExecutor(Executor):
             order = pb.Task(
                 ticket=secrets.randbits(63) + 1,
                 round=task.round,
-                evaluate=evaluate,
+                kind=task.kind,
                 wait_for_turn=crowded,
                 memory=self.counted.get(client, 0),
                 keep=[counted.get(client, 0) for counted in self._checkpointed],

@@ -11,13 +11,14 @@ from pathlib import Path
 from fedopt.config.schema import Config
 from fedopt.core.errors import SettingsError
 from fedopt.core.messages import Task
-from fedopt.runs.folder import METRICS, RunFolder, read_rows
+from fedopt.core.run_files import METRICS, read_rows
+from fedopt.runs.folder import RunFolder
 from fedopt.runs.session import Result, Session
 from fedopt.transport import contents
 from fedopt.transport.credentials import Credentials
 from fedopt.transport.host import Hosted, absentees, host_partitions, host_sites, site_source
 from fedopt.transport.stream import Parcel
-from fedopt_server.executor import DeployedExecutor, PatientEngine
+from fedopt_server.executor import DeployedExecutor
 from fedopt_server.hub import LEAST_PATIENCE, Hub
 from fedopt_server.members import Ending, Terms
 from fedopt_server.network import Network
@@ -50,17 +51,21 @@ def serve(config: Config, listen: str, credentials: Credentials | None, out: Pat
         hosted = (
             _host_sites(hub, network, folder.path) if at_sites else host_partitions(config, _admitted(hub))
         )
-        problem, record.population = hosted.problem, hosted.population
+        experiment, record.population = hosted.experiment, hosted.population
         summary = f"gRPC on {network.address}"
-        executor = stack.enter_context(closing(DeployedExecutor(problem, hub, network, folder.path, summary)))
-        engine = PatientEngine(problem, executor, hosted.test, hosted.validation)
-        session = Session(engine, folder, {"clients": hosted.population, "examples": "at the clients"})
+        executor = stack.enter_context(
+            closing(DeployedExecutor(experiment, hub, network, folder.path, summary))
+        )
+        engine = experiment.engine(executor, hosted.test, hosted.validation)
+        session = Session(
+            experiment, engine, folder, {"clients": hosted.population, "examples": "at the clients"}
+        )
         record.write(folder.path)
 
-        counts_clients = bool(config.algorithm.server_init(problem) or config.privacy)
+        counts_clients = bool(config.algorithm.server_init(experiment.problem) or config.hides_clients)
         expected = executor.connected or len(hub.waiting) or _expected(hub) or hosted.population
         terms = _terms(hosted, Seating(record, may_grow=not counts_clients))
-        network.run(hub.open(terms, problem.config.server.deployed_quorum(hosted.population)))
+        network.run(hub.open(terms, experiment.config.server.deployed_quorum(hosted.population)))
         result = _play(session, executor, hub, network, min(expected, executor.population))
         if line := absentees(config, folder.path, set(hub.joined), hub.all_but):
             log.warning("%s", line)
@@ -84,7 +89,9 @@ def _play(session: Session, executor: DeployedExecutor, hub: Hub, network: Netwo
     absent, linger = (list(hub.record.numbers), LEAST_PATIENCE) if engine.finished else ([], grace)
     if not engine.finished:
         log.info("waiting for %d client(s)", expected)
-        network.run(hub.gather_members(expected, 1 if engine.round else min(expected, engine.cohort_size)))
+        network.run(
+            hub.gather_members(expected, 1 if engine.round else min(expected, engine.strategy.cohort_size))
+        )
     result = session.run(progress=True)
     model = Parcel(contents.task_tensors(Task(engine.round, engine.model.published)))
     network.run(hub.finish(Ending(model=model, counted=executor.counted), absent, linger))
@@ -119,12 +126,12 @@ def _host_sites(hub: Hub, network: Network, folder: Path) -> Hosted:
 
 
 def _terms(hosted: Hosted, seating: Seating) -> Terms:
-    problem = hosted.problem
+    problem = hosted.experiment.problem
     return Terms(
         json.dumps(problem.description.dump()),
         contents.signature(problem),
         Parcel(contents.frozen_tensors(problem)),
         contents.frozen_digest(problem),
-        max(contents.largest_update(problem), contents.TALLY_BYTES),
+        max(contents.largest_update(hosted.experiment.server), contents.TALLY_BYTES),
         seating,
     )

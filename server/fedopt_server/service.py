@@ -51,7 +51,9 @@ class Service:
             if code == UNFIT and call.name:
                 log.warning("client %s cannot take part: %s", call.name, reason)
                 self.hub.report_unfit(call.name)
-            elif not (call.joined and self.hub.config.privacy):  # a refused upload shows who was sampled
+            elif not (
+                call.joined and self.hub.config.hides_clients
+            ):  # a refused upload shows who was sampled
                 log.warning("refused %s: %s", call.name or context.peer(), reason)
             await context.abort(code, reason)
 

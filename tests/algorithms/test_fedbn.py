@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.backends.problem import prepare
+from fedopt.config.builder import build
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import SettingsError
 from fedopt.data.description import Description
@@ -102,7 +102,7 @@ def test_an_optimizer_starts_from_the_clients_own_layers():
 
 def test_normalisation_layers_are_never_uploaded():
     model = network()
-    fields = prepare(resolve({"algorithm": "fedbn", "model": model}), Description()).upload_fields()
+    fields = build(resolve({"algorithm": "fedbn", "model": model}), Description()).server.fields
     shared = sum(value.numel() for name, value in model.named_parameters() if not is_norm(name))
     assert {name: field.shape for name, field in fields.items()} == {
         "delta": (shared,),

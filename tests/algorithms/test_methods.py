@@ -10,8 +10,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fedopt
 from fedopt.config.resolve import resolve
-from fedopt.config.schema import Config
 from fedopt.core.errors import SettingsError
+from fedopt.engine.combiner import Combiner
 from fedopt.runs.folder import read_rows
 from tests.support import assert_same_state, random_clients
 
@@ -158,7 +158,7 @@ def wide_network(norm):
 def test_sums_of_stacks_equal_single_updates_by_plain_autograd(algorithm, norm, aggregator, monkeypatch):
     settings = {"model": wide_network(norm), "client": {"batch_size": BATCH}}
     summed = simulate(algorithm, server={"aggregator": aggregator}, **settings)
-    monkeypatch.setattr(Config, "summable", False)
+    monkeypatch.setattr(Combiner, "weighting", None)
     single = simulate(algorithm, server={"aggregator": aggregator}, stack=False, **settings)
     assert_same_state(summed.model, single.model, tolerance=1e-8)
 

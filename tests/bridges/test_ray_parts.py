@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
-from fedopt.backends.problem import prepare
+from fedopt.config.builder import build
 from fedopt.config.resolve import resolve
 from fedopt.core.messages import Task, Updates
 from fedopt.data.federation import federate
 from fedopt.executors.pickling import pack
 from fedopt.executors.ray import Ray, cluster
-from fedopt.executors.ray.executor import Worker, _add_up, _without_data, deal
+from fedopt.executors.ray.executor import RayWorker, _add_up, deal
 from fedopt.executors.ray.pool import Pool
 from fedopt.training.trainer import Outcome
 from tests.bridges.processes import free_port
@@ -95,16 +95,19 @@ def test_data_travels_once_and_a_worker_returns_one_sum():
     data = {"name": "python", "clients": clients}
     config = resolve({"data": data, "model": "linear", "algorithm": "fedavg", "stack": False})
     federation = federate(config.data, config.partition, 0)
-    problem = prepare(config, federation.description)
-    parcel = pack((_without_data(problem), federation))
+    experiment = build(config, federation.description)
+    problem = experiment.problem
+    parcel = pack((problem, experiment.training(3, False), federation))
     assert len(parcel.pickled) + sum(b.nbytes for b in parcel.buffers) < 1.2 * sum(
         x.nbytes for x, _ in clients
     )
 
     cores = torch.get_num_threads()
-    worker, weights = Worker(*parcel.open(shared=True), "cpu", 1), problem.layout.read(problem.model)
-    singles = [outcome.reply for outcome in worker.train(([0, 1, 2], {}), Task(1, weights))]
-    (summed,) = (outcome.reply for outcome in worker.train(([0, 1, 2], {}), Task(1, weights, summed=True)))
+    worker, weights = RayWorker(*parcel.open(shared=True), "cpu", 1), problem.layout.read(problem.model)
+    singles = [outcome.reply for outcome in worker.run(([0, 1, 2], {}), Task(1, weights))]
+    (summed,) = (
+        outcome.reply for outcome in worker.run(([0, 1, 2], {}), Task(1, weights, weighting="examples"))
+    )
     assert torch.get_num_threads() == cores and sorted(summed.clients) == [0, 1, 2]
     expected = sum(reply.examples * reply.tensors["delta"] for reply in singles)
     torch.testing.assert_close(summed.tensors["delta"], expected, atol=1e-3, rtol=1e-4)

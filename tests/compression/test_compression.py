@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
+from fedopt.compression.base import Sender
 from fedopt.compression.rounding import BF16, Int8
 from fedopt.compression.top_k import TopK
 from fedopt.core.messages import Field, is_finite
@@ -20,16 +20,12 @@ NAMES = ["bf16", "int8", "top-k"]
 
 def through(compression, rows, memory=None, clients=None, round=1):
     """The rows as the server decodes them. What travels must be what the compression announced."""
-    work = SimpleNamespace(
-        problem=SimpleNamespace(config=SimpleNamespace(seed=0)),
-        task=SimpleNamespace(round=round),
-        clients=np.arange(len(rows)) if clients is None else np.array(clients),
-        memory={} if memory is None else memory,
-    )
+    clients = np.arange(len(rows)) if clients is None else np.array(clients)
+    sender = Sender(0, round, clients, {} if memory is None else memory)
     fields = {"delta": Field(tuple(rows.shape[1:]), rows.dtype)}
-    sent = compression.encode({"delta": rows.clone()}, work)
+    sent = compression.encode({"delta": rows.clone()}, sender)
     assert {name: Field(t.shape[1:], t.dtype) for name, t in sent.items()} == compression.fields(fields)
-    return compression.decode(sent, fields, work.task)["delta"]
+    return compression.decode(sent, fields)["delta"]
 
 
 def normal(*shape, seed=0, dtype=torch.float32):

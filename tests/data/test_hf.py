@@ -8,7 +8,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.backends.problem import prepare
+from fedopt.config.builder import build
 from fedopt.data.sources.hf import HuggingFace
 from tests.data.helpers import everything, load
 from tests.support import assert_same_state
@@ -98,9 +98,9 @@ def test_only_adapters_train_and_travel(reviews, tiny_bert, dtype):
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", r=2))
     result = fedopt.simulate(model=model, data=reviews, **STEP)
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    problem = prepare(result.config, load(data=reviews).description)
+    experiment = build(result.config, load(data=reviews).description)
     assert trainable == 2 * 2 * 2 * 16 + 34
-    assert problem.payload()["up"] == trainable * problem.layout.dtype.itemsize
+    assert experiment.payload()["up"] == trainable * experiment.problem.layout.dtype.itemsize
     for before, after in zip(model.parameters(), result.model.parameters(), strict=True):
         assert before.requires_grad or torch.equal(before, after)
     batch = AutoTokenizer.from_pretrained(tiny_bert)(TEXTS, padding=True, return_tensors="pt")

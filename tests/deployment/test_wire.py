@@ -154,4 +154,4 @@ def test_the_servers_paths_and_plugins_stay_on_the_server(tmp_path):
     assert str(tmp_path) not in text and "servers-own" not in text
     config = client_config(text, Own(data=Path("own.csv"), model="a.py:b", loss="a.py:c"))
     assert [value for _, value in config.data if isinstance(value, PurePath)] == [Path("own.csv")]
-    assert config.server.aggregator.needs_accuracy and config.loss.function == "a.py:c"
+    assert config.client.reports_accuracy and config.loss.function == "a.py:c"

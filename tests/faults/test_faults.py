@@ -4,11 +4,10 @@ import torch
 from torch import nn
 
 import fedopt
-from fedopt.backends.problem import prepare
+from fedopt.config.builder import load_federation
 from fedopt.config.resolve import resolve
 from fedopt.data.federation import federate
 from fedopt.faults.settings import Faults
-from fedopt.training.trainer import Trainer
 from tests.scripted import Vector, scripted_engine
 from tests.support import assert_same_state, random_clients
 
@@ -53,7 +52,7 @@ def test_noisy_labels_are_wrong_at_their_rate_in_their_clients_alone():
     config = resolve({"model": "linear", "faults": {"noisy_labels": {"share": 0.3, "rate": 0.4}}})
     federation = federate(config.data, config.partition, config.seed)
     clean = federation.train
-    noisy = Trainer(prepare(config, federation.description), clean).population
+    noisy = load_federation(config)[1].train
     order = torch.from_numpy(clean.order)
     shifts = ((noisy.examples.take(order).targets - clean.examples.take(order).targets) % 10).numpy()
     in_group = members("noisy_labels", 0.3, 10)[clean.owners()]

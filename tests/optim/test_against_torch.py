@@ -193,7 +193,7 @@ class Drifting(Algorithm):
     name = "drifting"
 
     def client_update(self, work):
-        work.run_steps(drift=torch.full_like(work.copies.gradients, 0.3))
+        work.run_steps(drift=torch.full_like(work.stack.gradients, 0.3))
         return {"delta": work.delta()}
 
 

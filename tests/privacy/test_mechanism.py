@@ -42,7 +42,9 @@ def test_epsilon_agrees_with_opacus_and_uses_up_the_budget(population, cohort, r
 
     def by_opacus(kind, steps):
         accountant = kind()
-        accountant.history = [(engine.conduct.accountant.noise_multiplier, cohort / population, steps)]
+        accountant.history = [
+            (engine.strategy.combiner.accountant.noise_multiplier, cohort / population, steps)
+        ]
         return accountant.get_epsilon(delta)
 
     for steps in (rounds // 3, rounds):
@@ -66,7 +68,7 @@ def test_the_noise_is_gaussian_of_the_accounted_size_whoever_answers(simulated, 
         return {} if client == 0 else answer
 
     engine = engine_of(script, 8, 8, 300_000, torch.float32, 2, simulated, epsilon=2, clip=0.3)
-    deviation = engine.conduct.accountant.noise_multiplier * 0.3 / 8
+    deviation = engine.strategy.combiner.accountant.noise_multiplier * 0.3 / 8
     first, second = step_of(engine) / deviation, step_of(engine) / deviation
     for noise in (first, second):
         assert noise.std() == pytest.approx(1, abs=0.01)
@@ -138,7 +140,7 @@ def test_sampling_is_poisson_and_the_denominator_fixed(simulated):
 
     privacy = {"noise_multiplier": 1e-6, "simulated": simulated}
     engine = engine_of(script, 40, 3 if not simulated else 12, rounds=1000, **privacy)
-    cohort = engine.cohort_size
+    cohort = engine.strategy.cohort_size
     steps = [step_of(engine).item() for _ in range(1000)]
     answered = np.array([len(accepted) for accepted in engine.executor.accepted])
     np.testing.assert_allclose(steps, 0.5 * answered / cohort, atol=1e-5)

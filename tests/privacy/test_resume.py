@@ -64,7 +64,7 @@ def test_a_release_is_on_disk_before_the_model_moves_and_goes_once_checkpointed(
 
     engine.model.step = watched
     with closing(RunFolder(tmp_path, resume=False)) as folder:
-        Session(engine, folder, {}).run()
+        Session(engine.executor.experiment, engine, folder, {}).run()
     assert on_disk == [True] * 12
     assert max(waiting) <= 3 and not list(tmp_path.glob("released-*"))
 

@@ -182,15 +182,6 @@ def test_an_argument_of_a_model_file_cannot_come_or_go_on_resuming(tmp_path, fir
         fedopt.simulate(model=model | then, rounds=2, **settings)
 
 
-def test_a_run_that_kept_its_class_counts_in_the_encoding_resumes(tmp_path):
-    settings = {"clients": random_clients([9, 8]), "model": "linear", "out": tmp_path, "resume": True}
-    fedopt.simulate(**settings, rounds=1)
-    manifest = json.loads((tmp_path / "run.json").read_text())
-    manifest["description"]["encoding"]["label"] = {"counts": manifest.pop("class_counts")}
-    (tmp_path / "run.json").write_text(json.dumps(manifest))
-    assert len(fedopt.simulate(**settings, rounds=2).history) == 2
-
-
 def test_a_run_does_not_resume_on_other_labels(tmp_path):
     (x, y), other = random_clients([30, 30])
     fedopt.simulate(clients=[(x, y), other], model="linear", rounds=1, out=tmp_path)

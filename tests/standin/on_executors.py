@@ -127,11 +127,11 @@ def test_runs_and_sweeps_on_ray(tmp_path):
 @pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(torch.rand(3)), {"class_weights": "balanced"}])
 def test_a_ray_worker_moves_the_loss_from_a_driver_that_has_no_accelerator(loss):
 
-    from fedopt.backends.problem import prepare
+    from fedopt.config.builder import build
     from fedopt.config.resolve import resolve
     from fedopt.core.messages import Task
     from fedopt.data.federation import federate
-    from fedopt.executors.ray.executor import Worker
+    from fedopt.executors.ray.executor import RayWorker
 
     config = resolve(
         {
@@ -145,9 +145,10 @@ def test_a_ray_worker_moves_the_loss_from_a_driver_that_has_no_accelerator(loss)
     federation = federate(config.data, config.partition, config.seed)
     deltas = []
     for device in ("cpu", "standin"):
-        problem = prepare(config, federation.description)
+        experiment = build(config, federation.description)
+        problem, spec = experiment.problem, experiment.training(len(CLIENTS), False)
         task = Task(1, problem.layout.read(problem.model, problem.device))
-        (outcome,) = Worker(problem, federation, device, 1).train(([0], {}), task)
+        (outcome,) = RayWorker(problem, spec, federation, device, 1).run(([0], {}), task)
         deltas.append(outcome.reply.tensors["delta"])
     assert deltas[1].device == DEVICE
     torch.testing.assert_close(deltas[1].cpu(), deltas[0])

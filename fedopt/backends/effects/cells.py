@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fedopt.core.errors import InputError
+from fedopt.core.torch_internals import tensor_version
 
 ABSENT = ...  # the value of a key that has been deleted
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
@@ -175,7 +176,7 @@ class Numbers(Cell):
         target = self._target
         if isinstance(target, np.ndarray):
             return target.shape, zlib.crc32(np.ascontiguousarray(target).reshape(-1).view(np.uint8).data)
-        version = None if target.is_inference() else target._version
+        version = None if target.is_inference() else tensor_version(target)
         if target.layout != torch.strided or target.is_quantized or target.is_meta:
             return version
         large = target.numel() > COMPARED_WHOLE

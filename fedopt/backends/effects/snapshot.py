@@ -34,6 +34,7 @@ from torch import Tensor, nn
 from fedopt.backends.effects.cells import GENERATORS, SCALARS, Cell, Entries, Generator, Items, Numbers
 from fedopt.backends.effects.origin import origin
 from fedopt.core.parts import Settings
+from fedopt.core.torch_internals import MODULE_REGISTRIES, gradient_hooks
 
 MOST_OBJECTS = 200_000
 KEPT_BYTES = 1 << 20
@@ -52,7 +53,6 @@ CONSTANTS = (
 )
 # Their state bears on no result. Using one is a call that `calls` sees.
 INERT = re.compile(r"(logging|_?thread(ing)?|typing|_?abc|torch\._(C|dynamo|ops)|torch\.jit)(\.|$)|torch$")
-REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 Place = tuple[str, Any]  # a cell's name, and a key in it
 
@@ -151,7 +151,7 @@ class Snapshot:
             owner, _, attribute = name.rpartition(".")
             spelling = (
                 f"{owner.replace('{', '{{').replace('}', '}}')}.{{1}}"
-                if attribute in REGISTRIES
+                if attribute in MODULE_REGISTRIES
                 else "{}[{!r}]"
             )
             self._follow(Entries(name, lambda: item, item.__setitem__, item.__delitem__, spelling))
@@ -258,11 +258,6 @@ class Snapshot:
     def _follow_items(self, name: str, items: Collection[Any]) -> None:
         if not (self._skim and len(items) > SKIMMED_ITEMS):
             self._pending += ((f"{name}[{i}]", v) for i, v in enumerate(items) if not isinstance(v, SCALARS))
-
-
-def gradient_hooks(tensor: Tensor) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """Those that see its gradient, and those that run once that has been accumulated."""
-    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
 
 
 def _unique(name: str, taken: Collection[str]) -> str:

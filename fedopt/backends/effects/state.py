@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +18,12 @@ from fedopt.backends.effects import storage
 from fedopt.backends.effects.calls import outside_calls
 from fedopt.backends.effects.cells import SCALARS
 from fedopt.backends.effects.snapshot import KEPT_BYTES, Place, Snapshot
+from fedopt.backends.problem import Problem
 from fedopt.core import seeds
 from fedopt.core.errors import InputError
 from fedopt.core.layout import named_tensors
 from fedopt.core.messages import Tensors
 from fedopt.models.copying import clone, original_of, stop_sharing_frozen
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
 
 
 class UnexpectedEffectError(Exception):
@@ -130,16 +127,7 @@ class Original:
 
 def shared_state(problem: Problem, keep: float = KEPT_BYTES) -> Snapshot:
     """It covers the model that all copies are made from."""
-    config = problem.config
-    parts: tuple[Any, ...] = (
-        config.algorithm,
-        config.client.optimizer,
-        config.client.schedule,
-        problem.loss,
-        *config.transforms,
-    )
-    plugins = {part.kind: part for part in parts if not type(part).__module__.startswith("fedopt.")}
-    roots = {"model": problem.model, "loss": problem.loss.user_code(), **plugins}
+    roots = {"model": problem.model, "loss": problem.loss.user_code(), **problem.plugins}
     return Snapshot(roots, skip=_weights(problem.model, problem), keep=keep)
 
 

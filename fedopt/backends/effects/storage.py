@@ -16,8 +16,10 @@ from fedopt.backends.effects.cells import ABSENT
 from fedopt.backends.effects.snapshot import Place, Snapshot
 from fedopt.core.errors import InputError
 from fedopt.core.messages import Tensors
+from fedopt.core.torch_internals import tree_leaves
 
-MODULE_STATE = "module_state"  # in the clients' memory: each one's length, and the size of its row
+MODULE_STATE, CONTEXT_STATE = "module_state", "context_state"  # names in the clients' memory
+_ORDER = "\0order"
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
 
 
@@ -43,7 +45,7 @@ class NotKept:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        given = torch.utils._pytree.tree_leaves((args, kwargs))
+        given = tree_leaves((args, kwargs))
         next(each for each in given if isinstance(each, cls))._refuse()
 
 
@@ -111,26 +113,35 @@ def load(snapshot: Snapshot, dumped: Tensor, device: torch.device) -> list[Place
     return places
 
 
-def as_rows(dumps: Sequence[Tensor | None]) -> Tensors:
-    """Rows of memory have a fixed size, so each power of two has a name of its own."""
+def dump_tensors(tensors: Tensors) -> Tensor | None:
+    """For a context's state."""
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    order = _as_tensor(json.dumps(list(tensors)).encode())  # which safetensors does not keep
+    return _as_tensor(safetensors.torch.save(copies | {_ORDER: order})) if copies else None
+
+
+def load_tensors(dumped: Tensor | None, device: torch.device) -> Tensors:
+    tensors = {} if dumped is None else safetensors.torch.load(dumped.cpu().numpy().tobytes())
+    order = json.loads(tensors.pop(_ORDER).numpy().tobytes()) if tensors else ()
+    return {name: tensors[name].to(device) for name in order}
+
+
+def as_rows(name: str, dumps: Sequence[Tensor | None]) -> Tensors:
+    """Rows of memory have a fixed size, so each size has a name of its own. `name` says which one counts."""
     lengths = [0 if own is None else len(own) for own in dumps]
-    size = 1 << max(lengths).bit_length()
+    step = max(256, (1 << max(lengths).bit_length()) // 16)
+    size = (max(lengths) // step + 1) * step
     rows = torch.zeros(len(dumps), size, dtype=torch.uint8)
     for row, own in zip(rows, dumps, strict=True):
         if own is not None:
             row[: len(own)] = own
-    return {
-        MODULE_STATE: torch.tensor([[length, size] for length in lengths]),
-        f"{MODULE_STATE}_{size}": rows,
-    }
+    return {name: torch.tensor([[length, size] for length in lengths]), f"{name}_{size}": rows}
 
 
-def from_rows(memory: Tensors) -> list[Tensor | None]:
-    """The inverse of `as_rows`. Empty if no client has any."""
-    sizes = enumerate(memory[MODULE_STATE].tolist() if MODULE_STATE in memory else ())
-    return [
-        memory[f"{MODULE_STATE}_{size}"][row, :length] if length else None for row, (length, size) in sizes
-    ]
+def from_rows(name: str, memory: Tensors, count: int) -> list[Tensor | None]:
+    """The inverse of `as_rows`, for `count` clients."""
+    sizes = enumerate(memory[name].tolist() if name in memory else [(0, 0)] * count)
+    return [memory[f"{name}_{size}"][row, :length] if length else None for row, (length, size) in sizes]
 
 
 def _as_tensor(raw: bytes) -> Tensor:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,10 @@ from torch import Tensor
 
 from fedopt.backends.autograd import AutogradStack, client_batch
 from fedopt.backends.base import MustSplitError, Pass
+from fedopt.backends.context import Context, frozen_copy
 from fedopt.backends.effects.state import Effects
+from fedopt.backends.problem import Problem
+from fedopt.backends.stacked.client_loss import context_tensors
 from fedopt.backends.stacked.graph import NotStackableError
 from fedopt.backends.stacked.operations.masks import TorchMasks
 from fedopt.backends.stacked.programs import Programs
@@ -23,12 +26,10 @@ from fedopt.backends.stacked.stack import TracedStack
 from fedopt.core import seeds
 from fedopt.core.errors import describe
 from fedopt.core.layout import Weights
-from fedopt.data.examples import Batch, Sample, tensors_in
-from fedopt.losses.own import PythonLoss
+from fedopt.core.messages import Tensors
+from fedopt.data.examples import Batch, Sample, map_tensors, tensors_in
+from fedopt.losses.custom import PythonLoss
 from fedopt.models.copying import clone
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
 
 TRIAL_EXAMPLES = 8
 _FIRST, _SECOND = [0, 1, 2, 3], [4, 5, 6, 7]
@@ -37,21 +38,32 @@ TOLERANCE = {torch.float32: (1e-3, 3e-2), torch.float64: (1e-9, 1e-7)}
 
 
 @torch.no_grad()
-def derive(problem: Problem, sample: Sample) -> tuple[Programs, bool]:
-    """The model's programs, and whether they allow padding. Raises NotStackableError with the reason."""
+def derive(
+    problem: Problem, sample: Sample, exact: bool, states: list[Tensors], broadcast: Tensors
+) -> tuple[Programs, bool]:
+    """The model's programs, and whether they allow padding. Raises NotStackableError with the reason.
+
+    A method's `client_loss` is tried with the `broadcast` and each of the `states`.
+    """
     layout = problem.layout
     if any(slot.dtype != layout.dtype for slot in (*layout.parameters, *layout.buffers)):
         raise NotStackableError("its tensors are not all float32 or all float64")
     try:
-        programs = Programs(problem, sample.map(lambda tensor: tensor[_FIRST]).inputs)
-        trial = _Trial(problem, programs, sample)
+        trial = _Trial(problem, sample, exact, states[-1], broadcast)
+        programs = trial.programs
         with full_precision():
             if programs.first.draws and problem.device.type != "cpu":
                 # A GPU's dropout kernel draws other masks, so only a CPU can compare the two paths.
-                derive(_on_cpu(problem), sample.map(Tensor.cpu))
+                derive(
+                    _on_cpu(problem),
+                    sample.map(Tensor.cpu),
+                    exact,
+                    *map_tensors(Tensor.cpu, (states, broadcast)),
+                )
                 trial.stacked_pass()
             else:
-                trial.compare_with_autograd()
+                for state in states:
+                    trial.compare_with_autograd(state)
             return programs, trial.allows_padding()
     except NotStackableError:
         raise
@@ -65,10 +77,10 @@ def derive(problem: Problem, sample: Sample) -> tuple[Programs, bool]:
 
 
 class _Trial:
-    def __init__(self, problem: Problem, programs: Programs, sample: Sample) -> None:
-        self._problem, self._programs, self._sample = problem, programs, sample
-        self._stack = TracedStack(problem, programs, 2)
-        self._stack.masks = TorchMasks
+    def __init__(
+        self, problem: Problem, sample: Sample, exact: bool, state: Tensors, broadcast: Tensors
+    ) -> None:
+        self._problem, self._sample, self._state, self._broadcast = problem, sample, state, broadcast
         self._start = problem.layout.read(problem.model, problem.device)
         # Layers that start at zero would hide whatever comes before them.
         rng = torch.Generator().manual_seed(0)
@@ -76,6 +88,20 @@ class _Trial:
             if not (view := slot.view(self._start.parameters)).any():
                 view.copy_(0.05 * torch.randn(slot.shape, generator=rng))
         self._exact, self._rough = TOLERANCE[problem.layout.dtype]
+        first = sample.map(lambda tensor: tensor[_FIRST])
+        inputs = first.inputs
+        if problem.client_loss is not None:
+            tensors = context_tensors(problem, self._start, self._contexts(1))
+            inputs = (*first, {name: rows[0] for name, rows in tensors.items()})
+        self.programs = Programs(problem, inputs, exact=exact)
+        self._stack = TracedStack(problem, self.programs, 2)
+        self._stack.masks = TorchMasks
+
+    def _contexts(self, count: int) -> list[Context]:
+        problem, server = self._problem, frozen_copy(self._problem, lambda: self._start)
+        return [
+            Context(problem, 1, str(row), dict(self._state), self._broadcast, server) for row in range(count)
+        ]
 
     def _batch(self, *clients: list[int]) -> Batch:
         inputs, targets, weights = self._sample.map(
@@ -93,22 +119,28 @@ class _Trial:
         """Of two clients with different weights, which it returns as they were."""
         stack, device = self._stack, self._problem.device
         stack.load(self._start, 2)
+        stack.contexts, batch = self._contexts(2), self._batch(_FIRST, _SECOND)
+        if self.programs.get(stack.inputs_of(batch)) is None:
+            raise NotStackableError("`client_loss` cannot be traced alike for new and returning clients")
         stack.weights.parameters[1].mul_(0.9)
         starts = [Weights(*(vector.clone() for vector in stack.weights.rows(row))) for row in range(2)]
         with vmap_must_not_loop(), seeds.seeded(0, device):
             generators = seeds.global_state(device)
-            stacked = stack.backward(self._batch(_FIRST, _SECOND))
+            stacked = stack.backward(batch)
             if seeds.global_state(device) != generators:
                 raise NotStackableError("the loss draws random numbers")
         return stacked, starts
 
-    def compare_with_autograd(self) -> None:
+    def compare_with_autograd(self, state: Tensors) -> None:
+        self._state = state
         stack, batch, (stacked, starts) = self._stack, self._batch(_FIRST, _SECOND), self.stacked_pass()
         plain = AutogradStack(self._problem, Effects(), "both")
         for row, start in enumerate(starts):
             plain.load(start, 1)
+            plain.contexts = self._contexts(1)
             expected = plain.backward(client_batch(batch, row))
-            pairs = [(stacked.loss[row], expected.loss[0]), (stacked.scores[row], expected.scores[0])]
+            pairs = [(stacked.loss[row], expected.loss[0])]
+            pairs += [] if expected.scores is None else [(stacked.scores[row], expected.scores[0])]
             pairs += zip(stack.weights.rows(row), plain.weights.rows(0), strict=True)
             if (
                 not all(close(*pair, self._exact) for pair in pairs)
@@ -119,11 +151,11 @@ class _Trial:
 
     def allows_padding(self) -> bool:
         """Whether an example's scores depend on that example alone, and a pass leaves no trace."""
-        program = self._programs.first
+        program = self.programs.first
         normalizes = any(node.name in ("batch_norm", "instance_norm") for node in program.graph.nodes)
         if program.draws or program.graph.updated or program.graph.reads_sizes or normalizes:
             return False
-        if not self._problem.loss.separable(self._sample.targets):
+        if self.programs.traces_loss or not self._problem.loss.separable(self._sample.targets):
             return False
         scores = self._scores(_FIRST)
         return (

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_unflatten
 
 from fedopt.backends.base import MustSplitError
 from fedopt.backends.stacked.graph import Graph, Value, substitute
+from fedopt.core.torch_internals import tree_unflatten
 from fedopt.data.examples import Batch
 from fedopt.losses.base import Loss
 

@@ -15,7 +15,7 @@ class Parameter:
     """A parameter's `value` and `gradient`, each `[capacity, *shape]`.
 
     They may be stored apart from the stack's flat vectors, in the memory order that the layer's kernel
-    prefers, until `lend` moves them into the flat vectors.
+    prefers, until `move_to_flat` moves them into the flat vectors.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Parameter:
             self.deferred = False
             self.value[: self._count] = self._ordered_start()
 
-    def lend(self) -> None:
+    def move_to_flat(self) -> None:
         """Make `value` and `gradient` views of the flat vectors until the next `reset`."""
         before, (self.value, self.gradient) = self.value, self.flat
         if self.deferred:

@@ -40,7 +40,7 @@ def can_batch() -> bool:
         return False
     numbers = torch.linspace(1, 2, 2 * 64 * 128, dtype=torch.float32, device="cpu").view(2, 64, 128)
     identity = torch.eye(128).to(numbers).repeat(2, 1, 1)
-    return torch.equal(switched(torch.bmm, numbers, identity), numbers)
+    return torch.equal(with_onednn(torch.bmm, numbers, identity), numbers)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return (rounded(left) @ rounded(right)).to(left.dtype)
     large = left.numel() * right.shape[-1] >= MIN_MULTIPLICATIONS
     if large and left.ndim == 3 and _onednn_batched(left, right):
-        return switched(torch.bmm, left, right)
+        return with_onednn(torch.bmm, left, right)
     if not (large and _onednn_per_matrix(left, right)):
         return torch.bmm(left, right) if left.ndim == 3 else torch.mm(left, right)
     if left.ndim == 2:
@@ -70,7 +70,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1, ke
     if flags.bf16:
         _add_or_copy(total, rounded(left) @ rounded(right), alpha, keep)
     elif large and _onednn_batched(left, right) and total.stride()[1:] == (total.shape[2], 1):
-        switched(Tensor.baddbmm_, total, left, right, alpha=alpha, beta=int(keep))
+        with_onednn(Tensor.baddbmm_, total, left, right, alpha=alpha, beta=int(keep))
     elif not (large and _onednn_per_matrix(left, right)):
         total.baddbmm_(left, right, alpha=alpha, beta=int(keep))
     else:
@@ -153,7 +153,7 @@ def _is_dense(stack: Tensor) -> bool:
 
 
 @as_one_call
-def switched(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+def with_onednn(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     """Call `function` with torch's matrix products sent to oneDNN. `can_batch` says when that is safe."""
     before = get_fp32_precision("mkldnn", "matmul")
     set_fp32_precision("mkldnn", "matmul", "bf16")

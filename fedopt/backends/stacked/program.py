@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Graph
 from fedopt.backends.stacked.operations import views
-from fedopt.backends.stacked.operations.base import Operation, Run
+from fedopt.backends.stacked.operations.base import Operation, PassContext
 from fedopt.backends.stacked.rewrites import simplify
 from fedopt.backends.stacked.trace import DROPOUTS
 from fedopt.backends.stacked.translation import Translation
+from fedopt.core.torch_internals import skip_autograd_dispatch
 
 _COPY_NOTHING = {*views.RESHAPES, *views.PERMUTATIONS, views.PARTS, "unbind", "expand", "relu"}
 
@@ -39,7 +39,7 @@ class Program:
         self.calls = sum(operation.calls for operation in self._operations)
         # Autograd's bookkeeping is a twentieth of a small step even when it is off.
         needed = any(operation.uses_autograd for operation in self._operations)
-        self.dispatch = nullcontext if needed else torch._C._AutoDispatchBelowADInplaceOrView
+        self.dispatch = nullcontext if needed else skip_autograd_dispatch
 
     def example_bytes(self) -> int:
         """Roughly what a forward pass holds for each example."""
@@ -47,7 +47,7 @@ class Program:
         made = [*self.graph.inputs, *(value for node in copying for value in node.outputs)]
         return sum(value.shape.numel() * value.dtype.itemsize for value in made) // made[0].shape[0]
 
-    def forward(self, run: Run, values: list[Any]) -> Tape:
+    def forward(self, run: PassContext, values: list[Any]) -> Tape:
         """Fills in `values`, which starts with the inputs, the stored tensors and the constants."""
         tape = []
         for operation in self._operations:
@@ -60,7 +60,7 @@ class Program:
                 values[index] = None
         return tape
 
-    def backward(self, run: Run, tape: Tape, gradients: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    def backward(self, run: PassContext, tape: Tape, gradients: Sequence[Tensor | None]) -> dict[int, Tensor]:
         """From the results' gradients to the parameters', by value index, but for the dense weights."""
         known = {v.index: g for v, g in zip(self.graph.results, gradients, strict=True) if g is not None}
         owned: set[int] = set()  # the values whose gradient shares its memory with nothing
@@ -73,9 +73,9 @@ class Program:
             for index, result in zip(operation.inputs, operation.backward(run, saved, *arrived), strict=True):
                 if result is None:
                     continue
-                if index in known or not operation.hands_on:
+                if index in known or not operation.returns_views:
                     owned.add(index)
                 if index in known:
-                    result = known[index] + result if operation.hands_on else result.add_(known[index])
+                    result = known[index] + result if operation.returns_views else result.add_(known[index])
                 known[index] = result
         return known

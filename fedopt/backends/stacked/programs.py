@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from fedopt.backends.problem import Problem
+from fedopt.backends.stacked.client_loss import ClientLoss
 from fedopt.backends.stacked.graph import NotStackableError
 from fedopt.backends.stacked.program import Program
 from fedopt.backends.stacked.trace import trace
 from fedopt.data.examples import map_tensors, tensors_in
+from fedopt.models.base import call
 from fedopt.models.copying import clone
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
 
 MOST_CACHED = 512  # programs, and what is kept for each set of rows
 
@@ -22,40 +22,54 @@ MOST_CACHED = 512  # programs, and what is kept for each set of rows
 class Programs:
     """Each is traced when its shape first comes."""
 
-    def __init__(self, problem: Problem, inputs: Any, training: bool = True) -> None:
-        """Raises NotStackableError if the model cannot be stacked on `inputs`, one client's batch."""
+    def __init__(self, problem: Problem, inputs: Any, training: bool = True, exact: bool = True) -> None:
+        """Raises NotStackableError if the model cannot be stacked on `inputs`, one client's batch.
+
+        `exact` is False if products are rounded to bfloat16.
+        """
         self._problem, self._training = problem, training
+        # A GPU's library has its own, and bfloat16 lacks the digits for it.
+        self._with_winograd = problem.device.type == "cpu" and exact
+        self.traces_loss = training and problem.client_loss is not None  # see `client_loss`
+        self._reads_round = False
         self._lock = threading.Lock()
         self._by_shape: dict[object, Program | None] = {}
-        self.first = self._trace(inputs)
+        self.first = self._trace(inputs, 1)
 
-    def _trace(self, inputs: Any) -> Program:
+    def _trace(self, inputs: Any, round: int) -> Program:
         problem = self._problem
-        # A GPU's library has its own, and bfloat16 lacks the digits for it.
-        with_winograd = problem.device.type == "cpu" and not problem.config.client.precision
         model, whole = clone(problem.model, share_frozen=True), problem.loss.user_code() is not None
+        loss = ClientLoss(problem, round) if self.traces_loss else None
         graph = trace(
-            model if self._training else model.eval(), problem.layout, inputs, problem.device, whole
+            model if self._training else model.eval(),
+            problem.layout,
+            inputs,
+            problem.device,
+            whole,
+            loss or call,
         )
-        return Program(graph, with_winograd)
+        self._reads_round |= loss is not None and loss.reads_round
+        return Program(graph, self._with_winograd)
 
-    def get(self, inputs: Any) -> Program | None:
-        """For a stack's inputs. None if the model takes a turn at this shape that cannot be stacked."""
-        key = (
-            inputs.shape[1:] if isinstance(inputs, Tensor) else tuple(t.shape[1:] for t in tensors_in(inputs))
-        )
-        if (program := self._by_shape.get(key)) is not None:
+    def get(self, inputs: Any, round: int = 1) -> Program | None:
+        """For a stack's inputs. None if at this shape the model does something that cannot be stacked."""
+        if (program := self._by_shape.get(self._key(inputs, round))) is not None:
             return program
         with self._lock:
-            if key not in self._by_shape:
+            if self._key(inputs, round) not in self._by_shape:
                 try:
-                    program = self._trace(map_tensors(lambda tensor: tensor[0], inputs))
+                    program = self._trace(map_tensors(lambda tensor: tensor[0], inputs), round)
                 except NotStackableError:
                     program = None
-                remember(
-                    self._by_shape, key, program if program and program.dense == self.first.dense else None
-                )
-            return self._by_shape[key]
+                alike = program is not None and program.dense == self.first.dense
+                remember(self._by_shape, self._key(inputs, round), program if alike else None)
+            return self._by_shape[self._key(inputs, round)]
+
+    def _key(self, inputs: Any, round: int) -> object:
+        if isinstance(inputs, Tensor):
+            return inputs.shape[1:]
+        shapes = tuple(tensor.shape[1:] for tensor in tensors_in(inputs))
+        return (shapes, *inputs[-1], self._reads_round and round) if self.traces_loss else shapes
 
 
 def remember(cache: dict[Any, Any], key: object, value: object) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedopt.backends.stacked.graph import Graph, Node, Value
 from fedopt.backends.stacked.narrowing import narrow_to_the_position_read
-from fedopt.backends.stacked.operations import pooled, views
+from fedopt.backends.stacked.operations import conv_pool, views
 
 
 def simplify(graph: Graph) -> None:
@@ -96,7 +96,7 @@ def _pool_before_relu(graph: Graph) -> None:
 
 def _fuse_convolution_and_pooling(graph: Graph) -> None:
     for place, convolution, pool in _pairs(graph, "conv2d", "max_pool2d"):
-        if pooled.suits(convolution, pool):
-            graph.nodes[place : place + 2] = [replace(convolution, name=pooled.NAME, outputs=pool.outputs)]
-    for place, fused, relu in _pairs(graph, pooled.NAME, "relu"):
-        graph.nodes[place : place + 2] = [replace(fused, name=pooled.WITH_RELU, outputs=relu.outputs)]
+        if conv_pool.suits(convolution, pool):
+            graph.nodes[place : place + 2] = [replace(convolution, name=conv_pool.NAME, outputs=pool.outputs)]
+    for place, fused, relu in _pairs(graph, conv_pool.NAME, "relu"):
+        graph.nodes[place : place + 2] = [replace(fused, name=conv_pool.WITH_RELU, outputs=relu.outputs)]

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedopt.backends.problem import Problem
 from fedopt.backends.stacked.check import TOLERANCE, close, vmap_must_not_loop
 from fedopt.backends.stacked.programs import Programs
 from fedopt.backends.stacked.stack import TracedStack
 from fedopt.core.layout import Weights
 from fedopt.data.examples import Sample, map_tensors, tensors_in
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
 
 ACTIVATION_BYTES = 4 << 20
 NARROW_PARAMETERS = 500_000

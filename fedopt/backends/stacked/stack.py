@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedopt.backends.autograd import AutogradStack, client_batch
+from fedopt.backends.autograd import AutogradStack, client_batch, modes_restored
 from fedopt.backends.base import ModelStack, Pass, Pieces, Rate, if_alike
 from fedopt.backends.effects.state import Effects, UnexpectedEffectError
+from fedopt.backends.problem import Problem
+from fedopt.backends.stacked.client_loss import context_tensors
 from fedopt.backends.stacked.graph import Graph
 from fedopt.backends.stacked.kernels import flags
-from fedopt.backends.stacked.operations.base import Run
+from fedopt.backends.stacked.operations.base import PassContext
 from fedopt.backends.stacked.operations.dense import DenseWeight, deferral_limit, gram
 from fedopt.backends.stacked.operations.masks import QuickMasks, TorchMasks
 from fedopt.backends.stacked.outputs import own_losses
@@ -23,11 +26,10 @@ from fedopt.backends.stacked.programs import Programs, remember
 from fedopt.backends.stacked.replay import Replayed, as_one_call
 from fedopt.core.layout import Slot, Weights
 from fedopt.core.messages import Tensors
+from fedopt.core.torch_internals import foreach_add_, foreach_addcmul_, foreach_copy_
 from fedopt.data.examples import Batch, tensors_in
 from fedopt.losses.base import Loss
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
+from fedopt.models.copying import clone
 
 APART_ON = ("cpu",)  # a GPU takes any strides, and prefers one call on a flat vector to many
 
@@ -60,9 +62,12 @@ class TracedStack(ModelStack):
         self._lent = False  # whether a caller holds `weights`, and so expects each step to show in them
         self._edited = False  # whether a caller may have changed some since `load`
         self._plain: AutogradStack | None = None
+        self._context_tensors: dict[tuple[int, int], Tensors] = {}  # by rows
+        self._module: nn.Module | None = None
 
     def load(self, start: Weights, count: int) -> None:
         self._start, self._count, self._lent, self._edited = start, count, False, False
+        self._context_tensors.clear()
         for parameter in self._parameters:
             parameter.reset(parameter.slot.view(start.parameters), count)
             if parameter.slot.name not in self._dense:
@@ -77,12 +82,36 @@ class TracedStack(ModelStack):
         self.load_module_state(self._plain.dump_module_state() if self._plain else ())
         return []
 
+    @contextmanager
+    def module(self, row: int) -> Iterator[nn.Module]:
+        own, layout = self.weights.rows(row), self._problem.layout
+        model = self._module = (
+            clone(self._problem.model, share_frozen=True) if self._module is None else self._module
+        )
+        layout.write(own, model)
+        with modes_restored(model):
+            yield model
+        foreach_copy_(list(own), list(layout.read(model, self._problem.device)))
+
+    def inputs_of(self, batch: Batch) -> Any:
+        """What a program takes: under a method's `client_loss`, the whole batch and the contexts' tensors."""
+        if not self._programs.traces_loss:
+            return batch.inputs
+        if (key := (batch.rows.start, batch.rows.stop)) not in self._context_tensors:
+            self._context_tensors[key] = context_tensors(
+                self._problem, self._start, self.contexts[batch.rows]
+            )
+        return batch.inputs, batch.targets, batch.weights, self._context_tensors[key]
+
+    def _program(self, batch: Batch) -> Program | None:
+        return self._programs.get(self.inputs_of(batch), self.contexts[0].round if self.contexts else 1)
+
     @property
     def weights(self) -> Weights:
         if not self._lent:
             self._lent = True
             for parameter in self._parameters:
-                parameter.lend()
+                parameter.move_to_flat()
         return super().weights
 
     def views(self, names: Collection[str]) -> Tensors:
@@ -102,15 +131,15 @@ class TracedStack(ModelStack):
         return self._pieces
 
     def backward(self, batch: Batch) -> Pass:
-        return self._pass(batch, Run(batch.rows, self._dense))
+        return self._pass(batch, PassContext(batch.rows, self._dense))
 
     def descend(self, batch: Batch, lr: float) -> Pass:
-        return self._pass(batch, Run(batch.rows, self._dense, alpha=-lr))
+        return self._pass(batch, PassContext(batch.rows, self._dense, alpha=-lr))
 
     def descend_by_norm(self, batch: Batch, rate: Rate) -> Pass:
-        if self._programs.get(batch.inputs) is None:
+        if self._program(batch) is None:
             return super().descend_by_norm(batch, rate)
-        return self._pass(batch, Run(batch.rows, self._dense, held=[]), rate=rate)
+        return self._pass(batch, PassContext(batch.rows, self._dense, held=[]), rate=rate)
 
     def expect(self, examples: int) -> None:
         for weight in self._dense.values():
@@ -126,17 +155,17 @@ class TracedStack(ModelStack):
         return self.weights.parameters if self._lent or self._edited else self._start.parameters.unsqueeze(0)
 
     def accumulate(self, batch: Batch, shares: Tensor, total: Tensor) -> Pass:
-        if self._programs.get(batch.inputs) is None:
+        if self._program(batch) is None:
             return super().accumulate(batch, shares, total)
         rows = total[batch.rows] if len(total) == self._count else total
         targets = {slot.name: slot.view(rows) for slot in self._problem.layout.parameters}
-        return self._pass(batch, Run(batch.rows, self._dense, targets=targets, adding=True), shares)
+        return self._pass(batch, PassContext(batch.rows, self._dense, targets=targets, adding=True), shares)
 
     def scores(self, inputs: Any, count: int) -> Tensor | None:
         """A forward pass of the first `count` rows, if there is a program for it."""
         if (program := self._programs.get(inputs)) is None:
             return None
-        run = Run(slice(0, count), self._dense, with_gradients=False)
+        run = PassContext(slice(0, count), self._dense, with_gradients=False)
         values, _ = self._forward(program, self._bind(program, run.rows), run, tensors_in(inputs))
         result: Tensor = values[program.graph.results[0].index]
         return result
@@ -171,7 +200,7 @@ class TracedStack(ModelStack):
         return self._bindings[key]
 
     def _forward(
-        self, program: Program, binding: _Binding, run: Run, inputs: Sequence[Tensor]
+        self, program: Program, binding: _Binding, run: PassContext, inputs: Sequence[Tensor]
     ) -> tuple[list[Any], Tape]:
         values = binding.values.copy()
         for value, tensor in zip(program.graph.inputs, inputs, strict=True):
@@ -183,10 +212,12 @@ class TracedStack(ModelStack):
         with program.dispatch():
             return values, program.forward(run, values)
 
-    def _pass(self, batch: Batch, run: Run, shares: Tensor | None = None, rate: Rate | None = None) -> Pass:
-        if (program := self._programs.get(batch.inputs)) is None:
+    def _pass(
+        self, batch: Batch, run: PassContext, shares: Tensor | None = None, rate: Rate | None = None
+    ) -> Pass:
+        if (program := self._program(batch)) is None:
             return self._pass_by_autograd(batch, None if run.alpha is None else -run.alpha)
-        inputs, rows = tensors_in(batch.inputs), batch.rows
+        inputs, rows = tensors_in(self.inputs_of(batch)), batch.rows
         if program.draws:
             run.masks = self.masks(batch.seeds, self._problem.device)
         # Which outputs a user's loss reads can differ from step to step, so such a pass is not replayed.
@@ -205,7 +236,7 @@ class TracedStack(ModelStack):
     def _sweep(
         self,
         program: Program,
-        run: Run,
+        run: PassContext,
         batch: Batch,
         inputs: Sequence[Tensor],
         shares: Tensor | None,
@@ -216,7 +247,12 @@ class TracedStack(ModelStack):
         run.targets = run.targets or binding.gradients
         values, tape = self._forward(program, binding, run, inputs)
         scores = values[graph.results[0].index]
-        loss, *slopes = _losses(self._problem.loss, graph, batch, *(values[v.index] for v in graph.results))
+        if self._programs.traces_loss:
+            loss, *slopes = scores, torch.ones_like(scores)
+        else:
+            loss, *slopes = _losses(
+                self._problem.loss, graph, batch, *(values[v.index] for v in graph.results)
+            )
         if shares is not None:
             slopes = [g if g is None else g * shares.view(-1, *[1] * (g.ndim - 1)) for g in slopes]
         with program.dispatch():
@@ -228,21 +264,19 @@ class TracedStack(ModelStack):
         if rate is not None:
             _step_by_norm(run, [(values[index], found[index]) for _, index in used], rate, loss)
         elif run.alpha is not None and used:
-            torch._foreach_add_([values[index] for _, index in used], gradients, alpha=run.alpha)
+            foreach_add_([values[index] for _, index in used], gradients, alpha=run.alpha)
         elif run.adding:
             for (name, _), own in zip(used, gradients, strict=True):
                 run.targets[name].add_(own if len(run.targets[name]) == len(own) else own.sum(0))
         elif run.alpha is None:
             if used:
-                torch._foreach_copy_([run.targets[name] for name, _ in used], gradients)
+                foreach_copy_([run.targets[name] for name, _ in used], gradients)
             for slot in unused:
                 run.targets[slot.name].zero_()
         if graph.updated:
             # Cloned first, because one buffer's new value may be another's old one.
             updated = [values[value.index].clone() for value in graph.updated.values()]
-            torch._foreach_copy_(
-                [binding.values[graph.stored[name].index] for name in graph.updated], updated
-            )
+            foreach_copy_([binding.values[graph.stored[name].index] for name in graph.updated], updated)
         return loss, scores, unused
 
     def _pass_by_autograd(self, batch: Batch, lr: float | None) -> Pass:
@@ -254,12 +288,14 @@ class TracedStack(ModelStack):
                 each.materialize()
                 each.flat[0][row] = each.value[row]
             plain.load(own, 1)
+            plain.contexts = self.contexts[row : row + 1]
             passes.append(plain.backward(single) if lr is None else plain.descend(single, lr))
-            torch._foreach_copy_([*own, self._gradients[row]], [*plain.weights.rows(0), plain.gradients[0]])
+            foreach_copy_([*own, self._gradients[row]], [*plain.weights.rows(0), plain.gradients[0]])
             for each in self._parameters:
                 each.value[row], each.gradient[row] = (tensor[row] for tensor in each.flat)
         losses, scores, unused = zip(*passes, strict=True)
-        return Pass(torch.cat(losses), torch.cat(scores), if_alike(unused))
+        self._context_tensors.clear()  # `client_loss` may have changed them
+        return Pass(torch.cat(losses), None if scores[0] is None else torch.cat(scores), if_alike(unused))
 
 
 @as_one_call
@@ -276,7 +312,7 @@ def _rates(rate: Rate, norms: Tensor, loss: Tensor) -> Tensor:
     return rate(norms, loss).contiguous()
 
 
-def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, loss: Tensor) -> None:
+def _step_by_norm(run: PassContext, explicit: list[tuple[Tensor, Tensor]], rate: Rate, loss: Tensor) -> None:
     """`explicit` pairs parameters with their gradients. Wide dense layers never form theirs."""
     factored = []
     for weight, x, gradient in run.held or ():
@@ -295,4 +331,4 @@ def _step_by_norm(run: Run, explicit: list[tuple[Tensor, Tensor]], rate: Rate, l
         weight.descend(x, gradient * shaped[3], run.rows, -1)
     if explicit:
         parameters, gradients = zip(*explicit, strict=True)
-        torch._foreach_addcmul_(parameters, gradients, [shaped[each.ndim] for each in parameters], -1)
+        foreach_addcmul_(parameters, gradients, [shaped[each.ndim] for each in parameters], -1)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten
 
 from fedopt.backends.effects.calls import outside_calls
 from fedopt.backends.effects.cells import SCALARS
-from fedopt.backends.effects.snapshot import Snapshot, gradient_hooks
+from fedopt.backends.effects.snapshot import Snapshot
 from fedopt.backends.stacked.decompositions import DECOMPOSITIONS
 from fedopt.backends.stacked.graph import Graph, Node, NotStackableError, Value, leaves, substitute
 from fedopt.core import seeds
 from fedopt.core.layout import Layout, named_tensors
+from fedopt.core.torch_internals import gradient_hooks, is_view, tensor_version, tree_flatten
 from fedopt.data.examples import map_tensors, tensors_in
 from fedopt.losses.base import scores
-from fedopt.models.base import call
 
 DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__", "stride", "nbytes"}
@@ -26,8 +26,15 @@ _QUERIES = _SIZE_QUERIES | {"dim", "ndimension", "__get__", "get_device", "eleme
 _QUERIES |= {"is_floating_point", "is_complex", "is_contiguous"}
 
 
-def trace(model: nn.Module, layout: Layout, inputs: Any, device: torch.device, whole: bool) -> Graph:
-    """Runs `model`, whose buffers may change, on one client's batch.
+def trace(
+    model: nn.Module,
+    layout: Layout,
+    inputs: Any,
+    device: torch.device,
+    whole: bool,
+    forward: Callable[[nn.Module, Any], Any],
+) -> Graph:
+    """Runs `forward(model, inputs)` on one client's batch. The model's buffers may change.
 
     The results are its scores and, if the loss reads the `whole` output, all other tensors in that.
     """
@@ -42,7 +49,7 @@ def trace(model: nn.Module, layout: Layout, inputs: Any, device: torch.device, w
     with seeds.seeded(0, device), torch.enable_grad():
         generators = seeds.global_state(device)
         with recorder, outside_calls() as calls:
-            outputs = call(model, inputs)
+            outputs = forward(model, inputs)
         if seeds.global_state(device) != generators:
             raise NotStackableError("its forward pass draws random numbers other than through dropout")
     if calls:
@@ -82,14 +89,14 @@ class _Recorder(TorchFunctionMode):
             tensor.detach() if constant else None,
         )
         self.graph.values.append(value)
-        self._known[id(tensor)] = (value, tensor, tensor._version)
+        self._known[id(tensor)] = (value, tensor, tensor_version(tensor))
         return value
 
     def read(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._known:
             return self.define(tensor, constant=True)
         value, _, version = self._known[id(tensor)]
-        if tensor._version != version:
+        if tensor_version(tensor) != version:
             raise NotStackableError("it changes a tensor in place while a view of it is in use")
         return value
 
@@ -131,20 +138,20 @@ class _Recorder(TorchFunctionMode):
     def _record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], first: Tensor) -> Any:
         in_place = kwargs.get("inplace") or name == "__setitem__" or (name[-1] == "_" and name[-2] != "_")
         if in_place and not self._varies(first):
-            if first._is_view():
+            if is_view(first):
                 raise NotStackableError("it writes into a view of a constant tensor")
             before = self.define(first.clone(), constant=True)
-            self._known[id(first)] = (before, first, first._version)
+            self._known[id(first)] = (before, first, tensor_version(first))
         arguments, keywords = substitute((tuple(args), kwargs), Tensor, self.read)
         node = Node(name, func, arguments, keywords, outputs=[])
-        version = first._version
+        version = tensor_version(first)
         if name in DROPOUTS:
             _, chance, training = node.bind("input", p=0.5, training=True)
             # Nothing is drawn here, so that any other use of the generators shows.
             result = first if not (training and chance) else first.mul_(1) if in_place else first.clone()
         else:
             result = func(*args, **kwargs)
-        if first._version != version:
+        if tensor_version(first) != version:
             _make_pure(node)
             node.outputs = [self.define(first)]
         elif result is first:

@@ -10,17 +10,18 @@ from fedopt.backends.stacked.graph import Graph, Node, NotStackableError, Value
 from fedopt.backends.stacked.operations import (
     activations,
     attention,
+    conv_pool,
     convolution,
     images,
     layers,
     norms,
-    pooled,
     pooling,
     recurrent,
     views,
     winograd,
 )
 from fedopt.backends.stacked.operations.base import Operation
+from fedopt.backends.stacked.operations.configured_loss import ConfiguredLoss, configured_loss
 from fedopt.backends.stacked.operations.dense import Linear
 from fedopt.backends.stacked.operations.mapped import Mapped
 from fedopt.backends.stacked.trace import DROPOUTS
@@ -43,15 +44,15 @@ class Translation:
         waiting: list[Node] = []
         for node in graph.nodes:
             operation = self._hand_written(node)
-            if not (operation and operation.fresh) and not self._shared.isdisjoint(node.inputs):
+            if not (operation and operation.new_output) and not self._shared.isdisjoint(node.inputs):
                 self._shared.update(node.outputs)
-            if operation is None or (waiting and operation.light):
+            if operation is None or (waiting and operation.joins_vmap):
                 waiting.append(node)
                 continue
             self._add_mapped(waiting)
             waiting = []
             self.operations.append(operation)
-            if operation.fresh:
+            if operation.new_output:
                 self._fresh.update(node.outputs)
         self._add_mapped(waiting)
 
@@ -68,6 +69,8 @@ class Translation:
             return activations.ReLU(node, in_place)
         if node.name == "linear":
             return self._linear(node)
+        if node.name == configured_loss.__name__:
+            return ConfiguredLoss(node)
         if node.function is F.embedding:
             return layers.Embedding(node, self._exclusive)
         if node.name in convolution.CONVOLUTIONS and (arguments := convolution.convolution_arguments(node)):
@@ -121,8 +124,8 @@ def _layer(node: Node, in_place: bool) -> Operation | None:
         return norms.LayerNorm(node)
     if function is F.group_norm and (len(node.inputs) == 1 or node.kwargs.get("weight")):
         return norms.GroupNorm(node)
-    if name in (pooled.NAME, pooled.WITH_RELU):
-        return pooled.PooledConvolution(node)
+    if name in (conv_pool.NAME, conv_pool.WITH_RELU):
+        return conv_pool.PooledConvolution(node)
     if name == "max_pool2d" and len(first.shape) == 4:
         return pooling.MaxPool(node)
     if pooling.Channelwise.suits(node):
@@ -150,7 +153,7 @@ def _arithmetic(node: Node, in_place: bool) -> Operation | None:
         if isinstance(axes, int) and name != "mean":
             return attention.Softmax(node, axes)
         axes = [axes] if isinstance(axes, int) else axes
-        return layers.Mean(node, axes) if axes and name == "mean" else None
+        return layers.MeanOverAxes(node, axes) if axes and name == "mean" else None
     if len(node.args) != 2 or node.kwargs:
         return None
     if name in layers.WithNumber.NAMES and isinstance(rest[0], int | float):

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
+from fedopt.backends.problem import Problem
 from fedopt.core.errors import SettingsError
+from fedopt.data.federation import Federation
 from fedopt.executors.base import Executor, ExecutorConfig
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
-    from fedopt.config.schema import Config
-    from fedopt.data.federation import Federation
-    from fedopt.sweeps.job import Job
-    from fedopt.sweeps.records import Outcome
+from fedopt.training.spec import TrainingSpec
 
 
 class Ray(ExecutorConfig, name="ray"):
@@ -28,7 +23,7 @@ class Ray(ExecutorConfig, name="ray"):
     gpus: PositiveFloat = 1  # for each worker that trains on a GPU; a fraction lets workers share one
     patience: PositiveFloat = 600  # seconds to wait while no worker is running
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Any) -> None:
         if find_spec("ray") is None:
             raise SettingsError("executor: Ray is not installed. In fedopt's checkout: pip install '.[ray]'")
         if self.gpus > 1:
@@ -36,12 +31,9 @@ class Ray(ExecutorConfig, name="ray"):
         if ":" in config.device:
             raise SettingsError(f"device: Ray assigns devices, so leave the number out of {config.device}")
 
-    def open(self, problem: Problem, federation: Federation) -> Executor:
+    def open(
+        self, problem: Problem, spec: TrainingSpec, federation: Federation, cohort: int, device: str
+    ) -> Executor:
         from fedopt.executors.ray.executor import RayExecutor
 
-        return RayExecutor(self, problem, federation)
-
-    def play_runs(self, jobs: Sequence[Job], workers: int | None) -> Iterator[tuple[Job, Outcome]]:
-        from fedopt.sweeps.ray import play_runs
-
-        return play_runs(self.model_copy(update={"workers": workers or self.workers}), jobs)
+        return RayExecutor(self, problem, spec, federation, cohort, device)

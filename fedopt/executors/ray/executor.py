@@ -8,89 +8,92 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 
 from fedopt.backends.problem import Problem
 from fedopt.core.devices import choose_device
-from fedopt.core.messages import Task, Tensors, Updates
+from fedopt.core.messages import Task, TaskKind, Tensors, Updates
 from fedopt.data.federation import Federation
-from fedopt.executors.local import LocalExecutor, Recall
-from fedopt.executors.ray import Ray
+from fedopt.executors.local import Local, LocalExecutor, Recall
 from fedopt.executors.ray.pool import Pool
+from fedopt.training.spec import TrainingSpec
 from fedopt.training.trainer import Outcome
 
 SHARE_BYTES = 1 << 27  # of single updates in one worker's reply
-MEASURED_TOGETHER = 256
+ANSWERED_TOGETHER = 256
 
 Share = tuple[list[int], Tensors]  # clients, and a row of memory for each
 
 
 class RayExecutor(LocalExecutor):
-    def __init__(self, settings: Ray, problem: Problem, federation: Federation) -> None:
-        cohort = problem.config.server.cohort_size(len(federation.train))
+    def __init__(
+        self,
+        settings: Any,
+        problem: Problem,
+        spec: TrainingSpec,
+        federation: Federation,
+        cohort: int,
+        device: str,
+    ) -> None:
+        """`settings` is the `Ray` part."""
         with ExitStack() as stack:
-            self._pool = Pool(settings, problem.config.device, cohort)
+            self._pool = Pool(settings, device, cohort)
             stack.callback(self._pool.close)
             # This tries the model here first, and so imports the modules that it imports only when it runs.
-            # Given a cohort, it forks no workers of its own.
-            super().__init__(problem, federation, cohort)
+            local = Local(memory_mib=settings.memory_mib, fork=False)
+            super().__init__(local, problem, spec, federation, cohort, only=False)
             stack.callback(super().close)
             size, clients_only = self._pool.size, replace(federation, test=None, validation=None)
             # Each worker finds out whether its own device has room for the data.
             clients_only = clients_only.to(torch.device("cpu"), problem.input_dtype)
             self._pool.start(
-                partial(Worker, _without_data(problem), clients_only, self._pool.device, -(-cohort // size))
+                partial(RayWorker, problem, spec, clients_only, self._pool.device, -(-cohort // size))
             )
-            (path,) = self._pool.map(Worker.describe, [None])
+            (backend,) = self._pool.map(RayWorker.describe, [None])
             self._exits = stack.pop_all()
-        self.summary = f"{path} in each of {size} worker(s) on {self._pool.cluster}"
+        self.summary = f"{backend} in each of {size} worker(s) on {self._pool.cluster}"
 
-    def train(self, task: Task, clients: np.ndarray, recall: Recall) -> Iterator[list[Outcome]]:
+    def run(self, task: Task, clients: np.ndarray, recall: Recall) -> Iterator[Outcome]:
         workers, sizes = self._pool.size, self._federation.train.sizes(clients)
-        reply_bytes = 0 if task.summed else len(clients) * sum(vector.nbytes for vector in task.weights)
-        count = workers * (1 + reply_bytes // (workers * SHARE_BYTES))
-        work = sizes if self._problem.config.client.epochs else np.ones_like(sizes)
+        if task.kind == TaskKind.TRAIN:
+            summed = task.weighting and not self._spec.transforms
+            reply_bytes = 0 if summed else len(clients) * sum(vector.nbytes for vector in task.weights)
+            count = workers * (1 + reply_bytes // (workers * SHARE_BYTES))
+        else:
+            count = max(workers, len(clients) // ANSWERED_TOGETHER)
+        work = sizes if self._spec.settings.epochs else np.ones_like(sizes)
         jobs = ((share, recall(share)) for share in deal(clients, work, count))
-        return self._pool.map(partial(Worker.train, task=task), jobs)
-
-    def measure(self, task: Task, clients: list[int], recall: Recall) -> Iterator[Tensors]:
-        step = max(1, min(MEASURED_TOGETHER, -(-len(clients) // self._pool.size)))
-        groups = (clients[at : at + step] for at in range(0, len(clients), step))
-        jobs = ({client: recall([client]) for client in group} for group in groups)
-        return chain.from_iterable(self._pool.map(partial(Worker.measure, task=task), jobs))
+        return chain.from_iterable(self._pool.map(partial(RayWorker.run, task=task), jobs))
 
     def close(self) -> None:
         self._exits.close()
 
 
-class Worker:
+class RayWorker:
     """A local executor in a Ray worker, which is lent the memory of the clients in each job."""
 
-    def __init__(self, problem: Problem, federation: Federation, device: str, cohort: int) -> None:
+    def __init__(
+        self, problem: Problem, spec: TrainingSpec, federation: Federation, device: str, cohort: int
+    ) -> None:
         self._device = choose_device(device)
         problem = problem.to(self._device)
-        self._local = LocalExecutor(problem, federation.to(self._device, problem.input_dtype), cohort)
+        placed = federation.to(self._device, problem.input_dtype)
+        self._local = LocalExecutor(Local(fork=False), problem, spec, placed, cohort, only=False)
 
     def describe(self, _: None) -> str:
         return self._local.summary
 
-    def train(self, share: Share, task: Task) -> list[Outcome]:
+    def run(self, share: Share, task: Task) -> list[Outcome]:
         clients, memory = share
         row = {client: place for place, client in enumerate(clients)}
 
         def recall(stack: list[int]) -> Tensors:
             return {name: rows[[row[client] for client in stack]] for name, rows in memory.items()}
 
-        return _add_up(chain.from_iterable(self._local.train(self._moved(task), np.array(clients), recall)))
-
-    def measure(self, memory: dict[int, Tensors], task: Task) -> list[Tensors]:
-        return list(self._local.measure(self._moved(task), list(memory), lambda own: memory[own[0]]))
-
-    def _moved(self, task: Task) -> Task:
-        broadcast = {name: tensor.to(self._device) for name, tensor in task.broadcast.items()}
-        return replace(task, weights=task.weights.to(self._device), broadcast=broadcast)
+        return _add_up(self._local.run(task.to(self._device), np.array(clients), recall))
 
 
 def deal(clients: np.ndarray, work: np.ndarray, count: int) -> list[list[int]]:
@@ -133,12 +136,3 @@ def _add_up(outcomes: Iterator[Outcome]) -> list[Outcome]:
 
 def _joined(parts: list[Tensors]) -> Tensors:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-
-def _without_data(problem: Problem) -> Problem:
-    """Data passed in from Python also lies in the config, and would travel twice."""
-    source = problem.config.data
-    hidden = dict.fromkeys(name for name, field in type(source).model_fields.items() if field.exclude)
-    return replace(
-        problem, config=problem.config.model_copy(update={"data": source.model_copy(update=hidden)})
-    )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.products import suits_onednn
 from fedopt.backends.stacked.reorder import memory_order
 
@@ -43,24 +43,24 @@ KINDS = {
 
 
 class ReLU(Operation):
-    light = True
+    joins_vmap = True
 
     def __init__(self, node: Node, in_place: bool) -> None:
         super().__init__(node.inputs, node.outputs)
         self._relu = torch.relu_ if in_place else torch.relu
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         y = self._relu(x)
         return y, y
 
-    def backward(self, run: Run, y: Tensor, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, y: Tensor, gradient: Tensor) -> Gradients:
         if run.owns_gradient:
             return [aten.threshold_backward.grad_input(gradient, y, 0, grad_input=gradient)]
         return [aten.threshold_backward.default(gradient, y, 0)]
 
 
 class Activation(Operation):
-    light = True
+    joins_vmap = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
@@ -69,11 +69,11 @@ class Activation(Operation):
         values = node.bind("input", **self._derivative.settings)[1:]
         self._settings = dict(zip(self._derivative.settings, values, strict=True))
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         y = self._function(x, **self._settings)
         return y if self._derivative.from_output else x, y
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         return [self._derivative.backward(gradient, saved, *self._settings.values())]
 
 

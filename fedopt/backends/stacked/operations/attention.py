@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.products import product
 from fedopt.core.torch_internals import log_softmax_backward, softmax_backward
 
@@ -13,17 +13,17 @@ from fedopt.core.torch_internals import log_softmax_backward, softmax_backward
 class MatrixProduct(Operation):
     """`matmul` of two tensors with the same leading axes."""
 
-    fresh = True
+    new_output = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
         self._shapes = [value.shape for value in (*node.inputs, *node.outputs)]
 
-    def forward(self, run: Run, left: Tensor, right: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, left: Tensor, right: Tensor) -> tuple[Any, ...]:
         left, right = _as_matrices(left), _as_matrices(right)
         return (left, right), product(left, right).view(-1, *self._shapes[2])
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         (left, right), gradient = saved, _as_matrices(gradient)
         return [
             product(gradient, right.mT).view(-1, *self._shapes[0]) if self.needs[0] else None,
@@ -45,9 +45,9 @@ class Softmax(Operation):
         logarithmic = node.name == "log_softmax"
         self._backward = log_softmax_backward if logarithmic else softmax_backward
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         y = self._function(x, self._axis)
         return y, y
 
-    def backward(self, run: Run, y: Tensor, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, y: Tensor, gradient: Tensor) -> Gradients:
         return [self._backward(gradient, y, self._axis, y.dtype)]

@@ -13,7 +13,7 @@ Gradients = Sequence[Tensor | None]
 
 
 @dataclass(slots=True)
-class Run:
+class PassContext:
     """The context of one forward and backward pass over some rows of a stack."""
 
     rows: slice
@@ -35,16 +35,17 @@ class Operation:
     Threads share an operation, so a pass must not change it.
     """
 
-    # From the Run and the inputs, to what `backward` will need followed by the outputs.
+    # From the PassContext and the inputs, to what `backward` will need followed by the outputs.
     forward: Callable[..., tuple[Any, ...]]
-    # From the Run, what `forward` saved and the outputs' gradients, to the gradients that `needs` asks for.
+    # From the PassContext, what `forward` saved and the outputs' gradients, to the gradients that `needs` asks for..
+
     backward: Callable[..., Gradients]
 
     calls = 1  # its overhead in Python, in units of a simple layer's
-    fresh = False  # its output is new and is not saved, so a sole reader may overwrite it
-    hands_on = False  # `backward` may return views of its gradient, which must not be overwritten
+    new_output = False  # its output is new and is not saved, so a sole reader may overwrite it
+    returns_views = False  # `backward` may return views of its gradient, which must not be overwritten
     uses_autograd = False
-    light = False  # it is as fast under vmap, so it may join the vmapped calls before it
+    joins_vmap = False  # it is as fast under vmap, so it may join the vmapped calls before it
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self.inputs = [value.index for value in inputs]

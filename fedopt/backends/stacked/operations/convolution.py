@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node, Value
 from fedopt.backends.stacked.kernels import rounded
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.images import channels_last, merge_channels, per_axis, split_channels
 from fedopt.backends.stacked.products import suits_onednn
 from fedopt.backends.stacked.reorder import in_order
@@ -43,7 +43,7 @@ def convolution_arguments(node: Node) -> tuple[list[Value], list[list[int]], int
 
 
 class Convolution(Operation):
-    fresh = True
+    new_output = True
 
     def __init__(self, node: Node, tensors: list[Value], geometry: list[list[int]], groups: int) -> None:
         super().__init__(tensors, node.outputs)
@@ -58,7 +58,7 @@ class Convolution(Operation):
         )
 
     def forward(
-        self, run: Run, images: Tensor, weight: Tensor, bias: Tensor | None = None
+        self, run: PassContext, images: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> tuple[Any, ...]:
         clients, x = images.shape[0], rounded(merge_channels(images))
         weight = rounded(weight.movedim(2, -1).contiguous().flatten(0, 1).movedim(-1, 1))
@@ -66,7 +66,7 @@ class Convolution(Operation):
         y = aten.convolution.default(x, weight, bias, *self._geometry, self._groups * clients)
         return (x, weight), split_channels(y.to(images.dtype), clients)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         (x, weight), clients, dtype = saved, gradient.shape[0], gradient.dtype
         gradient = rounded(merge_channels(gradient))
         over_batch = self._few_channels and suits_onednn(x)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node, Value
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.parameter import Parameter
 from fedopt.backends.stacked.products import add_joint_product, add_product, product, shared_product
 from fedopt.core.layout import Slot
@@ -141,7 +141,7 @@ class Linear(Operation):
     `x_shared` says that the input may lie in one of the model's tensors, which a step changes.
     """
 
-    fresh = True
+    new_output = True
 
     def __init__(self, node: Node, tensors: list[Value], name: str | None, x_shared: bool) -> None:
         super().__init__(tensors, node.outputs)
@@ -149,19 +149,21 @@ class Linear(Operation):
         self._name, self._frozen, self._x_shared = name, weight.constant, x_shared
         self._shapes = None if len(x.shape) == 2 else (x.shape, node.outputs[0].shape)
 
-    def forward(self, run: Run, *inputs: Any) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, *inputs: Any) -> tuple[Any, ...]:
         x, weight, *bias = inputs
         if self._shapes:
             x = x.reshape(x.shape[0], -1, x.shape[-1])
         if self._name and run.dense[self._name].deferred:
             y = run.dense[self._name].forward(x, run.rows)
+        elif weight.stride(0) == 0:  # the same for every client: frozen, or the server's
+            y = shared_product(x, weight[0].T)
         else:
             y = product(x, weight.mT) if self._frozen is None else shared_product(x, self._frozen.T)
         if bias:
             y.add_(bias[0].unsqueeze(1))
         return (x, weight), y.view(y.shape[0], *self._shapes[1]) if self._shapes else y
 
-    def backward(self, run: Run, saved: Any, *gradients: Any) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, *gradients: Any) -> Gradients:
         (x, weight), (gradient,) = saved, gradients
         if self._shapes:
             gradient = gradient.reshape(x.shape[0], -1, gradient.shape[-1])
@@ -186,7 +188,7 @@ class Linear(Operation):
         return results
 
     @staticmethod
-    def _deliver(run: Run, name: str, x: Tensor, gradient: Tensor) -> None:
+    def _deliver(run: PassContext, name: str, x: Tensor, gradient: Tensor) -> None:
         if run.held is not None:
             run.held.append((run.dense[name], x, gradient))
             return

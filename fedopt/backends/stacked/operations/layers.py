@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node, NotStackableError, Value
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 
 
 class Arithmetic(Operation):
     """A sum, difference or product of two tensors."""
 
     NAMES = ("add", "sub", "mul")
-    fresh = light = True
+    new_output = joins_vmap = True
 
     def __init__(self, node: Node, in_place: bool) -> None:
         super().__init__(node.inputs, node.outputs)
-        self._name, self.hands_on, result = node.name, node.name != "mul", node.outputs[0].shape
+        self._name, self.returns_views, result = node.name, node.name != "mul", node.outputs[0].shape
         self._shapes = [value.shape for value in node.inputs]
         in_place = in_place and self._shapes[0] == result and node.name != "mul"
         self._function = getattr(Tensor, f"{node.name}_" if in_place else node.name)
         # An input that is broadcast gets its missing axes after the client axis.
         self._aligned = [None if s == result else (*[1] * (len(result) - len(s)), *s) for s in self._shapes]
 
-    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, *inputs: Tensor) -> tuple[Any, ...]:
         a, b = (x.view(-1, *shape) if shape else x for x, shape in zip(inputs, self._aligned, strict=True))
         return (a, b) if self._name == "mul" else None, self._function(a, b)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         return [self._gradient(side, saved, gradient) if self.needs[side] else None for side in (0, 1)]
 
     def _gradient(self, side: int, factors: Any, gradient: Tensor) -> Tensor:
@@ -43,22 +43,22 @@ class Arithmetic(Operation):
 class WithNumber(Operation):
     """A tensor plus, times or over a Python number, as in BatchNorm's batch count and attention's scale."""
 
-    light = hands_on = True
+    joins_vmap = returns_views = True
     NAMES = ("add", "mul", "div")
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
         self._function, self._number, self._scales = node.function, node.args[1], node.name != "add"
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         return None, self._function(x, self._number)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         return [self._function(gradient, self._number) if self._scales else gradient]
 
 
-class Mean(Operation):
-    light = hands_on = True
+class MeanOverAxes(Operation):
+    joins_vmap = returns_views = True
 
     def __init__(self, node: Node, axes: Sequence[int]) -> None:
         super().__init__(node.inputs, node.outputs)
@@ -66,10 +66,10 @@ class Mean(Operation):
         self._axes = [axis % len(self._before) + 1 for axis in axes]
         self._keepdim_shape = [1 if axis in self._axes else size for axis, size in enumerate(self._before, 1)]
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         return None, x.mean(self._axes).view(-1, *self._after)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         gradient = gradient.reshape(-1, *self._keepdim_shape) * (self._after.numel() / self._before.numel())
         return [gradient.expand(-1, *self._before)]
 
@@ -88,7 +88,7 @@ class Dropout(Operation):
             self._shape = torch.Size([*x.shape[:axes], *[1] * (len(x.shape) - axes)])
             self._strides = torch.empty(self._shape, device="meta").stride()
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         masks = x.new_empty_strided((len(x), *self._shape), (self._shape.numel(), *self._strides))
         if self._keep:
             assert run.masks is not None
@@ -98,7 +98,7 @@ class Dropout(Operation):
         masks = masks[:, *self._part] if self._part else masks
         return masks, x * masks
 
-    def backward(self, run: Run, masks: Tensor, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, masks: Tensor, gradient: Tensor) -> Gradients:
         return [gradient * masks]
 
 
@@ -114,11 +114,11 @@ class Embedding(Operation):
         self._padding = None if padding is None else padding % table.shape[0]
         self._exclusive = table in exclusive
 
-    def forward(self, run: Run, tokens: Tensor, tables: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, tokens: Tensor, tables: Tensor) -> tuple[Any, ...]:
         vectors = [torch.embedding(table, own) for table, own in zip(tables, tokens, strict=True)]
         return (tokens, tables), torch.stack(vectors)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         tokens, tables = saved
         if self._padding is not None:
             gradient = gradient.masked_fill((tokens == self._padding).unsqueeze(-1), 0)

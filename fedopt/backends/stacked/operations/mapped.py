@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node, Value, leaves, substitute
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.replay import as_one_call
 
 
 class Mapped(Operation):
     """Consecutive calls go through vmap and autograd together, since that overhead is most of their cost."""
 
-    uses_autograd = hands_on = True
+    uses_autograd = returns_views = True
 
     def __init__(self, nodes: list[Node], outputs: list[Value]) -> None:
         made = {value for node in nodes for value in node.outputs}
@@ -32,7 +32,7 @@ class Mapped(Operation):
         return tuple(known[value] for value in self._results)
 
     @as_one_call
-    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, *inputs: Tensor) -> tuple[Any, ...]:
         if not (self.differentiable and run.with_gradients):
             return None, *self._mapped(*inputs)
         leaf_inputs = [
@@ -43,7 +43,7 @@ class Mapped(Operation):
         return (leaf_inputs, outputs), *(output.detach() for output in outputs)
 
     @as_one_call
-    def backward(self, run: Run, saved: Any, *gradients: Tensor | None) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, *gradients: Tensor | None) -> Gradients:
         inputs, outputs = saved
         pairs = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None and y.requires_grad]
         wanted = [x for x in inputs if x.requires_grad]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.images import merge_channels, split_channels
 
 aten = torch.ops.aten
@@ -17,7 +17,7 @@ MIN_CENTRED = 1 << 15  # elements in a channel, from which BatchNorm subtracts t
 class BatchNorm(Operation):
     """One BatchNorm over clients * channels channels, so that each client keeps its own statistics."""
 
-    fresh = True
+    new_output = True
 
     def __init__(self, node: Node) -> None:
         *tensors, self._training, self._momentum, self._eps = node.bind(
@@ -33,7 +33,7 @@ class BatchNorm(Operation):
         self._places = [place for place, value in enumerate(tensors) if value]
         super().__init__([tensors[place] for place in self._places], node.outputs)
 
-    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, *inputs: Tensor) -> tuple[Any, ...]:
         given = dict(zip(self._places, inputs, strict=True))
         x = merge_channels(inputs[0])
         mean, variance, weight, bias = (given[n].flatten() if n in given else None for n in range(1, 5))
@@ -52,7 +52,7 @@ class BatchNorm(Operation):
             given[2].copy_(variance.view(given[2].shape))
         return (x, weight, mean, variance, *batch_statistics), split_channels(y, inputs[0].shape[0])
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         clients, needs = gradient.shape[0], dict(zip(self._places, self.needs, strict=True))
         wanted = [needs.get(place, False) for place in (0, 3, 4)]
         back, weight, bias = aten.native_batch_norm_backward.default(
@@ -68,7 +68,7 @@ class BatchNorm(Operation):
 class GroupNorm(Operation):
     """One GroupNorm with clients * groups groups."""
 
-    fresh = True
+    new_output = True
 
     def __init__(self, node: Node) -> None:
         x, self._groups, weight, bias, self._eps = node.bind(
@@ -76,7 +76,7 @@ class GroupNorm(Operation):
         )
         super().__init__([value for value in (x, weight, bias) if value], node.outputs)
 
-    def forward(self, run: Run, images: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, images: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
         clients, x = images.shape[0], self._merged(images)
         weight, bias = [*(tensor.flatten().contiguous() for tensor in parameters), None, None][:2]
         sizes = (*x.shape[:2], math.prod(x.shape[2:]), clients * self._groups)
@@ -87,7 +87,7 @@ class GroupNorm(Operation):
         y, *statistics = aten.native_group_norm.default(x, weight, bias, *sizes, self._eps)
         return (x, *statistics, weight, *sizes), split_channels(y, clients)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         clients, count = gradient.shape[0], len(self.needs)
         # The channels-last kernel crashes unless it is asked for the input's gradient.
         back, *others = aten.native_group_norm_backward.default(
@@ -103,7 +103,7 @@ class GroupNorm(Operation):
 
 
 class LayerNorm(Operation):
-    fresh = True
+    new_output = True
 
     def __init__(self, node: Node) -> None:
         x, shape, weight, bias, self._eps = node.bind(
@@ -112,12 +112,12 @@ class LayerNorm(Operation):
         super().__init__([x, weight, bias], node.outputs)
         self._shape = list(shape)
 
-    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, *inputs: Tensor) -> tuple[Any, ...]:
         x, weight, bias = (tensor.reshape(tensor.shape[0], -1, *self._shape) for tensor in inputs)
         normal, *statistics = torch.native_layer_norm(x, self._shape, None, None, self._eps)
         return (x, weight, normal, statistics), torch.addcmul(bias, normal, weight).view(inputs[0].shape)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         x, weight, normal, statistics = saved
         shape, gradient, back = gradient.shape, gradient.reshape(x.shape), None
         if self.needs[0]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.images import merge_channels, per_axis, split_channels
 from fedopt.backends.stacked.replay import as_one_call
 
@@ -24,18 +24,18 @@ def pooling_arguments(node: Node) -> tuple[Any, ...]:
 
 
 class MaxPool(Operation):
-    fresh = True
+    new_output = True
 
     def __init__(self, node: Node) -> None:
         x, *self._geometry = pooling_arguments(node)
         super().__init__([x], node.outputs)
 
-    def forward(self, run: Run, images: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, images: Tensor) -> tuple[Any, ...]:
         x = merge_channels(images)
         y, indices = aten.max_pool2d_with_indices.default(x, *self._geometry)
         return (x, indices), split_channels(y, images.shape[0])
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         x, indices = saved
         back = aten.max_pool2d_with_indices_backward.default(
             merge_channels(gradient), x, *self._geometry, indices
@@ -50,7 +50,7 @@ class Channelwise(Operation):
         ["interpolate", "max_pool3d"]
         + [f"{kind}_pool{axes}d" for kind in ("avg", "adaptive_avg", "adaptive_max") for axes in (2, 3)]
     )
-    uses_autograd = hands_on = True
+    uses_autograd = returns_views = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
@@ -62,11 +62,11 @@ class Channelwise(Operation):
         batched = len(x.shape) >= (5 if node.name.endswith("3d") else 4)
         return node.name in cls.NAMES and batched and node.args[:1] == (x,) and not (others or more)
 
-    def forward(self, run: Run, images: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, images: Tensor) -> tuple[Any, ...]:
         x, y = _with_graph(self._function, merge_channels(images), self.differentiable and run.with_gradients)
         return (x, y), split_channels(y.detach(), images.shape[0])
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         x, y = saved
         (back,) = _grad(y, x, merge_channels(gradient))
         return [split_channels(back, gradient.shape[0])]

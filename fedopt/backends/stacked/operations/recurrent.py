@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import wrap_torch_function
 
 from fedopt.backends.stacked.graph import Node
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.products import product
 
 aten = torch.ops.aten
@@ -34,7 +34,7 @@ class GRU(Operation):
         self._times = range(length)[:: -1 if node.args[0] else 1]
 
     def forward(
-        self, run: Run, projected: Tensor, state: Tensor, weight: Tensor, *biases: Tensor
+        self, run: PassContext, projected: Tensor, state: Tensor, weight: Tensor, *biases: Tensor
     ) -> tuple[Any, ...]:
         sizes, transposed = (2 * self._width, self._width), weight.mT.contiguous()
         to_gates, to_candidate = (part.unbind(1) for part in projected.split(sizes, 3))
@@ -49,7 +49,7 @@ class GRU(Operation):
         *saved, states = zip(*steps, strict=True)
         return (weight, saved), torch.stack(states, 1)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         weight, (before, gates, carried, candidate) = saved[0], (torch.stack(own, 1) for own in saved[1])
         reset, update = gates.chunk(2, 3)
         # The derivatives of each state by the three parts of v, for all times at once.

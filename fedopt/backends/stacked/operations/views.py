@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node, Value
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
 RESHAPES |= {"contiguous"}
@@ -20,21 +20,21 @@ def parts(whole: Value, indices: list[tuple[Any, ...]], outputs: list[Value]) ->
 
 
 class Reshape(Operation):
-    light = hands_on = True
+    joins_vmap = returns_views = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs[:1], node.outputs)
         self._before, self._after = node.inputs[0].shape, node.outputs[0].shape
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         return None, x.reshape(x.shape[0], *self._after)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         return [gradient.reshape(gradient.shape[0], *self._before)]
 
 
 class Permute(Operation):
-    light = hands_on = True
+    joins_vmap = returns_views = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
@@ -43,24 +43,24 @@ class Permute(Operation):
         self._order = [0, *node.function(numbered, *node.args[1:], **node.kwargs).shape]
         self._inverse = [self._order.index(axis) for axis in range(len(self._order))]
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         return None, x.permute(self._order)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         return [gradient.permute(self._inverse)]
 
 
 class Parts(Operation):
-    light = True
+    joins_vmap = True
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.inputs, node.outputs)
         self._indices = [(slice(None), *index) for index in node.args[1]]
 
-    def forward(self, run: Run, x: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
         return x, *(x[index] for index in self._indices)
 
-    def backward(self, run: Run, x: Tensor, *gradients: Tensor | None) -> Gradients:
+    def backward(self, run: PassContext, x: Tensor, *gradients: Tensor | None) -> Gradients:
         total = torch.zeros_like(x)
         for index, gradient in zip(self._indices, gradients, strict=True):
             if gradient is not None:
@@ -70,7 +70,7 @@ class Parts(Operation):
 
 class Join(Operation):
     NAMES = ("cat", "concat", "stack")
-    fresh = light = hands_on = True
+    new_output = joins_vmap = returns_views = True
 
     def __init__(self, node: Node) -> None:
         tensors, axis = node.bind("tensors", dim=0)
@@ -78,9 +78,9 @@ class Join(Operation):
         self._function, self._axis = node.function, axis % len(node.outputs[0].shape) + 1
         self._sizes = None if node.name == "stack" else [value.shape[axis] for value in tensors]
 
-    def forward(self, run: Run, *inputs: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, *inputs: Tensor) -> tuple[Any, ...]:
         return None, self._function(inputs, self._axis)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         parts = gradient.split(self._sizes, self._axis) if self._sizes else gradient.unbind(self._axis)
         return [part if needed else None for part, needed in zip(parts, self.needs, strict=True)]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.stacked.graph import Node, Value
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.images import merge_channels, split_channels
 from fedopt.backends.stacked.products import product
 
@@ -42,7 +42,7 @@ def _vandermonde(points: int, count: int) -> Tensor:
 
 
 class Winograd(Operation):
-    fresh = True
+    new_output = True
     calls = 2
 
     def __init__(self, node: Node, tensors: list[Value], padding: list[int], tile: int) -> None:
@@ -62,7 +62,7 @@ class Winograd(Operation):
         self._geometry = ([1, 1], [0, padding[0] * tiles], [1, tiles], False, [0, 0])
         self._points, self._tiles = points, tiles
 
-    def forward(self, run: Run, x: Tensor, weight: Tensor, *bias: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor, weight: Tensor, *bias: Tensor) -> tuple[Any, ...]:
         clients, outputs, channels, tall, kernel = weight.shape
         tiled = self._tiled(self._input_transform, x)
         by_column = weight.permute(4, 0, 1, 3, 2).reshape(kernel, -1)
@@ -71,7 +71,7 @@ class Winograd(Operation):
         y = self._untiled(self._output_transform, y, clients)
         return (tiled, kernels), y.add_(bias[0].view(clients, 1, outputs, 1, 1)) if bias else y
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         tiled, kernels = saved
         clients, (_, channels, _, tall) = gradient.shape[0], kernels.shape
         back, by_kernel, _ = torch.ops.aten.convolution_backward.default(

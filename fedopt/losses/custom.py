@@ -78,7 +78,7 @@ class ModelLoss(Loss, name="model"):
             return call_with_labels(model, inputs, targets)
         return model(*inputs, targets) if len(names) > len(inputs) else model(*inputs)
 
-    def gives_way(self, outputs: Any) -> bool:
+    def uses_model_loss(self, outputs: Any) -> bool:
         return True
 
     def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:

@@ -1,20 +1,17 @@
-"""Buffers get no noise, so under privacy they keep their first values, and must not need to change."""
+"""What gets no noise must not change in training: buffers, and whatever else a client would remember."""
 
 from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from fedopt.backends.effects.state import Effects
+from fedopt.backends.problem import Problem
 from fedopt.core import seeds
 from fedopt.core.errors import SettingsError
 from fedopt.core.layout import named_tensors
-from fedopt.models.base import clone
-
-if TYPE_CHECKING:
-    from fedopt.backends.problem import Problem
-    from fedopt.data.population import Population
+from fedopt.data.population import Population
+from fedopt.models.copying import clone
 
 
 def refuse_running_statistics(problem: Problem) -> None:
@@ -24,8 +21,10 @@ def refuse_running_statistics(problem: Problem) -> None:
             raise _refusal(f"the running statistics of '{name}'")
 
 
-def refuse_changing_buffers(problem: Problem, population: Population) -> None:
+def refuse_state(problem: Problem, population: Population, effects: Effects) -> None:
     """Any other case, by trying the model on a batch."""
+    if reason := effects.shared or effects.lasting:
+        raise SettingsError(f"model: {reason} in training, and privacy lets clients remember nothing")
     slots = (*problem.layout.buffers, *problem.layout.counters)
     if not slots:
         return

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedopt.backends.stacked.graph import Node
-from fedopt.backends.stacked.operations.base import Gradients, Operation, Run
+from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.convolution import convolution_arguments
 from fedopt.backends.stacked.operations.images import merge_channels, split_channels
 from fedopt.backends.stacked.operations.pooling import pooling_arguments
@@ -51,7 +51,7 @@ class PooledConvolution(Operation):
         outputs, channels, height, width = self._weight_shape
         self._shifted_shape = (4 * outputs, channels * (height + 1) * (width + 1))
 
-    def forward(self, run: Run, x: Tensor, weight: Tensor, *bias: Tensor) -> tuple[Any, ...]:
+    def forward(self, run: PassContext, x: Tensor, weight: Tensor, *bias: Tensor) -> tuple[Any, ...]:
         clients, batch = x.shape[:2]
         patches, shifted = self._patches(x), weight.new_zeros(clients, *self._shifted_shape)
         runs = self._corners(shifted)
@@ -67,7 +67,7 @@ class PooledConvolution(Operation):
             y.relu_()
         return (patches, corners, rows, y), split_channels(merge_channels(y.movedim(4, 1)), clients)
 
-    def backward(self, run: Run, saved: Any, gradient: Tensor) -> Gradients:
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
         (patches, corners, rows, y), gradient = saved, contiguous(gradient.movedim(1, 4))
         if self._with_relu:
             gradient = torch.ops.aten.threshold_backward.default(gradient, y, 0)

@@ -1,0 +1,146 @@
+"""From a `Config` to the narrow specs that each layer takes. Simulation, server and client all come here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import nn
+
+from fedopt.backends.problem import Problem
+from fedopt.config.schema import Config
+from fedopt.config.warm_start import read_weights
+from fedopt.core import seeds
+from fedopt.core.devices import choose_device
+from fedopt.core.errors import SettingsError, describe
+from fedopt.core.layout import Layout
+from fedopt.core.messages import Field, Tensors
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples
+from fedopt.data.federation import Federation, federate
+from fedopt.engine.rounds import Engine
+from fedopt.engine.server_model import ServerModel
+from fedopt.engine.spec import ServerSpec
+from fedopt.engine.strategy import RoundStrategy
+from fedopt.executors.base import Executor
+from fedopt.losses import metrics
+from fedopt.losses.standard import default_loss
+from fedopt.models.copying import move
+from fedopt.training.evaluator import Evaluator
+from fedopt.training.spec import TrainingSpec
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    problem: Problem
+
+    @cached_property
+    def server(self) -> ServerSpec:
+        config = self.config
+        aggregator = config.server.aggregator.with_memory(config.gather_mib)
+        return ServerSpec(
+            config.server.model_copy(update={"aggregator": aggregator}),
+            config.algorithm,
+            {name: Field(*field) for name, field in config.algorithm.fields(self.problem.layout).items()},
+            (config.compression,) if config.compression else (),
+            config.client.schedule,
+            config.rounds,
+            config.evaluate_every,
+        )
+
+    @cached_property
+    def first_broadcast(self) -> Tensors:
+        algorithm = self.config.algorithm
+        return algorithm.broadcast(algorithm.server_init(self.problem))
+
+    def training(self, population: int, at_sites: bool) -> TrainingSpec:
+        """`at_sites`: whether the clients are sites, real or simulated, that hide their small counts."""
+        config, algorithm = self.config, self.config.algorithm
+        own_update = algorithm.hook("client_update")
+        spec = TrainingSpec(
+            config.client,
+            config.rounds,
+            own_update or algorithm.lazy_update,
+            self.server.fields,
+            algorithm.hook("client_train"),
+            algorithm.hook("client_finish"),
+            self.first_broadcast,
+            self.server.transforms,
+            config.stack,
+            expects_sums=bool(config.server.aggregator.weighting and not (own_update or config.compression)),
+            screen_metrics=partial(metrics.without_small_counts, data=config.data) if at_sites else None,
+        )
+        for extension in config.extensions:
+            spec = extension.wrap_training(spec, self.problem, population)
+        return spec
+
+    def engine(
+        self,
+        executor: Executor,
+        test: Examples | None = None,
+        validation: Examples | None = None,
+        spare: Examples | None = None,
+    ) -> Engine:
+        """The server holds `test` and `validation`. Without them it fits statistics to any `spare` inputs."""
+        config, problem = self.config, self.problem
+        for extension in config.extensions:
+            executor = extension.wrap_executor(executor, problem)
+        strategy = RoundStrategy.of(
+            problem, self.server, executor, config.server.cohort_size(executor.population)
+        )
+        for extension in config.extensions:
+            strategy = extension.wrap_strategy(strategy)
+        start = read_weights(config, problem) if config.server.warm_start else None
+        model = ServerModel(problem, self.server, start, validation or test or spare, bool(validation))
+        return Engine(strategy, model, Evaluator(problem, config.stack), test, validation)
+
+    def payload(self) -> dict[str, int]:
+        """The bytes of the tensors that one client sends and receives in a round."""
+        layout = self.problem.layout
+        weights = sum(size * dtype.itemsize for size, dtype in zip(layout.sizes, layout.dtypes, strict=True))
+        broadcast = sum(tensor.nbytes for tensor in self.first_broadcast.values())
+        return {"up": self.server.upload_bytes, "down": weights + broadcast}
+
+
+def build(config: Config, description: Description, examples: Examples | None = None) -> Experiment:
+    """`examples` are needed only to give lazy layers their shapes."""
+    device, algorithm = choose_device(config.device), config.algorithm
+    loss = (config.loss or default_loss(description)).bind(description, device)
+    with seeds.seeded(seeds.derive(config.seed, "model"), device):
+        model = config.model.build(description.model_copy(update={"outputs": loss.outputs(description)}))
+        if examples is not None and any(map(nn.parameter.is_lazy, model.parameters())):
+            with torch.no_grad():
+                first = examples.to(torch.device("cpu"), next(model.parameters()).dtype)
+                loss.forward(model.eval(), *first.take(torch.zeros(1, dtype=torch.int64))[:2])
+    # A model in training mode may have layers that its owner switched to evaluation on purpose.
+    if not model.training:
+        model.train()
+    try:
+        move(model, device)
+    except (RuntimeError, TypeError) as error:
+        raise SettingsError(f"device: {device} cannot hold the model ({describe(error)})") from error
+    layout = Layout(model, algorithm.personal(Layout(model)))
+    for side in (config.client, config.server):
+        try:
+            side.optimizer.check_model(layout)
+        except ValueError as error:
+            raise SettingsError(f"{side.side}.optimizer: {error}") from None
+    parts = (algorithm, config.client.optimizer, config.client.schedule, loss, config.compression)
+    plugins = {part.kind: part for part in parts if part and not type(part).__module__.startswith("fedopt.")}
+    client_loss = None if algorithm.hook("client_train") else algorithm.hook("client_loss")
+    return Experiment(
+        config, Problem(description, model, layout, loss, device, config.seed, client_loss, plugins)
+    )
+
+
+def load_federation(config: Config, loaded: Federation | None = None) -> tuple[Config, Federation]:
+    """Where one process holds all the data. The config comes back with its partition and cohort filled in."""
+    federation = loaded or federate(config.data, config.partition, config.seed)
+    cohort = config.server.cohort_size(len(federation.train))
+    server = config.server.model_copy(update={"clients_per_round": cohort})
+    config = config.model_copy(update={"partition": federation.partition, "server": server})
+    for extension in config.extensions:
+        config, federation = extension.screen(config, federation)
+    return config, federation

@@ -1,0 +1,45 @@
+"""The contract of a section of the settings that changes several stages of a run."""
+
+from typing import Any
+
+from fedopt.backends.problem import Problem
+from fedopt.core.parts import Settings
+from fedopt.data.federation import Federation
+from fedopt.engine.strategy import RoundStrategy
+from fedopt.executors.base import Executor
+from fedopt.training.spec import TrainingSpec
+
+
+class Extension(Settings):
+    """Each hook takes a stage of the run and returns what stands in its place. They run in this order."""
+
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the run's files and logs must say nothing of clients' data, or of who took part."""
+        return False
+
+    @property
+    def is_secret(self) -> bool:
+        """Whether that extends to a digest of the data and to an error's text."""
+        return False
+
+    def configure(self, config: Any) -> Any:
+        """The whole `Config`, before any data is loaded."""
+        return config
+
+    def screen(self, config: Any, federation: Federation) -> tuple[Any, Federation]:
+        """Where one process holds all the data, once that is loaded."""
+        return config, federation
+
+    def wrap_training(self, spec: TrainingSpec, problem: Problem, population: int) -> TrainingSpec:
+        return spec
+
+    def wrap_executor(self, executor: Executor, problem: Problem) -> Executor:
+        return executor
+
+    def wrap_strategy(self, strategy: RoundStrategy) -> RoundStrategy:
+        return strategy
+
+    def summary(self) -> dict[str, str]:
+        """Lines for the start-up summary and for a site's log, by label."""
+        return {}

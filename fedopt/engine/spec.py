@@ -1,0 +1,36 @@
+"""All that the server's side needs to know of a run, beside the problem."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedopt.algorithms.base import Algorithm
+from fedopt.compression.base import Transform
+from fedopt.core.messages import Field
+from fedopt.engine.settings import ServerSettings
+from fedopt.optim.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    settings: ServerSettings
+    algorithm: Algorithm
+    fields: dict[str, Field]  # of an upload, before the transforms
+    transforms: tuple[Transform, ...]
+    client_schedule: Schedule  # the server watches for its plateaus
+    rounds: int
+    evaluate_every: int
+
+    @cached_property
+    def stages(self) -> list[dict[str, Field]]:
+        """An upload's fields before each transform, and last as it travels."""
+        stages = [self.fields]
+        for transform in self.transforms:
+            stages.append(transform.fields(stages[-1]))
+        return stages
+
+    @cached_property
+    def upload_bytes(self) -> int:
+        return sum(math.prod(field.shape) * field.dtype.itemsize for field in self.stages[-1].values())

@@ -1,0 +1,67 @@
+"""The tensors that the layout marks as personal: each client keeps its own, and none is uploaded."""
+
+from typing import TypeGuard
+
+import torch
+from torch import nn
+
+from fedopt.backends.problem import Problem
+from fedopt.core.layout import Layout, Weights
+from fedopt.core.messages import Tensors
+from fedopt.core.torch_internals import BatchNormBase
+from fedopt.data.examples import Examples
+
+FITTING_BATCHES, FITTING_BATCH_SIZE = 8, 64
+
+
+def save(stack: Tensors, count: int, problem: Problem) -> Tensors:
+    """From each tensor as `[count, ...]` to the clients' memory, with a row for each vector of `Weights`."""
+    layout, memory = problem.layout, {"has_trained": torch.ones(count, 1, dtype=torch.bool)}
+    for name, dtype, slots in zip(Weights._fields, layout.dtypes, layout.personal_groups, strict=True):
+        none = torch.empty(count, 0, dtype=dtype, device=problem.device)
+        memory[f"own_{name}"] = torch.cat([none, *(stack[slot.name].reshape(count, -1) for slot in slots)], 1)
+    return memory
+
+
+def load(stack: Tensors, memory: Tensors, layout: Layout) -> None:
+    """Give each client that has trained before its own tensors back."""
+    if not (layout.personal and "has_trained" in memory):
+        return
+    for name, slots in zip(Weights._fields, layout.personal_groups, strict=True):
+        parts = memory[f"own_{name}"].split_with_sizes([slot.stop - slot.start for slot in slots], 1)
+        for slot, kept in zip(slots, parts, strict=True):
+            rows = stack[slot.name]
+            has_trained = memory["has_trained"].to(rows.device).view(-1, *[1] * len(slot.shape))
+            rows.copy_(kept.to(rows.device).view(rows.shape).where(has_trained, rows))
+
+
+def personal_weights(weights: Weights, memory: Tensors, layout: Layout) -> Weights:
+    """The server's `weights`, with the personal tensors of the client whose `memory` it is."""
+    if not layout.personal:
+        return weights
+    own = Weights(*(vector.clone().unsqueeze(0) for vector in weights))
+    load(layout.views(own), memory, layout)
+    return own.rows(0)
+
+
+@torch.no_grad()
+def newcomer_weights(weights: Weights, problem: Problem, examples: Examples | None) -> Weights:
+    """Personal BatchNorm statistics never reach the server, so it fits them to any `examples` that it has."""
+    if not (examples and problem.layout.personal_groups[1]):
+        return weights
+    model = problem.module_with(weights)
+    layers = list(filter(_gathers_statistics, model.modules()))
+    model.eval()
+    for layer in layers:
+        layer.reset_running_stats()
+        layer.momentum = None  # the plain mean over batches
+        layer.train()
+    # Every batch spans all the examples, which may be sorted by class or by site.
+    index = torch.arange(FITTING_BATCHES * FITTING_BATCH_SIZE).view(-1, FITTING_BATCHES).T
+    for batch in index * len(examples) // index.numel():
+        problem.loss.forward(model, *examples.take(batch)[:2])
+    return weights._replace(buffers=problem.layout.read(model, problem.device).buffers)
+
+
+def _gathers_statistics(layer: nn.Module) -> TypeGuard[BatchNormBase]:
+    return isinstance(layer, BatchNormBase) and layer.track_running_stats and layer.training

@@ -1,0 +1,98 @@
+"""One small step of a client's work, run before round 1 to see how the model and the method behave."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from fedopt.backends.autograd import batch_loss, modes_restored
+from fedopt.backends.context import Context, frozen_copy
+from fedopt.backends.problem import Problem
+from fedopt.backends.stacked import products
+from fedopt.core import seeds
+from fedopt.core.errors import InputError
+from fedopt.core.messages import Tensors
+from fedopt.data.examples import Sample
+from fedopt.models.copying import clone, original_of
+from fedopt.training.spec import TrainingSpec
+
+
+class TrialStep:
+    """Call it on a copy of the model. It runs as a new client and, if that keeps state, once more."""
+
+    def __init__(self, problem: Problem, spec: TrainingSpec, client: str, sample: Sample) -> None:
+        self._problem, self._spec, self._client, self._sample = problem, spec, client, sample
+        self.reruns = False  # activation checkpointing runs layers again in the backward pass
+        self.unstackable = "the method has its own `client_train`" if spec.client_train else None
+        self.states: list[Tensors] = [{}]  # the context's, as each kind of client finds it
+
+    @torch.enable_grad()
+    def __call__(self, model: nn.Module, examples: int = 3) -> None:
+        if state := self._round(model, examples, {}):
+            self.states = [{}, {name: tensor.detach().clone() for name, tensor in state.items()}]
+            self._round(model, examples, state)
+
+    def smallest_batch(self) -> int:
+        """2 if a batch of one fails, as under BatchNorm. A larger one must have worked."""
+        try:
+            self._on_a_copy(1)
+        except Exception:
+            return 2
+        return 1
+
+    def allows_onednn(self) -> bool:
+        if not (self._problem.device.type == "cpu" and products.can_batch()):
+            return False
+        try:
+            products.with_onednn(self._on_a_copy, 3)
+        except Exception:  # torch refuses to report its precision meanwhile, if the module asks
+            return False
+        return True
+
+    def _on_a_copy(self, examples: int) -> None:
+        with seeds.seeded(0, self._problem.device):
+            self(clone(self._problem.model, share_frozen=True), examples)
+
+    def _round(self, model: nn.Module, examples: int, state: Tensors) -> Tensors:
+        problem, spec = self._problem, self._spec
+        server = frozen_copy(problem, lambda: problem.layout.read(problem.model, problem.device))
+        context = Context(problem, 1 + bool(state), self._client, state, spec.first_broadcast, server)
+        sample = self._sample.map(lambda tensor: tensor[:examples].clone())
+        with modes_restored(model):
+            if spec.client_train:
+                spec.client_train(model, [context.start_batch(sample)], context)
+            else:
+                self._backward(model, sample, context)
+        if spec.client_finish:
+            with modes_restored(model), torch.no_grad():
+                spec.client_finish(model, context)
+        return context.checked_state()
+
+    def _backward(self, model: nn.Module, sample: Sample, context: Context) -> None:
+        problem, loss = self._problem, self._problem.loss
+        mean, outputs = batch_loss(problem, model, sample, context)
+        built_in = loss.user_code() is None and problem.client_loss is None
+        if built_in and (loss.uses_model_loss(outputs) or loss.passes_labels(model, sample.targets)):
+            self.unstackable = "the model computes its own loss"
+        if not mean.requires_grad and mean == 0:  # these examples have no labels
+            return
+        passed = [p for p in original_of(problem.model).parameters() if p.requires_grad and not built_in]
+        with ExitStack() as hooks:
+            for parameter in passed:
+                hooks.enter_context(parameter.register_hook(_refuse_gradient))
+            for module in model.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._note_rerun))
+            mean.backward()
+
+    def _note_rerun(self, *_: object) -> None:
+        self.reruns = True
+
+
+def _refuse_gradient(_: object) -> None:
+    raise InputError(
+        "the loss reads the parameters of the module passed as `model`, but clients train copies of it. "
+        "Return that term from `forward` beside the scores, or write it in a method's `client_loss`."
+    )

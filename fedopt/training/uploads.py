@@ -1,0 +1,50 @@
+"""From a stack that has trained to what its clients upload and keep."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fedopt.core.errors import InputError
+from fedopt.core.messages import Tensors, Weighting, client_weights, weighted_sum
+from fedopt.training.spec import Upload
+from fedopt.training.work import LocalWork
+
+
+def gather_uploads(work: LocalWork, uploads: Mapping[str, Upload], weighting: Weighting | None) -> Tensors:
+    """A row for each client or, with a `weighting`, one row of their sum by each field's reduction."""
+    fields = work.spec.fields
+    weights = None if weighting is None else client_weights(weighting, work.examples)
+
+    def reduced(name: str, upload: Upload) -> Tensor:
+        plain_sum = name in fields and fields[name].reduction == "sum"
+        own = torch.ones_like(weights) if weights is not None and plain_sum else weights
+        if callable(upload):
+            return upload(own)
+        if len(upload) != len(work.clients):
+            raise InputError(f"the upload '{name}' has {len(upload)} rows for {len(work.clients)} client(s)")
+        return upload if own is None else weighted_sum(upload, own).unsqueeze(0)
+
+    tensors = {name: reduced(name, upload) for name, upload in {**uploads, **_from_contexts(work)}.items()}
+    for name, rows in zip(("buffers", "counters"), work.stack.buffer_changes(), strict=True):
+        if name not in tensors:
+            tensors[name] = reduced(name, rows)
+    return work.problem.layout.shared_part(tensors)
+
+
+def _from_contexts(work: LocalWork) -> Tensors:
+    fields, contexts = work.spec.fields, work.stack.contexts
+    names = {name for context in contexts for name in context.upload}
+    if unknown := names - fields.keys():
+        raise InputError(
+            f"context.upload has '{min(unknown)}', which the algorithm's `fields` does not declare"
+        )
+    device = work.problem.device
+    return {
+        name: torch.stack(
+            [torch.as_tensor(own.upload[name]).detach().to(device, fields[name].dtype) for own in contexts]
+        )
+        for name in sorted(names)
+    }
