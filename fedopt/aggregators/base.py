@@ -15,7 +15,7 @@ from fedopt.backends.problem import Problem
 from fedopt.core.errors import RunError
 from fedopt.core.messages import Updates, Weighting
 from fedopt.core.parts import Part
-from fedopt.core.threads import ParallelMap as ParallelMap
+from fedopt.core.threads import ParallelMap
 
 
 class Aggregation(Protocol):

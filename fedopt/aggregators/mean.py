@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
-from fedopt.aggregators.base import Aggregate, Aggregation, Aggregator, ParallelMap
+from fedopt.aggregators.base import Aggregate, Aggregation, Aggregator
 from fedopt.core.messages import Tensors, Updates, Weighting, client_weights, weighted_sum
+from fedopt.core.threads import ParallelMap
 
 if TYPE_CHECKING:
     from fedopt.backends.problem import Problem

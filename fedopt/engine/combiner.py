@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedopt.aggregators.base import Aggregate, Aggregation, ParallelMap
+from fedopt.aggregators.base import Aggregate, Aggregation
 from fedopt.backends.problem import Problem
 from fedopt.core.messages import Task, Tensors, Updates, Weighting
+from fedopt.core.threads import ParallelMap
 from fedopt.engine.spec import ServerSpec
 
 

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from fedopt.aggregators.base import Aggregate, ParallelMap
+from fedopt.aggregators.base import Aggregate
 from fedopt.backends.problem import Problem
 from fedopt.core.errors import DivergedError, SettingsError, suggest
 from fedopt.core.layout import Weights
 from fedopt.core.messages import Tensors, is_finite, prefixed, under
+from fedopt.core.threads import ParallelMap
 from fedopt.data.examples import Examples
 from fedopt.engine.settings import CLIENT_RATE, SERVER_RATE, STOPPING
 from fedopt.engine.spec import ServerSpec

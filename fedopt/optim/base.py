@@ -12,10 +12,10 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from fedopt.aggregators.base import ParallelMap
 from fedopt.core.layout import Layout, Slot
 from fedopt.core.messages import Tensors
 from fedopt.core.parts import Part
+from fedopt.core.threads import ParallelMap
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Side = Literal["client", "server"]

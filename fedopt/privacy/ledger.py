@@ -11,8 +11,8 @@ import safetensors
 
 from fedopt.core.errors import InputError
 from fedopt.core.files import read_tensors, write_tensors, write_text
+from fedopt.core.run_files import CHECKPOINT
 from fedopt.privacy.mechanism import Release
-from fedopt.runs.folder import CHECKPOINT
 
 FORMAT = 1
 TERMS = "privacy.json"

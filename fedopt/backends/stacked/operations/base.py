@@ -37,7 +37,7 @@ class Operation:
 
     # From the PassContext and the inputs, to what `backward` will need followed by the outputs.
     forward: Callable[..., tuple[Any, ...]]
-    # From the PassContext, what `forward` saved and the outputs' gradients, to the gradients that `needs` asks for..
+    # From the context, what `forward` saved and the outputs' gradients, to the gradients that `needs` names..
 
     backward: Callable[..., Gradients]
 
