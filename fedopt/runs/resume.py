@@ -15,22 +15,6 @@ from fedopt.core.errors import InputError, SettingsError
 if TYPE_CHECKING:
     from fedopt.config.schema import Config
 
-# These say how long and where a run goes on, so they may change when it resumes.
-FREE_ON_RESUME = (
-    "rounds",
-    "device",
-    "stack",
-    "executor",
-    "evaluate_every",
-    "checkpoint_seconds",
-    "gather_mib",
-    "trackers",
-    "plugins",
-    "deployment",
-    "server.deadline",
-    "server.quorum",
-)
-
 
 def check_same_run(
     folder: Path, settings: dict[str, Any], manifest: dict[str, Any], config: Config, identity: dict[str, Any]
@@ -52,9 +36,6 @@ def check_same_run(
 def _check_description(
     folder: Path, manifest: dict[str, Any], config: Config, identity: dict[str, Any]
 ) -> None:
-    encoding = manifest["description"].get("encoding", {})
-    if encoding.get("label", {}).keys() == {"counts"}:  # where earlier releases kept `class_counts`
-        del encoding["label"]
     # The checkpoint's vectors are flat, so the tensors must also come in the same order.
     names = zip_longest(manifest["tensors"], identity["tensors"])
     moved = ((f"tensor {place}", old, new) for place, (old, new) in enumerate(names, 1) if old != new)
@@ -98,7 +79,7 @@ def _check_settings(
     movable |= {"data"} if "data/shares" in digested else set()
     for key, before, now in _differences(settings, config.dump(), chosen):
         moved = key.partition(".")[0] in movable and names_a_file(key, before) and names_a_file(key, now)
-        if not moved and not any(f"{key}.".startswith(f"{free}.") for free in FREE_ON_RESUME):
+        if not moved and not any(f"{key}.".startswith(f"{free}.") for free in config.incidental()):
             raise SettingsError(
                 f"{key}: the run in {folder} has {before!r}, not {now!r}. "
                 f"Resume it with {folder / 'config.yaml'}, or choose another --out."

@@ -18,8 +18,7 @@ from fedopt.core.errors import SettingsError, describe
 from fedopt.core.parts import Settings
 from fedopt.runs.digests import of_code
 
-# Where a run happens and who watches it do not make it another run.
-INCIDENTAL = ("device", "stack", "executor", "checkpoint_seconds", "trackers", "deployment", "accept_changes")
+NOT_IN_KEY = {key for key, mark in Config.incidental().items() if not mark.in_sweep_key}
 KNOWN_BY_NAME = ("builtins", "torch", "numpy")  # packages whose classes count without their code
 
 
@@ -38,7 +37,7 @@ class Identities:
             extra: anything else that changes its result.
             place: its place in the study, used instead of the data's digest if that may not be stored.
         """
-        settings = {key: value for key, value in config if key not in INCIDENTAL}
+        settings = {key: value for key, value in config if key not in NOT_IN_KEY}
         code = of_code([*settings.values(), *(f"{file}:" for file in config.plugins)], variables=True)
         if config.hides_data:
             settings["data"] = json.dumps([config.data.dump(), place])
@@ -47,7 +46,7 @@ class Identities:
     def of_stored_run(self, config: Config, extra: object, stored: Mapping[str, Any]) -> str:
         """The digest that named a run whose config.yaml is `stored`, if the index has no `identity`."""
         settings = _without_later_settings(stored, config)
-        return self.of(extra=extra, **{key: settings[key] for key in settings.keys() - INCIDENTAL})
+        return self.of(extra=extra, **{key: settings[key] for key in settings.keys() - NOT_IN_KEY})
 
     def of(self, **settings: Any) -> str:
         """The digest of any settings."""

@@ -76,9 +76,8 @@ class StudyPlan:
                 if read_outcome(trial.folder).final:
                     continue
                 with _naming_cell(cell):
-                    if (
-                        key := data_cache.identities.of(data=config.data, partition=config.partition)
-                    ) not in seen:
+                    key = data_cache.identities.of(data=config.data, partition=config.partition)
+                    if key not in seen:
                         data = data_cache.federation(config)
                         seen[key] = bool(data.validation), "accuracy" if data.description.classes else None
                     validates, usual_metric = seen[key]
