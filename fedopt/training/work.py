@@ -20,7 +20,7 @@ from fedopt.backends.problem import Problem
 from fedopt.core import seeds
 from fedopt.core.errors import InputError
 from fedopt.core.messages import Task, Tensors
-from fedopt.data.examples import Batch
+from fedopt.data.examples import Batch, map_tensors
 from fedopt.data.population import Population
 from fedopt.losses.metrics import hits
 from fedopt.optim.schedules import PLATEAUS, Timed
@@ -138,6 +138,8 @@ class LocalWork:
             assert self.spec.client_finish is not None
             with self.stack.module(row) as model, self._seeded("finish", row):
                 self.spec.client_finish(model, context)
+            # They may be the module's own tensors, which the next client's take the place of.
+            context.state, context.upload = map_tensors(Tensor.clone, (context.state, context.upload))
 
     def _run_client_train(self, client_train: Callable[..., Any]) -> None:
         (context,) = self.stack.contexts
