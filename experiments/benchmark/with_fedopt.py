@@ -3,9 +3,18 @@
 import sys
 
 from measure import Clock
+from torch.nn import functional as F
 from workloads import workload
 
 import fedopt
+
+
+class Distil(fedopt.Algorithm, name="distil"):
+    def client_loss(self, model, batch, context):
+        inputs, targets = batch
+        outputs = model(inputs)
+        return context.loss(outputs, targets) + F.mse_loss(outputs, context.global_model(inputs))
+
 
 work, device = workload(sys.argv[1]), sys.argv[2]
 clock = Clock(work)

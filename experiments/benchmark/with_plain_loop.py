@@ -3,10 +3,12 @@
 One resident model, fused optimizers, and rounds that take turns between all cores and one.
 """
 
+import copy
 import sys
 
 import torch
 from measure import Clock, evaluate, make_optimizer, train_epoch
+from torch.nn import functional as F
 from workloads import workload
 
 work, device = workload(sys.argv[1]), sys.argv[2]
@@ -18,10 +20,22 @@ local = [tensor for tensor in model.state_dict().values() if tensor.is_floating_
 thread_counts = (torch.get_num_threads(), 1)
 
 
+def distil_epoch(teacher, x, y):
+    for inputs, targets in zip(x.split(work.batch), y.split(work.batch), strict=True):
+        optimizer.zero_grad()
+        outputs = model(inputs)
+        (F.cross_entropy(outputs, targets) + F.mse_loss(outputs, teacher(inputs))).backward()
+        optimizer.step()
+
+
 def weighted_models(server, members):
+    teacher = copy.deepcopy(model).requires_grad_(False) if work.algorithm == "distil" else None
     for client in members:
         torch._foreach_copy_(local, server)
-        train_epoch(model, optimizer, *shares[client], work.batch)
+        if teacher is None:
+            train_epoch(model, optimizer, *shares[client], work.batch)
+        else:
+            distil_epoch(teacher, *shares[client])
         yield local, len(shares[client][1])
 
 

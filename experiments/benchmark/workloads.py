@@ -148,8 +148,10 @@ WIDE = {
     "evaluation": replace(_SHORT, about="A, evaluated every round", evaluate=True),
     **{f"random-{seed}": drawn(seed) for seed in (1, 2, 3, 4)},
 }
+# For fedopt and the plain loop only.
+OWN_LOSS = {"distil": replace(_A, about="A with a pull towards the server's scores", algorithm="distil")}
 
 
 def workload(name: str) -> Workload:
-    known = CORE | WIDE
+    known = CORE | WIDE | OWN_LOSS
     return known[name] if name in known else drawn(int(name.removeprefix("random-")))

@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from fedopt.runs.folder import METRICS, read_rows
+from fedopt.core.run_files import METRICS, read_rows
 
 CLIENTS = 4
 SETTINGS = [

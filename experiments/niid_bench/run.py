@@ -11,10 +11,10 @@ import shutil
 from pathlib import Path
 
 from fedopt.config.files import read_file
+from fedopt.core.run_files import CONFIG, METRICS
 from fedopt.report import curves, style
 from fedopt.report.tables import Entry, ReportTable
 from fedopt.report.view import View
-from fedopt.runs.folder import CONFIG, METRICS
 from fedopt.sweeps import scores
 from fedopt.sweeps.records import INDEX, Trial
 from fedopt.sweeps.results import Results, load_study

@@ -15,7 +15,8 @@ from torch import nn
 
 import fedopt
 from fedopt.core.files import read_tensors
-from fedopt.runs.folder import CHECKPOINT, RunFolder
+from fedopt.core.run_files import CHECKPOINT
+from fedopt.runs.folder import RunFolder
 
 DEPLOYMENT_BENCHMARK = Path(__file__).parents[1] / "deployment_benchmark" / "run.py"
 MODELS = "0.8 MB model, FedAdam", "45 MB model, FedAdam"

@@ -12,7 +12,8 @@ from typing import Annotated
 
 import typer
 
-from fedopt.cli import commands, importing
+from fedopt.cli import commands
+from fedopt.cli.interrupts import importing
 from fedopt.core.errors import OUR_PACKAGES, FedoptError, SettingsError, describe, is_users_failure
 from fedopt.core.text import without_controls
 

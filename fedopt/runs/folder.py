@@ -29,7 +29,6 @@ from fedopt.core.run_files import (
     read_manifest,
     read_rows,
 )
-from fedopt.core.run_files import PARTITION as PARTITION
 from fedopt.runs.resume import check_same_run
 
 if TYPE_CHECKING:  # reports read runs, and do not wait for torch

@@ -9,9 +9,9 @@ import fedopt
 from fedopt.config.builder import build
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import SettingsError
+from fedopt.core.run_files import read_rows
 from fedopt.data.description import Description
 from fedopt.data.federation import federate
-from fedopt.runs.folder import read_rows
 from tests.support import assert_same_state, random_clients
 
 

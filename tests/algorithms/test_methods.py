@@ -11,8 +11,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fedopt
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import SettingsError
+from fedopt.core.run_files import read_rows
 from fedopt.engine.combiner import Combiner
-from fedopt.runs.folder import read_rows
 from tests.support import assert_same_state, random_clients
 
 SIZES = [3, 9, 14, 6]

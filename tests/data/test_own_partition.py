@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedopt
+from fedopt import Partition
 from fedopt.data.federation import federate
-from fedopt.data.partition import Partition
 from fedopt.data.partition.pooled import IID
 from fedopt.data.sources.digits import Digits
 from tests.data.helpers import numbered_corpus

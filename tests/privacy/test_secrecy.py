@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fedopt
-from fedopt.runs.folder import read_rows
+from fedopt.core.run_files import read_rows
 from tests.scripted import Vector, scripted_engine
 from tests.support import assert_same_state, random_clients
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 import fedopt
-from fedopt.runs.folder import read_rows
+from fedopt.core.run_files import read_rows
 from tests.support import assert_same_state
 
 STORED = Path(__file__).parents[1] / "stored"

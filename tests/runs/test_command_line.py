@@ -10,7 +10,7 @@ import pytest
 import fedopt
 from fedopt.config.files import read_arguments
 from fedopt.config.resolve import resolve
-from fedopt.runs.folder import read_rows
+from fedopt.core.run_files import read_rows
 from tests.support import fedopt_command
 
 ROOT = Path(__file__).parents[2]

@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
-from fedopt.runs.folder import RunFolder, read_rows
+from fedopt.core.run_files import read_rows
+from fedopt.runs.folder import RunFolder
 from tests.stacking.zoo import Custom
 from tests.support import FEDOPT, assert_same_state, random_clients
 

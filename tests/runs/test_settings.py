@@ -6,7 +6,7 @@ import torch
 import fedopt
 from fedopt.config.files import read_arguments, read_file
 from fedopt.config.resolve import resolve
-from fedopt.runs.folder import read_rows
+from fedopt.core.run_files import read_rows
 from tests.support import fedopt_command, random_clients
 
 NAMED = dict(zip(["north", "south"], random_clients([20, 30]), strict=True))

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import fedopt
 import tests.bridges.conftest  # noqa: F401  (keeps Ray and Flower on loopback)
-from fedopt.runs.folder import read_rows
+from fedopt.core.run_files import read_rows
 from tests.bridges.fake_grid import FakeGrid, inside_flower  # noqa: F401
 from tests.deployment import lab as deployment
 from tests.standin.backend import DEVICE, card

@@ -5,23 +5,16 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
-
 from fedopt.backends.problem import Problem
 from fedopt.core.errors import SettingsError
 from fedopt.data.federation import Federation
-from fedopt.executors.base import Executor, ExecutorConfig
+from fedopt.executors.base import Executor
+from fedopt.executors.ray.settings import RaySettings
 from fedopt.training.spec import TrainingSpec
 
 
-class Ray(ExecutorConfig, name="ray"):
+class Ray(RaySettings, name="ray"):
     """Worker processes on a Ray cluster's CPUs or GPUs."""
-
-    address: str | None = None  # None: this process's connection, RAY_ADDRESS, or else a private cluster
-    workers: PositiveInt | None = None  # None: as many as fit the cluster
-    cpus: PositiveInt = 1  # for each worker
-    gpus: PositiveFloat = 1  # for each worker that trains on a GPU; a fraction lets workers share one
-    patience: PositiveFloat = 600  # seconds to wait while no worker is running
 
     def check(self, config: Any) -> None:
         if find_spec("ray") is None:

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from fedopt.core.messages import Task, TaskKind, Tensors, Updates
 from fedopt.data.federation import Federation
 from fedopt.executors.local import Local, LocalExecutor, Recall
 from fedopt.executors.ray.pool import Pool
+from fedopt.executors.ray.settings import RaySettings
 from fedopt.training.spec import TrainingSpec
 from fedopt.training.trainer import Outcome
 
@@ -31,14 +31,13 @@ Share = tuple[list[int], Tensors]  # clients, and a row of memory for each
 class RayExecutor(LocalExecutor):
     def __init__(
         self,
-        settings: Any,
+        settings: RaySettings,
         problem: Problem,
         spec: TrainingSpec,
         federation: Federation,
         cohort: int,
         device: str,
     ) -> None:
-        """`settings` is the `Ray` part."""
         with ExitStack() as stack:
             self._pool = Pool(settings, device, cohort)
             stack.callback(self._pool.close)

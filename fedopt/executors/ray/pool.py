@@ -16,8 +16,8 @@ from ray.exceptions import RayError, RayTaskError
 from fedopt.core.errors import FedoptError, InputError, RunError, SettingsError, describe
 from fedopt.executors.dispatch import Dispatcher, Lost, WorkerDiedError
 from fedopt.executors.pickling import Packed, UserModules, pack, pack_input
-from fedopt.executors.ray import Ray
 from fedopt.executors.ray.cluster import connected
+from fedopt.executors.ray.settings import RaySettings
 
 RAYS_GPUS = ("cuda", "xpu")  # the devices that Ray counts and hands out; workers share any other
 
@@ -47,7 +47,7 @@ class Pool(Dispatcher):
 
     attempts = 3  # a job that outlives this many workers is probably what kills them
 
-    def __init__(self, settings: Ray, device: str, jobs: int) -> None:
+    def __init__(self, settings: RaySettings, device: str, jobs: int) -> None:
         super().__init__()
         self._settings = settings
         with ExitStack() as stack:

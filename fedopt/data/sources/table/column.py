@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -26,10 +25,8 @@ from fedopt.data.sources.table.normalize import (
     value_key,
     value_keys,
 )
+from fedopt.data.sources.table.request import ReadRequest
 from fedopt.data.sources.table.schema import LARGEST_NUMBER, MOST_CATEGORIES, Kind
-
-if TYPE_CHECKING:
-    from fedopt.data.sources.table.sheet import Sheet
 
 SAMPLED = 1_000  # cells that decide a column's kind
 
@@ -42,15 +39,23 @@ class CategoryCodes:
 
 
 class Column:
-    def __init__(self, sheet: Sheet, name: str, cells: pa.Array) -> None:
-        # Not the sheet itself, which holds this column: the cycle would keep its cells in memory.
-        self._request, self._delimiter = sheet.request, sheet.delimiter
-        self._marks, self._usual_mark = sheet.decimal_marks, sheet.usual_mark
-        self._locate = sheet.locator()
+    def __init__(
+        self,
+        request: ReadRequest,
+        name: str,
+        cells: pa.Array,
+        delimiter: str | None,
+        marks: set[str],
+        usual_mark: str | None,
+        locate: Callable[[int], str],
+    ) -> None:
+        """`marks` are the decimal marks seen in its sheet, and `locate` names a row in a message."""
+        self._request, self._delimiter, self._locate = request, delimiter, locate
+        self._marks, self._usual_mark = marks, usual_mark
         self.name, self._cells = name, cells
         self._range = (np.inf, -np.inf)  # of its numbers, once they are read
         self._is_text = pa.types.is_string(cells.type)
-        settings, key = sheet.request.settings, name_key(name)
+        settings, key = request.settings, name_key(name)
         self._is_label = key == name_key(settings.label)
         self._markers = settings.gap_markers(key)
         listed = value_keys(settings.declared_categories(key)).values()

@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from fedopt.data.sources.table.header import SEARCHED_ROWS, widest_row
-from fedopt.data.sources.table.sheet import ReadRequest, Sheet
+from fedopt.data.sources.table.request import ReadRequest
+from fedopt.data.sources.table.sheet import Sheet
 
 DELIMITERS = "\t;|,"  # the comma is last because it may also stand inside a number
 BLOCK_BYTES = 4 << 20  # that Arrow parses at a time. The header must lie in the first block.

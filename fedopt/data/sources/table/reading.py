@@ -15,7 +15,8 @@ from fedopt.core.errors import InputError, describe
 from fedopt.data.sources.table.delimited import read_delimited
 from fedopt.data.sources.table.header import SEARCHED_ROWS, widest_row
 from fedopt.data.sources.table.normalize import name_key, quoted_list, tidy
-from fedopt.data.sources.table.sheet import ReadRequest, Sheet
+from fedopt.data.sources.table.request import ReadRequest
+from fedopt.data.sources.table.sheet import Sheet
 
 LARGEST_FILE = 2 << 30  # also once unpacked
 MOST_WORKBOOK_CELLS = 50_000_000

@@ -23,6 +23,7 @@ from fedopt.data.sources.table.disclosure import SummaryScope
 from fedopt.data.sources.table.encoding import encode, encode_weights
 from fedopt.data.sources.table.normalize import is_number, name_key, quoted_list, sort_key, value_key
 from fedopt.data.sources.table.reading import read_sheet
+from fedopt.data.sources.table.request import ReadRequest
 from fedopt.data.sources.table.rows import draw_by_position, person_column, person_numbers, row_keys
 from fedopt.data.sources.table.schema import (
     MOST_CATEGORIES,
@@ -35,7 +36,7 @@ from fedopt.data.sources.table.schema import (
     SiteSummary,
 )
 from fedopt.data.sources.table.settings import TableSettings
-from fedopt.data.sources.table.sheet import ReadRequest, Sheet
+from fedopt.data.sources.table.sheet import Sheet
 
 _SPLITS = {"train": 0, "training": 0, "test": 1, "testing": 1}
 _TOTALS = {"total", "totals", "grand total", "sum", "total:", "sum:"}

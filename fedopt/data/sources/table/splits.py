@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,15 +13,13 @@ from fedopt.data.population import Population
 from fedopt.data.source import DataSplits
 from fedopt.data.sources.table.normalize import quoted_list
 from fedopt.data.sources.table.reading import SUFFIXES
+from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.site import TableSite
-
-if TYPE_CHECKING:
-    from fedopt.data.sources.table.source import TableSource
 
 log = logging.getLogger(__name__)
 
 
-def load_splits(table: TableSource, seed: int) -> DataSplits:
+def load_splits(table: TableSettings, seed: int) -> DataSplits:
     if table.path is None:
         raise SettingsError("data.path: name the table, or a folder of one table a site")
     if not table.path.exists():
