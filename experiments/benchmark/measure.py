@@ -16,7 +16,7 @@ from workloads import Workload
 
 WARM_UP = 2  # rounds
 
-if os.environ.get("THROUGH_ONEDNN"):  # see fedopt.backends.stacked.products.can_batch
+if os.environ.get("THROUGH_ONEDNN"):  # see fedopt.backends.kernels.products.can_batch
     torch.backends.mkldnn.matmul.fp32_precision = "bf16"
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from arithmetic import operations_per_round, peak_rate
 from workloads import CORE, WIDE, workload
 
-from fedopt.backends.stacked.products import can_batch
+from fedopt.backends.kernels.products import can_batch
 
 CONTENDERS = ("fedopt", "pfl", "plain_loop", "flower")
 

@@ -12,7 +12,7 @@ from torch.linalg import vector_norm
 
 from fedopt.aggregators.base import Aggregate, Aggregator
 from fedopt.aggregators.rows import Cohort, Rows
-from fedopt.backends.stacked.products import product
+from fedopt.backends.kernels.products import product
 from fedopt.core.devices import as_float64
 from fedopt.core.errors import SettingsError
 

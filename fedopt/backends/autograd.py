@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from fedopt.backends.base import ModelStack, Pass, if_alike
 from fedopt.backends.context import Context
 from fedopt.backends.effects.state import Effects, ModuleState
+from fedopt.backends.kernels.flags import flags
+from fedopt.backends.kernels.products import with_onednn
 from fedopt.backends.problem import Problem
-from fedopt.backends.stacked.kernels import flags
-from fedopt.backends.stacked.products import with_onednn
 from fedopt.core import seeds
 from fedopt.core.errors import InputError
 from fedopt.core.layout import Weights, named_tensors, owner_of, real

@@ -1,8 +1,10 @@
 """The `fedopt` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import gc
+import pkgutil
 import signal
 import sys
+from importlib import import_module
 
 from fedopt.cli.interrupts import INTERRUPTED, importing
 
@@ -15,9 +17,12 @@ def main() -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     gc.set_threshold(100_000)  # collections take a fifth of torch's import at the default
     with importing():
-        from fedopt.cli.app import load_commands, run_command
+        from fedopt.cli import commands
+        from fedopt.cli.app import log_to_standard_error, run_command
 
-        load_commands()
+        for command in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+            import_module(command.name)
+    log_to_standard_error()
     try:
         run_command()
     except KeyboardInterrupt:

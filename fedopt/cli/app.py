@@ -3,16 +3,13 @@
 import gc
 import itertools
 import logging
-import pkgutil
 import sys
 import time
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedopt.cli import commands
 from fedopt.cli.interrupts import importing
 from fedopt.core.errors import OUR_PACKAGES, FedoptError, SettingsError, describe, is_users_failure
 from fedopt.core.text import without_controls
@@ -40,9 +37,7 @@ class _ToStandardError(logging.Handler):
         print(without_controls(self.format(record)), file=sys.stderr, flush=True)
 
 
-def load_commands() -> None:
-    for command in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
-        import_module(command.name)
+def log_to_standard_error() -> None:
     for package in OUR_PACKAGES:
         logger = logging.getLogger(package)
         logger.addHandler(_ToStandardError())

@@ -12,8 +12,8 @@ from pydantic import PositiveInt
 
 from fedopt.backends.effects.snapshot import Snapshot
 from fedopt.backends.effects.state import SharedState, UnexpectedEffectError
+from fedopt.backends.kernels import products
 from fedopt.backends.problem import Problem
-from fedopt.backends.stacked import products
 from fedopt.core.errors import InputError
 from fedopt.core.messages import Reply, Task, TaskKind, Tensors, Updates
 from fedopt.core.threads import Workers

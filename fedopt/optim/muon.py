@@ -7,8 +7,8 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from fedopt.backends.stacked import kernels
-from fedopt.backends.stacked.products import product
+from fedopt.backends.kernels.flags import allowed, flags
+from fedopt.backends.kernels.products import product
 from fedopt.core.layout import Layout
 from fedopt.core.messages import Tensors
 from fedopt.optim.base import Decay, Optimizer, Step, matrices, norms
@@ -53,7 +53,7 @@ class Muon(Optimizer, name="muon"):
 
     def _orthogonalise_step(self, matrix: Tensor) -> None:
         length = norms(matrix)
-        with kernels.allowed(kernels.flags.alone, bf16=False):
+        with allowed(flags.alone, bf16=False):
             orthogonal = orthogonalise(matrix / length, self.iterations)
         # The rows of a softmax layer's gradient sum to zero, up to a rounding error that the iterations
         # magnify 500-fold. No later gradient would undo that drift, so such a matrix is centred again.

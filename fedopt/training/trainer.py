@@ -16,8 +16,8 @@ from fedopt.backends.context import Context, frozen_copy
 from fedopt.backends.effects import storage
 from fedopt.backends.effects.state import UnexpectedEffectError, shared_changes, shared_state
 from fedopt.backends.effects.storage import CONTEXT_STATE, MODULE_STATE
+from fedopt.backends.kernels.flags import allowed
 from fedopt.backends.problem import Problem
-from fedopt.backends.stacked import kernels
 from fedopt.backends.stacked.stack import TracedStack
 from fedopt.compression.base import Sender
 from fedopt.core import seeds
@@ -159,7 +159,7 @@ class Trainer:
         if len(clients) <= self._capacity:
             try:
                 bf16 = self._spec.settings.precision == "bf16"
-                with kernels.allowed(self.alone, bf16, self._ragged):
+                with allowed(self.alone, bf16, self._ragged):
                     return [self._train(task, clients, memory, plain)]
             except (CancelledError, UnexpectedEffectError):
                 raise

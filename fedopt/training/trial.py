@@ -9,8 +9,8 @@ from torch import nn
 
 from fedopt.backends.autograd import batch_loss, modes_restored
 from fedopt.backends.context import Context, frozen_copy
+from fedopt.backends.kernels import products
 from fedopt.backends.problem import Problem
-from fedopt.backends.stacked import products
 from fedopt.core import seeds
 from fedopt.core.errors import InputError
 from fedopt.core.messages import Tensors

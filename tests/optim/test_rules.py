@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedopt.backends.stacked import kernels
+from fedopt.backends.kernels.flags import allowed, flags
 from fedopt.optim.muon import orthogonalise
 from tests.optim.helpers import Bowls, Descent, assert_close, layout_of, randn
 
@@ -133,9 +133,9 @@ def test_muon_does_not_magnify_the_rounding_in_a_softmax_layers_step():
 def test_muon_keeps_full_precision_while_the_model_computes_in_bfloat16():
     change = randn(1, 24)
     exact, within = (Descent({"name": "muon", "lr": 1}, layout_of((4, 6))) for _ in range(2))
-    with kernels.allowed(bf16=True):
+    with allowed(bf16=True):
         moved = within.feed(change.clone())
-        assert kernels.flags.bf16
+        assert flags.bf16
     assert torch.equal(moved, exact.feed(change))
 
 

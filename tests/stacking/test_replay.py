@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fedopt
-from fedopt.backends.stacked import replay
+from fedopt.backends.kernels import replay
 from fedopt.backends.stacked.operations import activations, winograd
 from fedopt.backends.stacked.stack import TracedStack
 from tests.stacking import zoo

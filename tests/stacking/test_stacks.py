@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedopt
-from fedopt.backends.stacked import kernels, products, reorder
+from fedopt.backends.kernels import products
+from fedopt.backends.kernels.flags import allowed
+from fedopt.backends.stacked import reorder
 from fedopt.training.stacks import Costs, split
 from tests.support import assert_same_state, random_clients
 
@@ -86,7 +88,7 @@ def test_products_keep_full_precision_and_leave_torchs_settings_alone(alone, cli
     shapes = [(rows, inner), (inner, columns), (rows, columns)]
     left, right, total = (laid_out(way, clients, *shape) for way, shape in zip(ways, shapes, strict=True))
     exact, before = left.double() @ right.double(), total.double()
-    with kernels.allowed(alone):
+    with allowed(alone):
         result = products.product(left, right)
         products.add_product(total, left, right, alpha=-0.5)
     # Rounding to bfloat16 would miss by a hundred times more.
@@ -101,7 +103,7 @@ def test_products_over_ragged_stacks_are_exact(alone, clients, batch, keep):
     x, gradient = torch.randn(clients, batch, 150), torch.randn(clients, batch, 130)
     weight, total = torch.randn(150, 130), torch.randn(1, 130, 150)
     exact = torch.einsum("cbo,cbi->oi", gradient.double(), x.double()) + keep * total.double()
-    with kernels.allowed(alone, ragged=True):
+    with allowed(alone, ragged=True):
         y = products.shared_product(x, weight)
         products.add_joint_product(total, gradient, x, keep)
     torch.testing.assert_close(y.double(), x.double() @ weight.double(), atol=2e-4, rtol=0)
@@ -117,7 +119,7 @@ def test_ragged_stacks_multiply_in_few_shapes(monkeypatch):
 
     monkeypatch.setattr(products, "suits_onednn", lambda _: True)
     monkeypatch.setattr(products, "product", product)
-    with kernels.allowed(ragged=True):
+    with allowed(ragged=True):
         for clients in range(5, 1000):
             assert (
                 products.shared_product(torch.empty(clients, 7, 300), torch.empty(300, 200)).shape[0]

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedopt.core.trees import leaves
+
 
 class NotStackableError(Exception):
     """The message says why, as the end of "plain autograd, because ..."."""
@@ -63,22 +65,3 @@ class Graph:
     def uses(self) -> Counter[Value]:
         read = [value for node in self.nodes for value in node.inputs]
         return Counter([*read, *self.updated.values(), *self.results])
-
-
-def substitute(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, kind):
-        return change(tree)
-    if type(tree) is dict:
-        return {key: substitute(item, kind, change) for key, item in tree.items()}
-    if isinstance(tree, tuple | list) and not isinstance(tree, torch.Size):
-        items = [substitute(item, kind, change) for item in tree]
-        return tuple(items) if isinstance(tree, tuple) else items
-    if isinstance(tree, slice):
-        return slice(*substitute((tree.start, tree.stop, tree.step), kind, change))
-    return tree
-
-
-def leaves(tree: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    substitute(tree, kind, found.append)
-    return found

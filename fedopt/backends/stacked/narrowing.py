@@ -9,8 +9,9 @@ from dataclasses import replace
 
 import torch
 
-from fedopt.backends.stacked.graph import Graph, Node, Value, substitute
+from fedopt.backends.stacked.graph import Graph, Node, Value
 from fedopt.backends.stacked.operations import views
+from fedopt.core.trees import substitute
 
 _POSITIONWISE = {"linear", "layer_norm", "dropout", "relu", "gelu", "silu", "tanh", "sigmoid", "add"}
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fedopt.backends.base import MustSplitError
-from fedopt.backends.stacked.graph import Graph, Value, substitute
+from fedopt.backends.stacked.graph import Graph, Value
 from fedopt.core.torch_internals import tree_unflatten
+from fedopt.core.trees import substitute
 from fedopt.data.examples import Batch
 from fedopt.losses.base import Loss
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from fedopt.backends.autograd import AutogradStack, client_batch, modes_restored
 from fedopt.backends.base import ModelStack, Pass, Pieces, Rate, if_alike
 from fedopt.backends.effects.state import Effects, UnexpectedEffectError
+from fedopt.backends.kernels.flags import flags
+from fedopt.backends.kernels.replay import Replayed, as_one_call
 from fedopt.backends.problem import Problem
 from fedopt.backends.stacked.client_loss import context_tensors
 from fedopt.backends.stacked.graph import Graph
-from fedopt.backends.stacked.kernels import flags
 from fedopt.backends.stacked.operations.base import PassContext
 from fedopt.backends.stacked.operations.dense import DenseWeight, deferral_limit, gram
 from fedopt.backends.stacked.operations.masks import QuickMasks, TorchMasks
@@ -23,7 +24,6 @@ from fedopt.backends.stacked.outputs import own_losses
 from fedopt.backends.stacked.parameter import Parameter
 from fedopt.backends.stacked.program import Program, Tape
 from fedopt.backends.stacked.programs import Programs, remember
-from fedopt.backends.stacked.replay import Replayed, as_one_call
 from fedopt.core.layout import Slot, Weights
 from fedopt.core.messages import Tensors
 from fedopt.core.torch_internals import foreach_add_, foreach_addcmul_, foreach_copy_

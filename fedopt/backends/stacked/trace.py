@@ -13,10 +13,11 @@ from fedopt.backends.effects.calls import outside_calls
 from fedopt.backends.effects.cells import SCALARS
 from fedopt.backends.effects.snapshot import Snapshot
 from fedopt.backends.stacked.decompositions import DECOMPOSITIONS
-from fedopt.backends.stacked.graph import Graph, Node, NotStackableError, Value, leaves, substitute
+from fedopt.backends.stacked.graph import Graph, Node, NotStackableError, Value
 from fedopt.core import seeds
 from fedopt.core.layout import Layout, named_tensors
 from fedopt.core.torch_internals import gradient_hooks, is_view, tensor_version, tree_flatten
+from fedopt.core.trees import leaves, substitute
 from fedopt.data.examples import map_tensors, tensors_in
 from fedopt.losses.base import scores
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fedopt.backends.kernels.products import suits_onednn
 from fedopt.backends.stacked.graph import Node
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
-from fedopt.backends.stacked.products import suits_onednn
 from fedopt.backends.stacked.reorder import memory_order
 
 aten = torch.ops.aten

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fedopt.backends.kernels.products import product
 from fedopt.backends.stacked.graph import Node
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
-from fedopt.backends.stacked.products import product
 from fedopt.core.torch_internals import log_softmax_backward, softmax_backward
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
+from fedopt.backends.kernels.replay import as_one_call
 from fedopt.backends.stacked.graph import Node
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
-from fedopt.backends.stacked.replay import as_one_call
 from fedopt.data.examples import Batch
 from fedopt.losses.base import Loss
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedopt.backends.kernels.products import product
 from fedopt.backends.stacked.graph import Node
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.convolution import convolution_arguments
 from fedopt.backends.stacked.operations.images import merge_channels, split_channels
 from fedopt.backends.stacked.operations.pooling import pooling_arguments
-from fedopt.backends.stacked.products import product
 from fedopt.backends.stacked.reorder import contiguous
 
 NAME, WITH_RELU = "pooled_conv2d", "pooled_conv2d_relu"

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedopt.backends.kernels.flags import rounded
+from fedopt.backends.kernels.products import suits_onednn
 from fedopt.backends.stacked.graph import Node, Value
-from fedopt.backends.stacked.kernels import rounded
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.images import channels_last, merge_channels, per_axis, split_channels
-from fedopt.backends.stacked.products import suits_onednn
 from fedopt.backends.stacked.reorder import in_order
 
 aten = torch.ops.aten

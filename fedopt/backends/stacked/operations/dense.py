@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedopt.backends.kernels.products import add_joint_product, add_product, product, shared_product
 from fedopt.backends.stacked.graph import Node, Value
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.parameter import Parameter
-from fedopt.backends.stacked.products import add_joint_product, add_product, product, shared_product
 from fedopt.core.layout import Slot
 
 # Deferring stops paying when the correction costs about this share of the product itself.

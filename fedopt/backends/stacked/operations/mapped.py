@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedopt.backends.stacked.graph import Node, Value, leaves, substitute
+from fedopt.backends.kernels.replay import as_one_call
+from fedopt.backends.stacked.graph import Node, Value
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
-from fedopt.backends.stacked.replay import as_one_call
+from fedopt.core.trees import leaves, substitute
 
 
 class Mapped(Operation):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedopt.backends.stacked.replay import as_one_call
+from fedopt.backends.kernels.replay import as_one_call
 
 LEVELS = 1 << 16
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedopt.backends.kernels.replay import as_one_call
 from fedopt.backends.stacked.graph import Node
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.images import merge_channels, per_axis, split_channels
-from fedopt.backends.stacked.replay import as_one_call
 
 aten = torch.ops.aten
 _grad = as_one_call(torch.autograd.grad)

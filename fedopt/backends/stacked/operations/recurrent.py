@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
+from fedopt.backends.kernels.products import product
 from fedopt.backends.stacked.graph import Node
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
-from fedopt.backends.stacked.products import product
 
 aten = torch.ops.aten
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedopt.backends.kernels.products import product
 from fedopt.backends.stacked.graph import Node, Value
 from fedopt.backends.stacked.operations.base import Gradients, Operation, PassContext
 from fedopt.backends.stacked.operations.images import merge_channels, split_channels
-from fedopt.backends.stacked.products import product
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity. More would cost precision.
 WIDEST_IMAGE = 40  # the constant matrices span a whole row

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedopt.backends.stacked.kernels import flags, rounded
-from fedopt.backends.stacked.replay import as_one_call
+from fedopt.backends.kernels.flags import flags, rounded
+from fedopt.backends.kernels.replay import as_one_call
 from fedopt.core.torch_internals import get_fp32_precision, onednn_linear, set_fp32_precision
 
 Result = TypeVar("Result")

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fedopt.backends.stacked.graph import leaves
+from fedopt.core.trees import leaves
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
