@@ -24,7 +24,7 @@ from fedopt.data.examples import Batch, Sample
 from fedopt.losses.base import scores
 from fedopt.models.copying import clone
 
-# Where the model draws from the global generators. Those stretches run one thread at a time.
+# Where the model draws from the global generators. Those parts run one thread at a time.
 Randomness = Literal["none", "forward", "both"]
 Gradients = list[Tensor | None]
 
@@ -64,7 +64,7 @@ def modes_restored(model: nn.Module) -> Iterator[None]:
 
 
 class AutogradStack(ModelStack):
-    """A stack's rows take turns, each with a module of its own. They share all else that a step costs."""
+    """A stack's rows take turns, each with a module of its own. They share the optimizer's call."""
 
     def __init__(
         self,
@@ -115,9 +115,9 @@ class AutogradStack(ModelStack):
         with_scores = len(batch.sizes) == 1 or self.with_scores
         run = partial(with_onednn, self._run) if self._switch and flags.alone else self._run
         losses, predictions, unused = [], [], []
-        # A thread that keeps no other waiting puts the generators back only once.
+        # A thread that computes alone saves and restores the generators once for all its clients.
         at_once = self._randomness != "none" and flags.alone
-        with seeds.put_back(self._problem.device) if at_once else nullcontext():
+        with seeds.fork_rng(self._problem.device) if at_once else nullcontext():
             for place, replica in enumerate(self._replicas[batch.rows]):
                 loss, outputs = run(replica, batch, place)
                 gradients = replica.take_gradients()
@@ -144,8 +144,8 @@ class AutogradStack(ModelStack):
     def _rounding(self) -> AbstractContextManager[object]:
         return torch.autocast(self._problem.device.type, torch.bfloat16) if flags.bf16 else nullcontext()
 
-    def _seeded(self, seed: int, stretch: Randomness) -> AbstractContextManager[None]:
-        if self._randomness != stretch:
+    def _seeded(self, seed: int, part: Randomness) -> AbstractContextManager[None]:
+        if self._randomness != part:
             return nullcontext()
         if flags.alone:
             seeds.seed_all(seed, self._problem.device)

@@ -58,7 +58,7 @@ class Pieces(NamedTuple):
 
 
 class ModelStack(ABC):
-    """Working copies of the model, a row for each client of a stack. One thread reuses them all run."""
+    """The model's weights, with a row for each client. One thread reuses it for the whole run."""
 
     def __init__(self, problem: Problem, capacity: int) -> None:
         self._layout = problem.layout

@@ -49,14 +49,14 @@ def global_state(device: torch.device) -> list[object]:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Run users' code that draws from the global generators, one thread at a time, and put them back."""
-    with put_back(device):
+    with fork_rng(device):
         seed_all(seed, device)
         yield
 
 
 @contextmanager
-def put_back(device: torch.device | None) -> Iterator[None]:
-    """Holds the global generators, within which `seed_all` may be called."""
+def fork_rng(device: torch.device | None) -> Iterator[None]:
+    """Locks the global generators, and restores them afterwards. `seed_all` may be called meanwhile."""
     with _global_generators:
         states, python_state, numpy_state = _torch_states(device), random.getstate(), np.random.get_state()
         try:

@@ -13,9 +13,8 @@ from fedopt.core.cores import usable_cores
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
-ParallelMap = Callable[
-    [Callable[[Any], Any], Iterable[Any]], Iterator[Any]
-]  # `map`, perhaps on several cores
+# `map`, perhaps on several cores.
+ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 
 def keep_freed_memory() -> None:
@@ -25,10 +24,10 @@ def keep_freed_memory() -> None:
 
 
 class Workers:
-    """One wide torch pool would idle on small operations, and stalls when another program takes a core."""
+    """A thread for each job. torch's own pool would idle on small operations."""
 
     def __init__(self, device: torch.device, jobs: int, wide: bool = True, cores: int | None = None) -> None:
-        """`jobs` is how many are expected at a time; if `wide`, they share out any `cores` left over.
+        """`jobs` is how many are expected at a time. If `wide`, each may use several of the `cores`.
 
         Until `close`, torch's own thread count is lowered.
         """

@@ -27,7 +27,7 @@ class Combiner:
         return self._aggregator.weighting
 
     def recall(self, round: int) -> Aggregate | None:
-        """The result of a round that was finished before a resume, if it must not be played again."""
+        """The result of a round that was finished before a resume, if it must not be run again."""
         return None
 
     def start(self, task: Task, cohort: np.ndarray) -> Aggregation:

@@ -23,13 +23,13 @@ NAMED_IN_MESSAGES = 5
 @dataclass(frozen=True)
 class RoundRecord:
     row: dict[str, Any]  # a line of metrics.jsonl
-    clients: dict[str, Any]  # a line of clients.jsonl: who counted, who did not, and their own figures
+    clients: dict[str, Any]  # a line of clients.jsonl: who counted, who did not, and their own metrics
 
 
 class ReportingPolicy:
     """A round needs its quorum, and nothing is withheld. An extension may replace it."""
 
-    shows_single_clients = True  # such as their figures on their own test data
+    shows_single_clients = True  # such as their metrics on their own test data
     checkpoints_executor = True
 
     def __init__(self, settings: ServerSettings, executor: Executor) -> None:

@@ -24,11 +24,11 @@ from fedopt.engine.server_model import ServerModel
 from fedopt.engine.strategy import Collected, RoundStrategy
 from fedopt.executors.base import RepeatRoundError
 from fedopt.losses import metrics
-from fedopt.training.evaluator import STRETCH, Evaluator
+from fedopt.training.evaluator import CHUNK, Evaluator
 
 log = logging.getLogger(__name__)
 
-LONGEST_JOB = 6  # stretches of examples that one thread evaluates at a time
+LONGEST_JOB = 6  # chunks of examples that one thread evaluates at a time
 COMBINER = "conduct"  # what its state is called in a checkpoint
 
 
@@ -79,13 +79,13 @@ class Engine:
             clients["weights"] = aggregate.shares.tolist()
         if collected.refused:
             clients["refused"] = {name(client): reason for client, reason in collected.refused.items()}
-        figures = {} if loss is None else {"train_loss": loss}
+        measured = {} if loss is None else {"train_loss": loss}
         due = number == spec.rounds or (spec.evaluate_every > 0 and number % spec.evaluate_every == 0)
         if due:
-            figures |= self._evaluate(number, clients)
-        self.stopped_early = self.model.observe(figures)
+            measured |= self._evaluate(number, clients)
+        self.stopped_early = self.model.observe(measured)
         if self.stopped_early:  # the published model may have gone back to the best one
-            figures |= self._evaluate(number, clients)
+            measured |= self._evaluate(number, clients)
         self.executor.finish_round()
         self.round, self.consistent = number, True
         row = {
@@ -93,7 +93,7 @@ class Engine:
             "seconds": time.perf_counter() - started,
             "clients": len(collected.accepted),
             "train_loss": None,
-            **figures,
+            **measured,
         }
         if spec.transforms:  # what a wire would carry; an executor that has one reports its own count
             row["bytes_up"] = spec.upload_bytes * len(collected.accepted)
@@ -151,17 +151,17 @@ class Engine:
                 self.executor.name(client): {"examples": int(own["examples"]), **metrics.summarize(own)}
                 for client, own in sorted(local.items())
             }
-        figures = {
+        measured = {
             f"{split}_{k}": v for split, own in sums.items() for k, v in metrics.summarize(own).items()
         }
         for split, examples in self._held.items():
-            if examples and not math.isfinite(figures[f"{split}_loss"]):
-                raise DivergedError(f"the {split} loss is {figures[f'{split}_loss']}")
-        return figures
+            if examples and not math.isfinite(measured[f"{split}_loss"]):
+                raise DivergedError(f"the {split} loss is {measured[f'{split}_loss']}")
+        return measured
 
     def _metric_sums(self, examples: Examples) -> Tensors:
         weights, count = self.model.published, len(examples)
-        size = STRETCH * min(LONGEST_JOB, -(-count // (STRETCH * self._cores)))
+        size = CHUNK * min(LONGEST_JOB, -(-count // (CHUNK * self._cores)))
         shares = (np.arange(at, min(at + size, count)) for at in range(0, count, size))
         return metrics.merge(
             self.executor.parallel_map(

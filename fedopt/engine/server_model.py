@@ -81,19 +81,23 @@ class ServerModel:
             latest, self._averaged = averaging.advance(self._averaged, latest, round)
         self._result, self._published = latest, None
 
-    def observe(self, figures: dict[str, float]) -> bool:
-        """Take note of a finished round's figures, and say whether the run should stop early.
+    def observe(self, measured: dict[str, float]) -> bool:
+        """Take note of a finished round's metrics, and say whether the run should stop early.
 
         If so, `published` may have gone back to an earlier model.
         """
         stopping = self._spec.settings.early_stopping
         keep_best = stopping is not None and stopping.restore_best
         for key, rule in self._watchers.items():
-            if rule.monitor in figures:
-                if rule.observe(figures[rule.monitor], self._progress[key]) and key == STOPPING and keep_best:
+            if rule.monitor in measured:
+                if (
+                    rule.observe(measured[rule.monitor], self._progress[key])
+                    and key == STOPPING
+                    and keep_best
+                ):
                     self._best = [self._result]
-            elif "validation_loss" in figures:
-                usable = [name for name in figures if name.startswith(("train_", "validation_"))]
+            elif "validation_loss" in measured:
+                usable = [name for name in measured if name.startswith(("train_", "validation_"))]
                 hint = suggest(rule.monitor, usable)
                 raise SettingsError(f"{key}.monitor: this run has no figure '{rule.monitor}'. {hint}")
         if not self._plateaus(STOPPING):

@@ -54,7 +54,7 @@ class Executor(ABC):
         """The round has been evaluated too."""
 
     def traffic(self) -> dict[str, int]:
-        """Figures for the round's row, such as `bytes_up`, counted since the last call."""
+        """Entries for the round's row, such as `bytes_up`, counted since the last call."""
         return {}
 
     def parallel_map(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:

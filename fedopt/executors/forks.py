@@ -17,7 +17,7 @@ import torch
 
 from fedopt.core import cores
 from fedopt.core.errors import RunError
-from fedopt.executors.dispatch import exit_with_parent
+from fedopt.executors.job_queue import exit_with_parent
 from fedopt.executors.shared_memory import Arena, Block
 
 
@@ -27,7 +27,7 @@ def can_fork() -> bool:
 
 
 class _Child:
-    """A forked process, with a tray for its job and one for its results."""
+    """A forked process, with an arena for its job and one for its results."""
 
     def __init__(self, work: Callable[[Any, Any], Any], common: Arena) -> None:
         context = multiprocessing.get_context("fork")

@@ -21,7 +21,7 @@ Block = tuple[int, int]  # offset and size, in bytes
 
 
 class Arena:
-    """One process puts, and others get. A tensor's room stays taken until that one frees or clears it."""
+    """One process writes and others read. A block stays allocated until the writer frees or clears it."""
 
     def __init__(self) -> None:
         self._file = os.memfd_create("fedopt")
@@ -35,11 +35,11 @@ class Arena:
         return stream.getvalue()
 
     def get(self, packed: bytes, on_drop: Callable[[Block], object] | None = None) -> Any:
-        """The tensors are not copied. `on_drop` hears of each room once nothing refers to it."""
+        """The tensors are not copied. `on_drop` is called with each block once nothing refers to it."""
         return _Unpacker(io.BytesIO(packed), self, on_drop).load()
 
-    def free(self, rooms: Iterable[Block]) -> None:
-        for offset, size in rooms:
+    def free(self, blocks: Iterable[Block]) -> None:
+        for offset, size in blocks:
             self._free[size].append(offset)
 
     def clear(self) -> None:
@@ -59,12 +59,12 @@ class Arena:
 
     def tensor(
         self,
-        room: Block,
+        block: Block,
         shape: torch.Size,
         dtype: torch.dtype,
         on_drop: Callable[[Block], object] | None = None,
     ) -> Tensor:
-        offset, size = room
+        offset, size = block
         if offset + size > len(self._bytes):
             if offset + size > os.fstat(self._file).st_size:
                 os.ftruncate(self._file, 2 * (offset + size))
@@ -72,31 +72,31 @@ class Arena:
         # Every view of the tensor keeps this array alive.
         held = self._bytes[offset : offset + size]
         if on_drop is not None:
-            weakref.finalize(held, on_drop, room)
+            weakref.finalize(held, on_drop, block)
         return torch.frombuffer(held, dtype=dtype, count=shape.numel()).view(shape)
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, tray: Arena) -> None:
+    def __init__(self, stream: io.BytesIO, arena: Arena) -> None:
         super().__init__(stream)
-        self._tray = tray
+        self._arena = arena
 
     def persistent_id(self, item: object) -> object:
         if not isinstance(item, Tensor):
             return None
-        room = self._tray.allocate(item.nbytes) if item.nbytes else None
-        if room is not None:
-            self._tray.tensor(room, item.shape, item.dtype).copy_(item)
-        return room, item.shape, item.dtype
+        block = self._arena.allocate(item.nbytes) if item.nbytes else None
+        if block is not None:
+            self._arena.tensor(block, item.shape, item.dtype).copy_(item)
+        return block, item.shape, item.dtype
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, stream: io.BytesIO, tray: Arena, on_drop: Callable[[Block], object] | None) -> None:
+    def __init__(self, stream: io.BytesIO, arena: Arena, on_drop: Callable[[Block], object] | None) -> None:
         super().__init__(stream)
-        self._tray, self._on_drop = tray, on_drop
+        self._arena, self._on_drop = arena, on_drop
 
     def persistent_load(self, place: Any) -> Tensor:
-        room, shape, dtype = place
-        if room is None:
+        block, shape, dtype = place
+        if block is None:
             return torch.empty(shape, dtype=dtype)
-        return self._tray.tensor(room, shape, dtype, self._on_drop)
+        return self._arena.tensor(block, shape, dtype, self._on_drop)

@@ -22,7 +22,7 @@ RELEASE = "released-{}.safetensors"
 class Ledger:
     """The terms that the run began with, and each secret release that no checkpoint holds yet.
 
-    A release is on disk before anything is computed from it. A round that is played again after a crash
+    A release is on disk before anything is computed from it. A round that is run again after a crash
     takes it from here, since fresh noise on the same round would be a second release.
     """
 

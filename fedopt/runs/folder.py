@@ -103,7 +103,7 @@ class RunFolder:
         for name, content in kept.items():
             with writing(self.path / name):
                 log = self._logs[name] = (self.path / name).open("ab")
-                log.truncate(len(content))  # rounds after the checkpoint are played again
+                log.truncate(len(content))  # rounds after the checkpoint are run again
                 log.seek(0, os.SEEK_END)
             self._checksums[name] = zlib.crc32(content)
         return history

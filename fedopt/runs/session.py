@@ -1,4 +1,4 @@
-"""Plays an engine's rounds to the end, and leaves a folder that can be resumed however it stops."""
+"""Runs an engine's rounds to the end, and leaves a folder that can be resumed however it stops."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Session:
             _say(f"Done after {engine.round} rounds: {display.headline(self.history[-1])}{kept}")
 
     def step(self, whole: bool = False) -> dict[str, Any]:
-        """Play a round and return its row. If `whole`, a first Ctrl-C waits for its end."""
+        """Run a round and return its row. If `whole`, a first Ctrl-C waits for its end."""
         try:
             with torch_defaults():
                 self._run_round(whole)

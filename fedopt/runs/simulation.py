@@ -71,7 +71,7 @@ def simulate(
 
 
 class Simulation:
-    """A run that its caller steps through: iterating plays rounds, and gives their rows of the history.
+    """A run that its caller steps through: iterating runs rounds, and gives their rows of the history.
 
     Args:
         keep_updates: keep the last round's in `updates`: by client name and then by `state_dict` name, each
@@ -150,7 +150,7 @@ class Simulation:
         return self._session.result()
 
     def finish(self) -> Result:
-        """Play the remaining rounds, and close."""
+        """Run the remaining rounds, and close."""
         try:
             with _threads(self._threads), self:
                 while not self._session.engine.finished:
@@ -235,7 +235,7 @@ def _settings(file: str | os.PathLike[str] | None, clients: Any, test: Any, sett
 
 
 def _is_folder_of_sites(config: Config) -> bool:
-    """Such a simulation holds back the figures that real sites would."""
+    """Such a simulation holds back the metrics that real sites would."""
     path, kept = getattr(config.data, "path", None), config.partition and config.partition.keeps_clients
     return bool(isinstance(config.data, SiteSource) and kept and path and path.is_dir())
 

@@ -18,7 +18,7 @@ from fedopt.core.parts import Part
 from fedopt.core.run_files import METRICS, read_rows
 from fedopt.data.federation import Federation, federate
 from fedopt.data.source import DataSplits
-from fedopt.executors.dispatch import Lost
+from fedopt.executors.job_queue import Lost
 from fedopt.runs.simulation import run
 from fedopt.sweeps import scores
 from fedopt.sweeps.identity import Identities

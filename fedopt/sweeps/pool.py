@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from fedopt.core.cores import can_fork, usable_cores
-from fedopt.executors.dispatch import Dispatcher, WorkerDiedError, exit_with_parent
+from fedopt.executors.job_queue import JobQueue, WorkerDiedError, exit_with_parent
 from fedopt.executors.pickling import Packed, UserModules, pack_input
 from fedopt.sweeps.job import Outcomes, RunJob, parts_of, register, run_job
 from fedopt.sweeps.records import RunOutcome
@@ -24,7 +24,7 @@ from fedopt.sweeps.records import RunOutcome
 SECONDS_TO_CHECKPOINT = 20
 
 
-class ProcessPool(Dispatcher):
+class ProcessPool(JobQueue):
     """A worker, and also its future, is our end of a pipe to its process.
 
     Args:

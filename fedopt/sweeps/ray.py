@@ -16,7 +16,7 @@ from fedopt.core.files import replacing
 from fedopt.core.run_files import CHECKPOINT, MANIFEST
 from fedopt.core.usercode import load_file
 from fedopt.data.federation import Federation
-from fedopt.executors.dispatch import Lost
+from fedopt.executors.job_queue import Lost
 from fedopt.executors.ray import Ray
 from fedopt.executors.ray.pool import Pool
 from fedopt.sweeps.job import Outcomes, RunJob, data_cache, parts_of, record, register, run_job

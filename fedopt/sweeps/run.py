@@ -16,7 +16,7 @@ from fedopt.core.devices import find_device
 from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.files import claim
 from fedopt.core.validation import validate
-from fedopt.executors.dispatch import Lost
+from fedopt.executors.job_queue import Lost
 from fedopt.executors.ray import Ray
 from fedopt.runs.display import headline
 from fedopt.sweeps.job import data_cache, record

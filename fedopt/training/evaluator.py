@@ -24,7 +24,7 @@ from fedopt.losses import metrics
 from fedopt.models.copying import clone
 
 BATCH_BYTES = 1 << 20
-STRETCH = 1024  # examples that no batch spans, so that jobs of several give the same batches
+CHUNK = 1024  # examples. No batch spans two chunks, so batches do not depend on how threads share the work
 WORTH_STACKING = 256  # examples
 
 
@@ -69,10 +69,10 @@ class Evaluator:
             own.state = ModuleState(own.model, problem) if self._effects.has_code else None
         size = BATCH_BYTES // sum(tensor.nbytes for tensor in tensors_in(examples.take(rows[:1])))
         problem.layout.write(weights, own.model)
-        for stretch in rows.split(STRETCH):
+        for chunk in rows.split(CHUNK):
             if own.state is not None:  # so that it does not matter which thread had which examples
                 own.state.load(state)
-            for batch in stretch.split(max(8, size)):
+            for batch in chunk.split(max(8, size)):
                 sample = examples.take(batch)
                 seed = seeds.derive(problem.seed, "evaluation", int(batch[0]))
                 with seeds.seeded(seed, problem.device) if self._effects.draws else nullcontext():

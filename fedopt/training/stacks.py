@@ -8,12 +8,12 @@ from functools import partial
 from itertools import accumulate, pairwise
 from operator import mul, neg
 
-SLACKS = [1.05**power for power in range(12)]
+SLACKS = [1.05**power for power in range(12)]  # of a worker's load over the mean; each is tried
 ALIKE = 1.3  # clients whose work is within this factor are not worth stacks of their own
 STEPS_PER_STACK = 5  # what loading a stack and handing in its update cost
-# What a row costs for each example that its deferred weights could hold, in the time of an example:
-# while they stay deferred, and once the stack's first client has had them spelled out.
-DEFERRED_SHARE, SPELLED_SHARE = 0.4, 0.7
+# A client's weight may be kept as a low-rank term over its examples (see operations/dense.py). This is the
+# extra time for each such example, in examples: while it is kept so, and once the stack has made it dense.
+DEFERRED_SHARE, DENSE_SHARE = 0.4, 0.7
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,16 @@ def split(steps: list[int], widths: list[int], workers: int, capacity: int, cost
     def cost(start: int, stop: int) -> float:
         first = work[start]
         examples = (before[stop] - before[start]) * (widths[start] if costs.padded else 1)
-        row = DEFERRED_SHARE * first if first <= costs.deferred else SPELLED_SHARE * costs.deferred
+        row = DEFERRED_SHARE * first if first <= costs.deferred else DENSE_SHARE * costs.deferred
         return examples + row * (stop - start) + costs.step * (steps[start] + STEPS_PER_STACK)
 
     def most(start: int) -> int:
         return capacity if work[start] <= costs.deferred else min(capacity, costs.most_beyond or capacity)
 
     def filled_to(limit: float) -> list[int]:
-        """Each worker in turn takes the clients that follow, up to `limit`, in a stack for each band."""
+        """Each worker in turn takes the clients that follow, up to `limit`, in a stack for each group."""
         edges, left = [0], limit
-        for end in bands[1:]:
+        for end in groups[1:]:
             while (start := edges[-1]) < end:
                 stop = min(end, start + most(start))
                 if (whole := cost(start, stop)) <= left:
@@ -65,8 +65,8 @@ def split(steps: list[int], widths: list[int], workers: int, capacity: int, cost
             heapq.heapreplace(free_at, free_at[0] + own)
         return max(free_at)
 
-    bands = _cheapest_edges(work, cost)
-    least = sum(map(cost, bands, bands[1:])) / workers
+    groups = _cheapest_edges(work, cost)
+    least = sum(map(cost, groups, groups[1:])) / workers
     plans = [_even_edges(len(work), workers, most(0)), *(filled_to(slack * least) for slack in SLACKS)]
     stacks = pairwise(min(plans, key=duration))
     return [slice(*ends) for ends in sorted(stacks, key=lambda ends: cost(*ends), reverse=True)]
@@ -78,7 +78,7 @@ def _even_edges(count: int, workers: int, capacity: int) -> list[int]:
 
 
 def _cheapest_edges(work: list[int], cost: Callable[[int, int], float]) -> list[int]:
-    """The bands of similar clients: where one worker would cut, given stacks of any size."""
+    """Groups of similar clients: the best split for one worker, if stacks could be of any size."""
     best = [(0.0, [0])]  # the cheapest way to each place that is worth a cut
     while (last := best[-1][1][-1]) < len(work):
         stop = bisect_right(work, -work[last] / ALIKE, last + 1, key=neg)

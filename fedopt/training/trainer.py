@@ -263,5 +263,5 @@ def _split_up(count: int, memory: Tensors) -> list[np.ndarray]:
 
 
 def _generators(device: torch.device) -> list[object]:
-    with seeds.put_back(device):  # so that no other thread has them seeded meanwhile
+    with seeds.fork_rng(device):  # so that no other thread has them seeded meanwhile
         return seeds.global_state(device)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedopt.core.errors import InputError
-from fedopt.data.sources.table import delimited, reading, sheet
+from fedopt.data.sources.table import delimited, reading, request
 from tests.tables.support import clinic, feature, save, table, tensors
 
 FRAME = clinic()
@@ -185,8 +185,8 @@ def test_other_columns_or_a_setting_settle_an_ambiguous_number(tmp_path, content
     ("module", "limit", "name"),
     [
         (reading, "LARGEST_FILE", "t.csv"),
-        (sheet, "MOST_CELLS", "t.parquet"),
-        (sheet, "MOST_COLUMNS", "t.csv"),
+        (request, "MOST_CELLS", "t.parquet"),
+        (request, "MOST_COLUMNS", "t.csv"),
         (reading, "MOST_WORKBOOK_CELLS", "t.xlsx"),
     ],
 )

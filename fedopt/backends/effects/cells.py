@@ -69,15 +69,13 @@ class Entries(Cell):
         view: Callable[[], Mapping[Any, Any]],
         assign: Callable[[Any, Any], object],
         delete: Callable[[Any], object],
-        spelling: str = "{}.{}",
+        template: str = "{}.{}",
     ) -> None:
         self.name, self.saved = name, dict(view())
-        self._view, self._assign, self._delete, self._spelling = view, assign, delete, spelling
+        self._view, self._assign, self._delete, self._template = view, assign, delete, template
 
     def changed_keys(self) -> Collection[Any]:
         now, saved = self._view(), self.saved
-        if not (now or saved):  # as most of a module's hooks are
-            return ()
         if (
             len(now) == len(saved)
             and all(map(is_, now.values(), saved.values()))
@@ -99,7 +97,7 @@ class Entries(Cell):
         self.set(key, self.saved.get(key, ABSENT))
 
     def title(self, key: Any) -> str:
-        return self._spelling.format(self.name, key)
+        return self._template.format(self.name, key)
 
 
 class Items(Cell):

@@ -86,16 +86,18 @@ class Snapshot:
         self._seeded = set(map(id, seeded))
         self._words: set[str] = set()  # every name that the code reached so far mentions
         self._unmentioned: defaultdict[str, list[tuple[str, Any]]] = defaultdict(list)
+        self._empty: dict[str, dict[Any, Any]] = {}  # the dicts that are, as most of a module's hooks
         self._pending = deque(roots.items())
         while self._pending and len(self.objects) < MOST_OBJECTS:
             self._visit(*self._pending.popleft())
         if self._pending:
             self.unseen = self._pending[0][0]
+        self._filled = {name: cell for name, cell in self.cells.items() if name not in self._empty}
 
     def changed(self) -> list[Place]:
         return [
             (name, key)
-            for name, cell in self.cells.items()
+            for name, cell in (self.cells if any(self._empty.values()) else self._filled).items()
             for key in cell.changed_keys()
             if not (isinstance(cell, Entries) and id(cell.saved.get(key)) in self._skipped)
         ]
@@ -149,12 +151,14 @@ class Snapshot:
             return
         if isinstance(item, dict):
             owner, _, attribute = name.rpartition(".")
-            spelling = (
+            template = (
                 f"{owner.replace('{', '{{').replace('}', '}}')}.{{1}}"
                 if attribute in MODULE_REGISTRIES
                 else "{}[{!r}]"
             )
-            self._follow(Entries(name, lambda: item, item.__setitem__, item.__delitem__, spelling))
+            self._follow(Entries(name, lambda: item, item.__setitem__, item.__delitem__, template))
+            if not item:
+                self._empty[next(reversed(self.cells))] = item
         elif isinstance(item, list | deque | set):
             self._add(Items(name, item))
             self._follow_items(name, item)

@@ -50,16 +50,16 @@ class Scorer:
 
     def score(self, weights: Weights, batches: Iterable[Sample]) -> tuple[Tensor, Sample] | None:
         """All the scores, with their targets and weights. None if some batch has no program."""
-        if not hasattr(self._thread, "copies"):
-            self._thread.copies = TracedStack(self._problem, self._programs, self._lanes)
-        copies: TracedStack = self._thread.copies
-        copies.load(weights, self._lanes)
+        if not hasattr(self._thread, "stack"):
+            self._thread.stack = TracedStack(self._problem, self._programs, self._lanes)
+        stack: TracedStack = self._thread.stack
+        stack.load(weights, self._lanes)
         parts = []
         for inputs, *labels in batches:
             lanes = self._lanes if len(tensors_in(inputs)[0]) % self._lanes == 0 else 1
             side_by_side = map_tensors(lambda tensor, n=lanes: tensor.unflatten(0, (n, -1)), inputs)
             try:
-                scores = copies.scores(side_by_side, lanes)
+                scores = stack.scores(side_by_side, lanes)
             except RuntimeError:  # vmap takes some calls in one layout only; the module shows a real error
                 return None
             if scores is None:

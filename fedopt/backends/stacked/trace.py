@@ -117,10 +117,10 @@ class _Recorder(TorchFunctionMode):
         if name in DECOMPOSITIONS:
             reads_sizes = self.graph.reads_sizes
             with self:
-                spelled = DECOMPOSITIONS[name](*args, **kwargs)
+                decomposed = DECOMPOSITIONS[name](*args, **kwargs)
             self.graph.reads_sizes = reads_sizes  # the model's own code has not read them
-            if spelled is not NotImplemented:
-                return spelled
+            if decomposed is not NotImplemented:
+                return decomposed
         if name == "multi_head_attention_forward":
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)

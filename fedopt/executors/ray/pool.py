@@ -14,7 +14,7 @@ import torch
 from ray.exceptions import RayError, RayTaskError
 
 from fedopt.core.errors import FedoptError, InputError, RunError, SettingsError, describe
-from fedopt.executors.dispatch import Dispatcher, Lost, WorkerDiedError
+from fedopt.executors.job_queue import JobQueue, Lost, WorkerDiedError
 from fedopt.executors.pickling import Packed, UserModules, pack, pack_input
 from fedopt.executors.ray.cluster import connected
 from fedopt.executors.ray.settings import RaySettings
@@ -36,7 +36,7 @@ class _Actor:
         return pack(work.open()(self._held, job.open(), *(value.open(shared=True) for value in shared)))
 
 
-class Pool(Dispatcher):
+class Pool(JobQueue):
     """Connects to a cluster, and sizes the pool for it.
 
     Args:

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from fedopt.core.errors import RunError
-from fedopt.executors.dispatch import Dispatcher, Lost, WorkerDiedError
+from fedopt.executors.job_queue import JobQueue, Lost, WorkerDiedError
 
 
-class Squares(Dispatcher):
+class Squares(JobQueue):
     """A job kills its worker the first `deaths[job]` times. The key None stands for starting."""
 
     attempts = 3

@@ -43,7 +43,7 @@ class _QueuedJob:
     result: Any = None
 
 
-class Dispatcher(ABC):
+class JobQueue(ABC):
     """A subclass says how its workers start and talk. A future is whatever its `_wait` can wait for."""
 
     attempts: ClassVar[int]  # for each job
