@@ -1,4 +1,4 @@
-"""A resident client: it dials out, and dials again until the run ends."""
+"""A deployed client: it connects to the server, and reconnects until the run ends."""
 
 from __future__ import annotations
 
@@ -16,21 +16,14 @@ from fedopt.core.errors import InputError, RunError, SettingsError
 from fedopt.core.text import printable
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.addresses import NAME_RULE, is_name, split_address
+from fedopt.transport.codec import ProtocolError
 from fedopt.transport.credentials import Credentials
-from fedopt.transport.settings import Own
-from fedopt.transport.stream import (
-    GRPC_OPTIONS,
-    LARGEST_DOWN,
-    PROTOCOL,
-    SERVICE,
-    Closed,
-    ProtocolError,
-    Stream,
-)
-from fedopt_client.call import Call
+from fedopt.transport.settings import ClientOptions
+from fedopt.transport.stream import GRPC_OPTIONS, LARGEST_DOWN, PROTOCOL, SERVICE, Stream, StreamClosed
+from fedopt_client.call import ServerCall
 from fedopt_client.diagnosis import Proxy, diagnose
-from fedopt_client.state import AcceptedStudy, claim_folder, default_folder, entry
-from fedopt_client.worker import Worker
+from fedopt_client.runner import TaskRunner
+from fedopt_client.state import AcceptedStudy, claim_folder, default_folder, path_for
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +45,17 @@ REFUSALS = (
 
 
 class Client:
-    """Any number can run on one event loop. Without credentials it speaks plaintext."""
+    """Any number can run on one event loop. The arguments are the options of `fedopt client`.
+
+    Without `credentials` it speaks plaintext.
+    """
 
     def __init__(
         self,
         server: str,
         name: str,
         credentials: Credentials | None,
-        own: Own,
+        options: ClientOptions,
         state: Path | None = None,
         patience: float = 600,
         save: Path | None = None,
@@ -70,21 +66,23 @@ class Client:
         self._host, self._port = split_address(server, "--server")
         self._server, self._credentials, self._patience = server, credentials, patience
         self._proxy = Proxy.towards(self._host)
-        self._hello = pb.Hello(protocol=PROTOCOL, name=name, partition=own.partition, wants_model=bool(save))
+        self._hello = pb.Hello(
+            protocol=PROTOCOL, name=name, partition=options.partition, wants_model=bool(save)
+        )
         if save is not None:
             if save.exists():
                 raise InputError(f"{save} exists already. Choose another --save.")
             claim_folder(save.parent, "--save")
         folder = claim_folder(state or default_folder(), "--state")
-        # The default folder serves all of a user's studies, and a built-in data set needs no guarding.
-        record = entry(folder, f"{name}-study", server) if state and own.data else None
-        self._worker = Worker(name, own, folder, save, AcceptedStudy(record, new_study))
+        # The default folder serves all of a user's studies, and a built-in data set needs no protection.
+        study_file = path_for(folder, f"{name}-study", server) if state and options.data else None
+        self._runner = TaskRunner(name, options, folder, save, AcceptedStudy(study_file, new_study))
         self._welcomed = False  # in the current call
-        self._trouble: str | None = "at first"  # what was last said to be wrong
+        self._last_cause: str | None = ""  # of a failed call, as last logged; None once connected
 
     async def run(self) -> None:
         """Returns when the run has ended well."""
-        with closing(self._worker):
+        with closing(self._runner):
             pause, since = FIRST_PAUSE, time.monotonic()
             while (finish := await self._attempt()) is None:
                 if self._welcomed:
@@ -93,7 +91,7 @@ class Client:
                     await self._explain(time.monotonic() - since)
                 await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
                 pause = min(2 * pause, LONGEST_PAUSE)
-        self._worker.finish(finish)
+        self._runner.finish(finish)
         if finish.failure:
             raise RunError(f"the run has failed: {printable(finish.failure)}")
         log.info("the run has ended")
@@ -107,30 +105,29 @@ class Client:
                 with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the next read says why
                     await call.write(frame)
 
+            stream = Stream(pb.Down, call.read, write)
             try:
-                return await Call(Stream(pb.Down, call.read, write), self._worker, self._greeted).run(
-                    self._hello
-                )
+                return await ServerCall(stream, self._runner, self._on_welcome).run(self._hello)
             except ProtocolError as error:
                 raise RunError(f"the server broke the protocol: {printable(str(error))}") from None
-            except (Closed, grpc.aio.AioRpcError):
-                await self._heed(await call.code(), printable(await call.details() or ""))
+            except (StreamClosed, grpc.aio.AioRpcError):
+                await self._raise_if_final(await call.code(), printable(await call.details() or ""))
         return None
 
     def _channel(self) -> grpc.aio.Channel:
-        target, own = f"dns:///{self._server}", self._credentials
+        target, credentials = f"dns:///{self._server}", self._credentials
         options = (*OPTIONS, ("grpc.enable_http_proxy", int(self._proxy is not None)))
-        if own is None:
+        if credentials is None:
             return grpc.aio.insecure_channel(target, options)
-        proof = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
-        return grpc.aio.secure_channel(target, proof, options)
+        tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
+        return grpc.aio.secure_channel(target, tls, options)
 
-    def _greeted(self) -> None:
-        if self._trouble is not None:
+    def _on_welcome(self) -> None:
+        if self._last_cause is not None:
             log.info("connected to %s", self._server)
-        self._welcomed, self._trouble = True, None
+        self._welcomed, self._last_cause = True, None
 
-    async def _heed(self, code: grpc.StatusCode, reason: str) -> None:
+    async def _raise_if_final(self, code: grpc.StatusCode, reason: str) -> None:
         """Raise if the call ended for a reason that trying again cannot mend."""
         if code in REFUSALS:
             reason = reason.replace(FROM_PROTOCOL_1, "upgrade fedopt on the server")
@@ -150,8 +147,8 @@ class Client:
             raise RunError(
                 f"{message} after {self._patience:g} s. Check that it runs, and the address.{advice}"
             )
-        if self._trouble != cause:
-            self._trouble = cause
+        if self._last_cause != cause:
+            self._last_cause = cause
             log.warning(
                 "%s. Is it running?%s Trying again for %.0f s.", message, advice, self._patience - waited
             )

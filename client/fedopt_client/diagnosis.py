@@ -27,7 +27,7 @@ class Proxy(NamedTuple):
 
     @classmethod
     def towards(cls, host: str) -> Proxy | None:
-        """The one that gRPC takes from the environment."""
+        """The proxy that gRPC takes from the environment for calls to `host`, if any."""
         exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
         for network in exempt.split(","):
             with suppress(ValueError):
@@ -54,7 +54,7 @@ class Proxy(NamedTuple):
         )
 
     def tunnel(self, connection: socket.socket, address: str) -> int:
-        """The status with which it answers a request for a tunnel."""
+        """Ask for a tunnel to `address`, and return the HTTP status."""
         request = f"CONNECT {address} HTTP/1.1\r\nHost: {address}\r\n"
         if user := self.url.netloc.rpartition("@")[0]:
             request += f"Proxy-Authorization: Basic {b64encode(unquote(user).encode()).decode()}\r\n"
@@ -65,7 +65,7 @@ class Proxy(NamedTuple):
 
 
 def diagnose(address: str, host: str, port: int, credentials: Credentials | None, proxy: Proxy | None) -> str:
-    """A cause that may pass. Raises InputError for one that will not."""
+    """The cause, if it may be temporary. A permanent one raises InputError."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if credentials is not None:

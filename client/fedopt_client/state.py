@@ -1,4 +1,4 @@
-"""What a client keeps on disk: the study that it serves, and its memory between rounds."""
+"""What a client keeps on disk: the study that it serves, and its state between rounds."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def claim_folder(folder: Path, option: str) -> Path:
     return folder
 
 
-def entry(folder: Path, name: str, key: str) -> Path:
+def path_for(folder: Path, name: str, key: str) -> Path:
     """`key` is hashed, because it may be any text."""
     return folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
@@ -40,10 +40,10 @@ def entry(folder: Path, name: str, key: str) -> Path:
 class AcceptedStudy:
     """The one study that a client serves until it ends. With a `path`, that holds across restarts."""
 
-    def __init__(self, path: Path | None, afresh: bool) -> None:
+    def __init__(self, path: Path | None, forget: bool) -> None:
         self._path = path
         self.study: Study | None = None
-        if path is not None and path.exists() and not afresh:
+        if path is not None and path.exists() and not forget:
             try:
                 self.study = Study.model_validate_json(path.read_bytes())
             except ValidationError:
@@ -61,19 +61,18 @@ class AcceptedStudy:
             self._path.unlink(missing_ok=True)
 
 
-class StoredMemory:
-    """One file for each round that the server may still refer to.
-
-    A version is on disk before its update leaves, and is used only if the server says that it counted.
-    So a kill at any moment, on either side, leaves the two in agreement.
-    """
+class StateFiles:
+    """`StateVersions` in a folder, a file each."""
 
     def __init__(self, folder: Path, name: str, run: str) -> None:
-        self.folder = entry(folder, name, run)
-        self._used = self.folder.exists()  # most methods have no memory
+        self.folder = path_for(folder, name, run)
+        self._used = self.folder.exists()  # most methods keep no state
+
+    def __str__(self) -> str:
+        return str(self.folder)
 
     def read(self, round: int) -> Tensors:
-        if not self._used or not (path := self._path(round)).exists():
+        if not (self._used and round) or not (path := self._path(round)).exists():
             return {}
         tensors, metadata = read_tensors(path)
         if metadata.get("format") != FORMAT:

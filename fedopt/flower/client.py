@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -15,22 +15,21 @@ from flwr.clientapp import ClientApp
 from fedopt.config.files import parse, read_file
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import SettingsError
-from fedopt.core.messages import Failure, Task, TaskKind, Tensors
+from fedopt.core.messages import Failure, Task, Tensors
 from fedopt.core.text import printable
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
 from fedopt.flower.records import HEADER, content, field, from_record, to_record, words_in
 from fedopt.transport import contents
-from fedopt.transport.participant import Holdings, Participant, public_reason
-from fedopt.transport.settings import CODE_KINDS, Own, client_config, own_settings
-from fedopt.transport.study import Study, demands
+from fedopt.transport.participant import ClientData, Participant, public_reason
+from fedopt.transport.settings import CODE_KINDS, ClientOptions, parse_overrides
+from fedopt.transport.study import Study, describe_study, read_study
 
 log = logging.getLogger("flwr")
 
-KEPT, STAGED, STAGED_ROUND = "fedopt.kept", "fedopt.staged", "fedopt.staged-round"
-STUDY = "fedopt.study"
-# What stands under Flower for each option of `fedopt client`, which shared messages name.
-TERMS = {
+STUDY, VERSION = "fedopt.study", "fedopt.state-"  # keys in `context.state`; a round follows the second
+# Messages name the options of `fedopt client`. These are their counterparts under Flower.
+OPTION_NAMES = {
     r"--data( PATH)?": "data=PATH",
     r"--partition( INDEX)?": "partition-id=INDEX",
     r"--set (\S+=VALUE)": r"settings='\1' in the node config",
@@ -43,16 +42,14 @@ TERMS = {
 def client_app(config: str | os.PathLike[str]) -> ClientApp:
     """A ClientApp for `server_app`.
 
-    `config` is the app's own YAML file. It gives the model's and the loss's code and the plugins; other
-    settings come from the server, and the data from the node config.
+    Args:
+        config: the app's YAML file, for the model's and the loss's code and the plugins. Other settings
+            come from the server, and the data from the node config.
     """
     app = ClientApp()
-    for register, answer in (
-        (app.query, _Node.greet),
-        (app.train, _Node.handle),
-        (app.evaluate, _Node.handle),
-    ):
-        register()(_handler(Path(config), answer))
+    app.query()(_handler(Path(config), _Node.greet))
+    app.train()(_handler(Path(config), _Node.handle))
+    app.evaluate()(_handler(Path(config), _Node.handle))
     return app
 
 
@@ -67,14 +64,14 @@ def _handler(config: Path, answer: Callable[[_Node], RecordDict]) -> Callable[[M
         except Exception as error:
             # Flower would send the exception's text to the server, and that can quote the data.
             log.exception("fedopt could not answer the server")
-            reply = content(failure=_in_flowers_terms(public_reason(error)))
+            reply = content(failure=_with_flower_options(public_reason(error)))
         return Message(reply, reply_to=message)
 
     return handle
 
 
-def _in_flowers_terms(message: str) -> str:
-    for option, term in TERMS.items():
+def _with_flower_options(message: str) -> str:
+    for option, term in OPTION_NAMES.items():
         message = re.sub(option, term, message)
     return message
 
@@ -82,72 +79,79 @@ def _in_flowers_terms(message: str) -> str:
 class _Node:
     def __init__(self, config: Path, message: Message, context: Context) -> None:
         self._message, self._state = message, context.state
-        self._own = own = _own(config, context)
+        self._options = options = _options(config, context)
         self._name = str(context.node_config.get("name", ""))
-        if own.data and not self._name:
+        if options.data and not self._name:
             raise SettingsError("name: a node with `data` needs a `name` in its node config")
-        settings = client_config(text := field(message, "settings", str), own)
-        study = Study.offered(str(context.run_id), text)
-        if STUDY in self._state:
-            Study.model_validate_json(str(self._state[STUDY]["json"])).require_same(study)
-        else:
-            log.info("study %s asks for %s", study.run, demands(settings))
+        accepted = (
+            Study.model_validate_json(str(self._state[STUDY]["json"])) if STUDY in self._state else None
+        )
+        settings, study = read_study(str(context.run_id), field(message, "settings", str), options, accepted)
+        if accepted is None:
+            log.info("study %s asks for %s", study.run, describe_study(settings))
             self._state[STUDY] = ConfigRecord({"json": study.model_dump_json()})
-        self._holdings = Holdings(settings, own, self._name)
+        self._data = ClientData(settings, options, self._name)
 
     def greet(self) -> RecordDict:
-        if self._own.partition is not None:
-            return content(name=str(self._own.partition))
+        if self._options.partition is not None:
+            return content(name=str(self._options.partition))
         wanted = field(self._message, "summary", bool)
-        return content(name=self._name, summary=json.dumps(self._holdings.summary() if wanted else {}))
+        return content(name=self._name, summary=json.dumps(self._data.summary() if wanted else {}))
 
     def handle(self) -> RecordDict:
-        participant, task = self._task()
-        outcome = participant.handle(task, self._memory())
-        if isinstance(outcome.reply, Failure):
-            return content(failure=outcome.reply.reason)
-        if task.kind == TaskKind.TRAIN:
-            self._state[STAGED] = to_record(outcome.memory)
-            self._state[STAGED_ROUND] = ConfigRecord({"round": task.round})
-        reply = to_record(contents.reply_tensors(outcome.reply))
-        return content(reply, has_test=participant.has_test, remembers=bool(outcome.memory))
+        (participant, task), versions = self._task(), _StateRecords(self._state)
+        reply = participant.handle(task, versions, field(self._message, "accepted", int))
+        if isinstance(reply, Failure):
+            return content(failure=reply.reason)
+        return content(to_record(reply), has_test=participant.has_test, remembers=bool(versions.stored()))
 
     def _task(self) -> tuple[Participant, Task]:
-        message, own = self._message, self._own
+        message, options = self._message, self._options
         description = validate(Description, contents.read_object(field(message, "description", str)))
-        number = field(message, "number", int) if own.partition is None else own.partition
-        participant = Participant(self._holdings, description, number)
+        number = field(message, "number", int) if options.partition is None else options.partition
+        participant = Participant(self._data, description, number)
         problem = participant.problem
-        if differs := contents.signature_difference(
-            field(message, "signature", str), contents.signature(problem)
-        ):
+        signature = field(message, "signature", str)
+        if differs := contents.signature_difference(signature, contents.signature(problem)):
             raise SettingsError(f"model: {differs}")
-        if field(message, "frozen", bytes) != contents.frozen_digest(problem):
+        if field(message, "frozen", bytes) != participant.frozen_digest:
             raise SettingsError("model: the frozen weights on this node are not the server's")
         return participant, contents.read_task(
             field(message, "kind", str), field(message, "round", int), from_record(message.content), problem
         )
 
-    def _memory(self) -> Tensors:
-        """What the last training staged is kept only if the server says that its update counted."""
-        state = self._state
-        if STAGED in state:
-            staged = state.pop(STAGED)
-            if state.pop(STAGED_ROUND)["round"] == field(self._message, "accepted", int):
-                state[KEPT] = staged
-        return from_record(state, KEPT) if KEPT in state else {}
+
+class _StateRecords:
+    """`StateVersions` in a node's `context.state`, a record each."""
+
+    def __init__(self, state: RecordDict) -> None:
+        self._state = state
+
+    def __str__(self) -> str:
+        return "this node's context"
+
+    def stored(self) -> set[str]:
+        return {key for key in self._state if key.startswith(VERSION)}
+
+    def read(self, round: int) -> Tensors:
+        return from_record(self._state, key) if (key := f"{VERSION}{round}") in self._state else {}
+
+    def write(self, round: int, memory: Tensors, keep: Collection[int]) -> None:
+        for key in self.stored() - {f"{VERSION}{kept}" for kept in keep}:
+            del self._state[key]
+        self._state[f"{VERSION}{round}"] = to_record(memory)
 
 
-def _own(config: Path, context: Context) -> Own:
+def _options(config: Path, context: Context) -> ClientOptions:
     node, bundled = context.node_config, resolve(read_file(config) | {"executor": "local"})
     functions = {kind: getattr(getattr(bundled, kind), "function", None) for kind in CODE_KINDS}
     partition = None if "data" in node else node.get("partition-id")
     if partition is not None and not (type(partition) is int and partition >= 0):
         raise SettingsError(f"partition-id: expected a whole number from 0, not {partition!r}")
-    return Own(
+    return ClientOptions(
         data=Path(str(node["data"])).expanduser() if "data" in node else None,
         partition=partition,
         device=str(node.get("device", "auto")),
-        overrides=own_settings(words_in(node, "settings"), lambda key, text: parse(text, key)),
+        overrides=parse_overrides(words_in(node, "settings"), lambda key, text: parse(text, key)),
         **functions,
     )

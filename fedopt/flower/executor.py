@@ -17,30 +17,30 @@ from fedopt.config.builder import Experiment
 from fedopt.core.errors import SettingsError
 from fedopt.core.messages import Failure, Reply, Task, TaskKind, Tensors
 from fedopt.executors.base import Executor
+from fedopt.flower.nodes import POLL_SECONDS, NodeRegistry
 from fedopt.flower.records import TENSORS, content, field, from_record, to_record
-from fedopt.flower.roster import POLL_SECONDS, Roster
 from fedopt.transport import contents
 
 log = logging.getLogger("flwr")
 
 
 class FlowerExecutor(Executor):
-    def __init__(self, grid: Grid, roster: Roster, experiment: Experiment) -> None:
-        assert roster.names is not None
+    def __init__(self, grid: Grid, registry: NodeRegistry, experiment: Experiment) -> None:
+        assert registry.names is not None
         problem, self._config = experiment.problem, experiment.config
-        self._grid, self._roster, self._names = grid, roster, roster.names
+        self._grid, self._registry, self._names = grid, registry, registry.names
         self.population = len(self._names)
         self.summary = f"{self.population} Flower SuperNodes"
         # A ClientApp starts from nothing each time, so every task carries these.
-        self._run = {
-            "settings": roster.settings,
+        self._job_spec = {
+            "settings": registry.settings,
             "description": json.dumps(problem.description.dump()),
             "signature": contents.signature(problem),
             "frozen": contents.frozen_digest(problem),
         }
         self._nodes: dict[int, int] = {}  # each client's latest
         self._online: list[int] = []
-        self._accepted: dict[int, int] = {}  # the last round in which each client's update counted
+        self._accepted: dict[int, int] = {}  # the last round in which each client's update was accepted
         self._without_test: set[int] = set()
         self._remembers = False  # whether clients carry memory from round to round
         self._traffic = Counter(bytes_up=0, bytes_down=0)
@@ -50,12 +50,12 @@ class FlowerExecutor(Executor):
 
     @property
     def connected(self) -> list[str]:
-        """At any time."""
+        """The clients that have been online at any time."""
         return list(map(self.name, self._nodes))
 
     def available(self, round: int) -> Sequence[int]:
         quorum = self._config.server.deployed_quorum(self.population)
-        online = self._roster.wait(quorum, self.population, first=not self._nodes)
+        online = self._registry.wait(quorum, self.population, first=not self._nodes)
         self._online = [client for client, name in enumerate(self._names) if name in online]
         for client in self._online:
             node = online[self.name(client)]
@@ -81,11 +81,10 @@ class FlowerExecutor(Executor):
         self._accepted.update(dict.fromkeys(accepted, round))
 
     def traffic(self) -> dict[str, int]:
-        counted, self._traffic = self._traffic, Counter(bytes_up=0, bytes_down=0)
-        return dict(counted)
+        return {key: self._traffic.pop(key, 0) for key in ("bytes_up", "bytes_down")}
 
     def state(self) -> Tensors:
-        # It would tell whether anyone answered.
+        # Where clients are hidden, it would tell whether anyone answered.
         return {"remembers": torch.tensor(self._remembers and not self._config.hides_clients)}
 
     def restore(self, state: Tensors) -> None:
@@ -99,23 +98,13 @@ class FlowerExecutor(Executor):
         if not clients:
             return iter(())
         tensors, deadline = to_record(contents.task_tensors(task)), self._config.server.deadline
-        messages = [
-            Message(
-                content(
-                    tensors,
-                    **self._run,
-                    kind=task.kind.value,
-                    round=task.round,
-                    number=c,
-                    accepted=self._accepted.get(c, 0),
-                ),
-                self._nodes[c],
-                MessageType.TRAIN if task.kind == TaskKind.TRAIN else MessageType.EVALUATE,
-                ttl=deadline,
-                group_id=str(task.round),
+        kind = MessageType.TRAIN if task.kind == TaskKind.TRAIN else MessageType.EVALUATE
+        header, messages = {**self._job_spec, "kind": task.kind.value, "round": task.round}, []
+        for client in clients:
+            records = content(tensors, **header, number=client, accepted=self._accepted.get(client, 0))
+            messages.append(
+                Message(records, self._nodes[client], kind, ttl=deadline, group_id=str(task.round))
             )
-            for c in clients
-        ]
         self._traffic["bytes_down"] += len(clients) * tensors.count_bytes()
         # An id is None where the SuperLink did not take the message.
         ids = zip(self._grid.push_messages(messages), clients, strict=False)

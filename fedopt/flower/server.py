@@ -15,19 +15,27 @@ from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
 from fedopt.core.errors import FedoptError, SettingsError
 from fedopt.flower.executor import FlowerExecutor
+from fedopt.flower.nodes import NodeRegistry
 from fedopt.flower.records import words_in
-from fedopt.flower.roster import Roster
 from fedopt.runs.folder import RunFolder
 from fedopt.runs.session import Result, Session
-from fedopt.transport.host import Hosted, absentees, host_partitions, host_sites, site_source
+from fedopt.transport.server_setup import (
+    ServerSetup,
+    absence_warning,
+    set_up_partitions,
+    set_up_sites,
+    site_source,
+)
 
 log = logging.getLogger("flwr")
 
 
 def server_app(config: str | os.PathLike[str]) -> ServerApp:
-    """A ServerApp that runs the YAML file `config` on nodes that run `client_app`.
+    """A ServerApp for nodes that run `client_app`.
 
-    Flower's run config may hold `settings` (KEY=VALUE words), `out` (the run folder) and `resume`.
+    Args:
+        config: the experiment's YAML file. Flower's run config may add `settings` (KEY=VALUE words),
+            `out` (the run folder) and `resume`.
     """
     app = ServerApp()
 
@@ -38,7 +46,7 @@ def server_app(config: str | os.PathLike[str]) -> ServerApp:
         if not isinstance(resume, bool) or (resume and not out):
             raise SettingsError("resume: it is true or false, and needs `out`, the folder of the run")
         settings = read_arguments([str(config), *words_in(given, "settings")])
-        settings["executor"] = "local"  # it places simulations, and Ray need not be installed here
+        settings["executor"] = "local"  # only simulations use it, and Ray need not be installed here
         folder = Path(out or f"runs/flower-{context.run_id}")
         serve(grid, resolve(settings, folder if resume else None), folder, resume)
 
@@ -47,32 +55,31 @@ def server_app(config: str | os.PathLike[str]) -> ServerApp:
 
 def serve(grid: Grid, config: Config, out: Path, resume: bool = False) -> Result:
     with closing(RunFolder(out.expanduser().absolute(), resume)) as folder:
-        roster = Roster(grid, config)
+        registry = NodeRegistry(grid, config)
         try:
-            hosted = _host(config, roster)
-            executor = FlowerExecutor(grid, roster, hosted.experiment)
-            engine = hosted.experiment.engine(executor, hosted.test, hosted.validation)
-            facts = {"sites": roster.names} if site_source(config) else {}
-            result = Session(hosted.experiment, engine, folder, facts).run(progress=True)
+            setup = _set_up(config, registry)
+            executor = FlowerExecutor(grid, registry, setup.experiment)
+            facts = {"sites": registry.names} if site_source(config) else {}
+            result = Session(setup.experiment, setup.engine(executor), folder, facts).run(progress=True)
         except FedoptError as error:
-            roster.tell_of(error)
+            registry.report_failure(error)
             raise
-        if line := absentees(config, folder.path, executor.connected, roster.all_but):
+        if line := absence_warning(config, folder.path, executor.connected, registry.absent):
             log.warning("%s", line)
         return result
 
 
-def _host(config: Config, roster: Roster) -> Hosted:
+def _set_up(config: Config, registry: NodeRegistry) -> ServerSetup:
     if (source := site_source(config)) is None:
-        hosted = host_partitions(config)
-        roster.names = [str(client) for client in range(hosted.population)]
-        return hosted
+        setup = set_up_partitions(config)
+        registry.names = [str(client) for client in range(setup.population)]
+        return setup
     if (expected := config.deployment.clients) is None:
         raise SettingsError("deployment.clients: say how many sites bring their data to this run")
-    sites = sorted(roster.wait(expected, expected, first=True).items())
+    sites = sorted(registry.wait(expected, expected, first=True).items())
     if len(sites) > expected:
         joined = ", ".join(name for name, _ in sites)
         raise SettingsError(f"deployment.clients: it is {expected}, and more sites have joined: {joined}")
-    roster.names = [name for name, _ in sites]
-    description = source.declared() or source.agree({name: roster.summaries[node] for name, node in sites})
-    return host_sites(config, description, len(roster.names))
+    registry.names = [name for name, _ in sites]
+    description = source.declared() or source.agree({name: registry.summaries[node] for name, node in sites})
+    return set_up_sites(config, description, len(registry.names))

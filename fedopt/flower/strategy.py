@@ -32,7 +32,7 @@ from fedopt.flower.records import reason_of
 log = logging.getLogger("flwr")
 
 # Flower's own loop decides these.
-FLOWERS_OWN = {
+DECIDED_BY_FLOWER = {
     "clients_per_round": "fraction_train",
     "sampler": "fraction_train",
     "deadline": "start(timeout=)",
@@ -67,8 +67,8 @@ class Strategy(FedAvg):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        for key in FLOWERS_OWN.keys() & (server or {}):
-            raise SettingsError(f"server.{key}: Flower's loop decides this; use {FLOWERS_OWN[key]}")
+        for key in DECIDED_BY_FLOWER.keys() & (server or {}):
+            raise SettingsError(f"server.{key}: Flower's loop decides this; use {DECIDED_BY_FLOWER[key]}")
         self._settings = {"model": model, "algorithm": algorithm, "server": server or {}, "device": "cpu"}
         self._description = Description(classes=tuple(map(str, range(classes))), outputs=max(classes, 1))
         self._loss_key, self._accuracy_key = loss_key, accuracy_key
@@ -181,46 +181,43 @@ class _Received(Executor):
         return f"node {self._nodes[client]}"
 
     def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
-        self._round = task.round
         for client, node in enumerate(self._nodes):
             if (message := self.messages.get(node)) is None:
                 continue
             try:
-                yield (
-                    Failure(client, reason_of(message))
-                    if message.has_error()
-                    else self._read(client, message)
-                )
+                yield self._read(task.round, client, message)
             except InputError as error:
                 yield Failure(client, str(error))
 
-    def _read(self, client: int, message: Message) -> Updates:
+    def _read(self, round: int, client: int, message: Message) -> Updates:
+        if message.has_error():
+            raise InputError(reason_of(message))
         arrays, metrics = message.content.array_records, message.content.metric_records
         if (len(arrays), len(metrics)) != (1, 1):
             raise InputError(
                 f"it sent {len(arrays)} ArrayRecords and {len(metrics)} MetricRecords, not one of each"
             )
-        (record,), (figures,) = arrays.values(), metrics.values()
+        (record,), (reported,) = arrays.values(), metrics.values()
 
-        def figure(stat: str) -> float:
-            if not isinstance(value := figures.get(self._keys[stat]), int | float):
+        def metric(stat: str) -> float:
+            if not isinstance(value := reported.get(self._keys[stat]), int | float):
                 raise InputError(f"its metrics have no number '{self._keys[stat]}'")
             return value
 
-        examples = figure("examples")
+        examples = metric("examples")
         if not (abs(examples) <= MOST_EXAMPLES and examples == int(examples)):
             raise InputError(f"it claims {examples} examples")
         stats = {"loss": 0.0}
-        if self._keys["loss"] in figures:
-            stats["loss"] = figure("loss")
+        if self._keys["loss"] in reported:
+            stats["loss"] = metric("loss")
             self.with_loss.add(client)
         if "accuracy" in self._keys:
-            stats["accuracy"] = figure("accuracy")
+            stats["accuracy"] = metric("accuracy")
         pairs = zip(self._start, self._map.read(record, exact=True), strict=True)
         # A constant mask of infinities has not changed, although inf - inf is NaN.
         changes = [(start - end).masked_fill_(start == end, 0)[None] for start, end in pairs]
         return Updates(
-            self._round,
+            round,
             [client],
             torch.tensor([int(examples)]),
             dict(zip(UPLOADED, changes, strict=True)),

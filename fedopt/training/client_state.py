@@ -22,20 +22,20 @@ DEFAULT_MIB = 512
 # A checkpoint can be taken while the one before it is being written, and each is a copy of what is in RAM.
 CHECKPOINTS_ALIVE = 2
 
-Place = Tensor | int  # the value itself, or its slot in a file
+Location = Tensor | int  # the value itself, or its slot in a file
 
 
 class ClientStateStore:
     """New values are staged, and replace the old only for clients whose update the server accepted.
 
     Values and their copies for checkpoints take at most `mib` of RAM; the rest go to files. Clients are
-    sampled at random, so nothing is gained by choosing who stays in RAM: it is whoever finds room.
+    sampled at random, so no eviction policy would help: a value stays in RAM if there is room for it.
     """
 
     def __init__(self, mib: float = DEFAULT_MIB) -> None:
-        self._room = int(mib * 2**20) // (1 + CHECKPOINTS_ALIVE)
+        self._free_bytes = int(mib * 2**20) // (1 + CHECKPOINTS_ALIVE)
         self._folder: Path | None = None
-        self._shelves: dict[str, _Shelf] = {}
+        self._columns: dict[str, _Column] = {}
 
     def use_folder(self, run: Path) -> None:
         """Keep the files in a run folder, so that `state` only has to point into them. Call it first."""
@@ -44,39 +44,43 @@ class ClientStateStore:
     def read(self, clients: Sequence[int]) -> Tensors:
         """A row for each client: zeros for newcomers, and nothing at all if every one is new."""
         return {
-            name: shelf.rows(clients)
-            for name, shelf in self._shelves.items()
-            if any(client in shelf.kept for client in clients)
+            name: column.rows(clients)
+            for name, column in self._columns.items()
+            if any(client in column.committed for client in clients)
         }
 
     def stage(self, clients: Sequence[int], memory: Tensors) -> None:
         for name, rows in memory.items():
-            shelf = self._shelf(name, rows)
+            column = self._column(name, rows)
             for client, row in zip(clients, rows.cpu(), strict=True):
-                self._drop(shelf, shelf.staged.pop(client, None))
-                shelf.staged[client] = self._put(shelf, row)
+                self._drop(column, column.staged.pop(client, None))
+                column.staged[client] = self._put(column, row)
 
     def commit(self, accepted: Collection[int]) -> None:
-        for shelf in self._shelves.values():
+        for column in self._columns.values():
             for client in accepted:
-                if client in shelf.staged:
-                    self._drop(shelf, shelf.kept.get(client))
-                    shelf.kept[client] = shelf.staged.pop(client)
-            while shelf.staged:
-                self._drop(shelf, shelf.staged.popitem()[1])
+                if client in column.staged:
+                    self._drop(column, column.committed.get(client))
+                    column.committed[client] = column.staged.pop(client)
+            while column.staged:
+                self._drop(column, column.staged.popitem()[1])
 
     def state(self) -> Tensors:
-        """With a folder, it can be restored until two later ones have been taken. Without, always."""
+        """For a checkpoint. If it points into a run folder, it is valid until two later ones are taken."""
         state: Tensors = {}
-        for name, shelf in self._shelves.items():
-            slots = {c: place for c, place in shelf.kept.items() if isinstance(place, int) and self._folder}
-            shelf.pin(slots.values())
-            clients = [client for client in shelf.kept if client not in slots]
+        for name, column in self._columns.items():
+            slots = {
+                c: location
+                for c, location in column.committed.items()
+                if isinstance(location, int) and self._folder
+            }
+            column.pin(slots.values())
+            clients = [client for client in column.committed if client not in slots]
             parts = {
                 "clients": torch.tensor(clients, dtype=torch.int64),
-                "rows": shelf.rows(clients),
+                "rows": column.rows(clients),
                 "slots": torch.tensor(list(slots.items()), dtype=torch.int64).view(-1, 2),
-                "checksums": torch.tensor([shelf.checksums[s] for s in slots.values()], dtype=torch.int64),
+                "checksums": torch.tensor([column.checksums[s] for s in slots.values()], dtype=torch.int64),
             }
             state |= prefixed(name, parts)
         return state
@@ -85,47 +89,47 @@ class ClientStateStore:
         self.close()
         for name in [key.removesuffix("/rows") for key in state if key.endswith("/rows")]:
             parts = under(name, state)
-            shelf = self._shelf(name, parts["rows"])
-            shelf.reopen(dict(parts["slots"].tolist()), parts.get("checksums"))
+            column = self._column(name, parts["rows"])
+            column.reopen(dict(parts["slots"].tolist()), parts.get("checksums"))
             for client, row in zip(parts["clients"].tolist(), parts["rows"].cpu(), strict=True):
-                shelf.kept[client] = self._put(shelf, row)
+                column.committed[client] = self._put(column, row)
 
     def close(self) -> None:
-        while self._shelves:
-            shelf = self._shelves.popitem()[1]
-            for place in (*shelf.kept.values(), *shelf.staged.values()):
-                self._drop(shelf, place)
-            shelf.close()
+        while self._columns:
+            column = self._columns.popitem()[1]
+            for location in (*column.committed.values(), *column.staged.values()):
+                self._drop(column, location)
+            column.close()
 
-    def _shelf(self, name: str, rows: Tensor) -> _Shelf:
-        if name not in self._shelves:
+    def _column(self, name: str, rows: Tensor) -> _Column:
+        if name not in self._columns:
             path = self._folder / f"{quote(name, safe='')}.bin" if self._folder else None
-            self._shelves[name] = _Shelf(rows.shape[1:], rows.dtype, path)
-        shelf = self._shelves[name]
-        if (rows.shape[1:], rows.dtype) != (shelf.shape, shelf.dtype):
+            self._columns[name] = _Column(rows.shape[1:], rows.dtype, path)
+        column = self._columns[name]
+        if (rows.shape[1:], rows.dtype) != (column.shape, column.dtype):
             raise RunError(f"the shape or type of '{name}' in the clients' memory has changed")
-        return shelf
+        return column
 
-    def _put(self, shelf: _Shelf, row: Tensor) -> Place:
-        if shelf.size > self._room:
-            return shelf.write(row)
-        self._room -= shelf.size
+    def _put(self, column: _Column, row: Tensor) -> Location:
+        if column.size > self._free_bytes:
+            return column.write(row)
+        self._free_bytes -= column.size
         return row.clone()
 
-    def _drop(self, shelf: _Shelf, place: Place | None) -> None:
-        if isinstance(place, Tensor):
-            self._room += shelf.size
-        elif place is not None:
-            shelf.release(place)
+    def _drop(self, column: _Column, location: Location | None) -> None:
+        if isinstance(location, Tensor):
+            self._free_bytes += column.size
+        elif location is not None:
+            column.release(location)
 
 
-class _Shelf:
+class _Column:
     """Every client's value of one name. A slot of its file is not reused while a checkpoint points to it."""
 
     def __init__(self, shape: torch.Size, dtype: torch.dtype, path: Path | None) -> None:
         self.shape, self.dtype, self.size = shape, dtype, shape.numel() * dtype.itemsize
-        self.kept: dict[int, Place] = {}
-        self.staged: dict[int, Place] = {}
+        self.committed: dict[int, Location] = {}
+        self.staged: dict[int, Location] = {}
         self.checksums: dict[int, int] = {}  # by slot
         self._path = path
         self._file: BinaryIO | None = None
@@ -137,13 +141,13 @@ class _Shelf:
     def rows(self, clients: Sequence[int]) -> Tensor:
         rows = torch.empty(len(clients), *self.shape, dtype=self.dtype)
         for client, row in zip(clients, rows, strict=True):
-            place = self.kept.get(client)
-            if place is None:
+            location = self.committed.get(client)
+            if location is None:
                 row.zero_()
-            elif isinstance(place, Tensor):
-                row.copy_(place)
+            elif isinstance(location, Tensor):
+                row.copy_(location)
             else:
-                self._at(place).readinto(_bytes(row))  # type: ignore[attr-defined]
+                self._at(location).readinto(_bytes(row))  # type: ignore[attr-defined]
         return rows
 
     def write(self, row: Tensor) -> int:
@@ -169,7 +173,7 @@ class _Shelf:
             self.release(slot)
 
     def reopen(self, slots: dict[int, int], checksums: Tensor | None) -> None:
-        """Take over the clients' slots that a checkpoint points to. Format 1 may lack the checksums."""
+        """Take over the clients' slots that a checkpoint points to. Older ones have no `checksums`."""
         self._slots = max(slots.values(), default=-1) + 1
         length = self._path.stat().st_size if self._path and self._path.exists() else 0
         if length < self._slots * self.size:
@@ -177,7 +181,7 @@ class _Shelf:
         self.checksums = {slot: zlib.crc32(self._at(slot).read(self.size)) for slot in slots.values()}
         if checksums is not None and checksums.tolist() != list(self.checksums.values()):
             raise InputError(f"{self._path} is damaged: it is not what the checkpoint was written with")
-        self.kept.update(slots)
+        self.committed.update(slots)
         self._free = sorted(set(range(self._slots)) - set(slots.values()))
         self.pin(slots.values())
 
@@ -186,13 +190,11 @@ class _Shelf:
             self._file.close()
 
     def _at(self, slot: int) -> BinaryIO:
-        if self._file is None and self._path is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        elif self._file is None and self._path is not None:
-            self._path.parent.mkdir(exist_ok=True)
-            self._path.touch()
-            self._file = self._path.open("rb+")
-        assert self._file is not None
+        if self._file is None:
+            if self._path is not None:
+                self._path.parent.mkdir(exist_ok=True)
+                self._path.touch()
+            self._file = self._path.open("rb+") if self._path else tempfile.TemporaryFile()  # noqa: SIM115
         self._file.seek(slot * self.size)
         return self._file
 

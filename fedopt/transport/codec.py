@@ -1,4 +1,4 @@
-"""Tensors as a list of specs and one run of bytes, which can travel in chunks of any size."""
+"""Tensors as a list of specs and one sequence of bytes, which can travel in chunks of any size."""
 
 from __future__ import annotations
 
@@ -27,48 +27,54 @@ DTYPES: dict[str, torch.dtype] = {
 _SAME_BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.float8_e5m2: torch.int8}
 
 
-class Spec(NamedTuple):
+class ProtocolError(ValueError):
+    """The other side sent what it should not have."""
+
+
+class TensorSpec(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
 
 
-def specs_of(tensors: Tensors) -> list[Spec]:
-    return [Spec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in tensors.items()]
+def specs_of(tensors: Tensors) -> list[TensorSpec]:
+    return [
+        TensorSpec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in tensors.items()
+    ]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def packed_size(specs: Sequence[Spec]) -> int:
-    """Raises ValueError for specs that describe no tensors, so call it first on those of another party."""
+def packed_size(specs: Sequence[TensorSpec]) -> int:
+    """In bytes. It refuses impossible specs, so call it first on those of another party."""
     total = 0
     for name, dtype, shape in specs:
         if dtype not in DTYPES or len(shape) > MOST_AXES or math.prod(filter(None, shape)) > LONGEST_AXIS:
-            raise ValueError(f"the type or shape of {name!r:.80} is impossible")
+            raise ProtocolError(f"the type or shape of {name!r:.80} is impossible")
         total += _padded(math.prod(shape) * DTYPES[dtype].itemsize)
     if len({spec.name for spec in specs}) < len(specs):
-        raise ValueError("two tensors have one name")
+        raise ProtocolError("two tensors have one name")
     return total
 
 
 def pack(tensors: Tensors, chunk_bytes: int) -> Iterator[list[memoryview]]:
     """The bytes in chunks, each a few views of the tensors' own memory."""
     chunk: list[memoryview] = []
-    room = chunk_bytes
-    for run in _runs(tensors.values()):
-        while len(run) >= room:
-            yield [*chunk, run[:room]]
-            chunk, run, room = [], run[room:], chunk_bytes
-        if run:
-            chunk.append(run)
-            room -= len(run)
+    free = chunk_bytes
+    for view in _byte_views(tensors.values()):
+        while len(view) >= free:
+            yield [*chunk, view[:free]]
+            chunk, view, free = [], view[free:], chunk_bytes
+        if view:
+            chunk.append(view)
+            free -= len(view)
     if chunk:
         yield chunk
 
 
-def unpack(specs: Sequence[Spec], packed: np.ndarray) -> Tensors:
+def unpack(specs: Sequence[TensorSpec], packed: np.ndarray) -> Tensors:
     """Views of `packed`, which holds `packed_size(specs)` bytes."""
     tensors, start = {}, 0
     for name, kind, shape in specs:
@@ -82,11 +88,11 @@ def unpack(specs: Sequence[Spec], packed: np.ndarray) -> Tensors:
     return tensors
 
 
-def _runs(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
+def _byte_views(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
     for tensor in tensors:
         if size := tensor.nbytes:
-            known = tensor.view(_SAME_BITS[tensor.dtype]) if tensor.dtype in _SAME_BITS else tensor
-            yield known.numpy(force=True).ravel().view(np.uint8).data
+            readable = tensor.view(_SAME_BITS[tensor.dtype]) if tensor.dtype in _SAME_BITS else tensor
+            yield readable.numpy(force=True).ravel().view(np.uint8).data
             yield memoryview(bytes(_padded(size) - size))
 
 

@@ -1,4 +1,4 @@
-"""Tasks, updates and models as flat tensors and JSON, and back. Readers raise ValueError."""
+"""Tasks, updates and models as flat tensors and JSON, and back. Malformed input raises ValueError."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import torch
 
 from fedopt.backends.problem import Problem
 from fedopt.core.layout import Weights
-from fedopt.core.messages import Answer, Task, TaskKind, Tensors, Updates, prefixed, under
+from fedopt.core.messages import Answer, Failure, Reply, Task, TaskKind, Tensors, Updates, prefixed, under
 from fedopt.engine.spec import ServerSpec
-from fedopt.transport.codec import Spec, dtype_name, pack, packed_size, specs_of
+from fedopt.transport.codec import ProtocolError, TensorSpec, dtype_name, pack, packed_size, specs_of
 
-STATISTICS_BYTES = 1 << 12  # room in an upload for its example count, loss and the like
-TALLY_BYTES = 1 << 21
+STATISTICS_BYTES = 1 << 12  # allowed in an upload for its example count, loss and the like
+METRIC_SUMS_BYTES = 1 << 21
 BROADCAST_COPIES = 8  # how many times the model's size an algorithm may send to clients
 
 
@@ -23,16 +23,23 @@ def task_tensors(task: Task) -> Tensors:
 
 
 def read_task(kind: str, round: int, tensors: Tensors, problem: Problem) -> Task:
+    if kind not in list(TaskKind):
+        raise ProtocolError(f"a task is of the unknown kind {kind!r:.80}")
     tensors = {name: tensor.to(problem.device) for name, tensor in tensors.items()}
     weights, layout = under("weights", tensors), problem.layout
     expected = zip(Weights._fields, layout.sizes, layout.dtypes, strict=True)
     if {name: (t.shape, t.dtype) for name, t in weights.items()} != {k: ((n,), d) for k, n, d in expected}:
-        raise ValueError("the weights of a task do not fit the model")
+        raise ProtocolError("the weights of a task do not fit the model")
     return Task(round, Weights(**weights), under("broadcast", tensors), TaskKind(kind))
 
 
+def frozen_size(problem: Problem) -> int:
+    return packed_size(specs_of(frozen_tensors(problem)))
+
+
 def largest_task(problem: Problem) -> int:
-    return BROADCAST_COPIES * sum(problem.layout.sizes) * problem.layout.dtype.itemsize + TALLY_BYTES
+    """In bytes."""
+    return BROADCAST_COPIES * sum(problem.layout.sizes) * problem.layout.dtype.itemsize + METRIC_SUMS_BYTES
 
 
 def reply_tensors(reply: Updates | Answer) -> Tensors:
@@ -41,12 +48,12 @@ def reply_tensors(reply: Updates | Answer) -> Tensors:
     return {"examples": reply.examples, **prefixed("stats", reply.stats), **prefixed("upload", reply.tensors)}
 
 
-def read_reply(task: Task, client: int, tensors: Tensors) -> Updates | Answer:
+def read_reply(task: Task, client: int, tensors: Tensors) -> Reply:
     """The engine checks shapes, types and values."""
     if task.kind != TaskKind.TRAIN:
         return Answer(client, tensors)
     if "examples" not in tensors:
-        raise ValueError("its update has no example count")
+        return Failure(client, "its update has no example count")
     return Updates(
         task.round, [client], tensors["examples"], under("upload", tensors), under("stats", tensors)
     )
@@ -54,16 +61,12 @@ def read_reply(task: Task, client: int, tensors: Tensors) -> Updates | Answer:
 
 def largest_update(spec: ServerSpec) -> int:
     fields = spec.stages[-1].items()
-    specs = [Spec(name, dtype_name(dtype), shape) for name, (shape, dtype, _) in fields]
+    specs = [TensorSpec(name, dtype_name(dtype), shape) for name, (shape, dtype, _) in fields]
     return packed_size(specs) + STATISTICS_BYTES
 
 
 def frozen_tensors(problem: Problem) -> Tensors:
     return {name: p.detach() for name, p in problem.model.named_parameters() if not p.requires_grad}
-
-
-def frozen_size(problem: Problem) -> int:
-    return packed_size(specs_of(frozen_tensors(problem)))
 
 
 def frozen_digest(problem: Problem) -> bytes:

@@ -25,7 +25,7 @@ class Credentials:
 
     @classmethod
     def chosen(cls, folder: Path | None, insecure: bool) -> Credentials | None:
-        """From a command line. None means plaintext."""
+        """From the options --credentials and --insecure. None means plaintext."""
         if (folder is not None) == insecure:
             raise SettingsError(
                 "give either --credentials DIR (made by `fedopt certs`) or, for plaintext, --insecure"

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Protocol
 
 import torch
 
+from fedopt.backends.effects.state import ModuleState
+from fedopt.backends.effects.storage import MODULE_STATE, from_rows
 from fedopt.config.builder import build
 from fedopt.config.schema import Config
 from fedopt.core.errors import InputError, SettingsError
@@ -20,34 +23,36 @@ from fedopt.data.population import Population
 from fedopt.data.sites import Misfit, Summary, site_populations
 from fedopt.training.dispatcher import Dispatcher
 from fedopt.training.personal import personal_weights
-from fedopt.training.trainer import Outcome
-from fedopt.transport.contents import frozen_tensors
-from fedopt.transport.host import site_source
-from fedopt.transport.settings import Own
+from fedopt.transport.codec import ProtocolError
+from fedopt.transport.contents import frozen_digest, frozen_tensors, reply_tensors
+from fedopt.transport.server_setup import site_source
+from fedopt.transport.settings import ClientOptions
 
 log = logging.getLogger(__name__)
 
 
-class Share(NamedTuple):
-    """One client's examples."""
+class StateVersions(Protocol):
+    """Where a client keeps its state, with a version for each round that the server may still refer to."""
 
-    description: Description
-    train: Population
-    test: Population | None
+    def read(self, round: int) -> Tensors:
+        """Empty if there is no such version."""
+
+    def write(self, round: int, memory: Tensors, keep: Collection[int]) -> None:
+        """Add a version, and delete all others but those in `keep`."""
 
 
-class Holdings:
+class ClientData:
     """A client's data, before the parties have agreed on a description."""
 
-    def __init__(self, config: Config, own: Own, name: str, tested: Path | None = None) -> None:
-        """`tested` is a file in which a site notes its test examples for a later start."""
+    def __init__(self, config: Config, options: ClientOptions, name: str, tested: Path | None = None) -> None:
+        """`tested` is the file of digests by which a restarted site holds out the same test examples."""
         self.config, self._name, self._tested = config, name, tested
         source = site_source(config)
-        if problem := wrong_kind_of_client(source is not None, own.partition):
-            raise SettingsError(problem)
+        if mismatch := wrong_kind_of_client(source is not None, options.partition):
+            raise SettingsError(mismatch)
         self._site = None
-        if source and own.data:
-            self._site = source.open_site(own.data, name, config.seed, own.data_settings)
+        if source and options.data:
+            self._site = source.open_site(options.data, name, config.seed, options.data_settings)
 
     @property
     def is_site(self) -> bool:
@@ -58,37 +63,34 @@ class Holdings:
             raise InputError("the server asks for a summary, and this client has no data of its own")
         return self._site.summary()
 
-    def share(self, description: Description, number: int) -> Share:
+    def share(
+        self, description: Description, number: int
+    ) -> tuple[Description, Population, Population | None]:
+        """The description to build the model from, and the training and test examples of client `number`."""
         config = self.config
         if self._site is None:
             federation = federate(config.data, config.partition, config.seed)
             if federation.description.dump() != description.dump() or number >= len(federation.train):
                 raise SettingsError(f"data: this client's {config.data.name} data is not the server's")
-            held = federation.local_test
+            test = None if federation.local_test is None else federation.local_test.only(number)
             # Its own description also has the class counts, which do not travel.
-            return Share(
-                federation.description,
-                federation.train.only(number),
-                None if held is None else held.only(number),
-            )
+            return federation.description, federation.train.only(number), test
         train, test = site_populations(self._site, description, config, self._name, number, self._tested)
-        return Share(description, train, test)
+        return description, train, test
 
 
 class Participant:
-    """Keeps nothing between tasks. `memory` is what `handle` gave with the last update that counted."""
+    """Trains and evaluates for one client. It keeps nothing between tasks."""
 
-    def __init__(
-        self, holdings: Holdings, description: Description, number: int, alone: bool = False
-    ) -> None:
+    def __init__(self, data: ClientData, description: Description, number: int, alone: bool = False) -> None:
         """`alone`: no other thread of the process computes while it trains."""
-        description, train, test = holdings.share(description, number)
+        description, train, test = data.share(description, number)
         self.number, self.examples = number, len(train.order)
-        experiment = build(holdings.config, description, train.examples)
+        experiment = build(data.config, description, train.examples)
         self.problem = problem = experiment.problem
         self.has_test = test is not None and len(test.order) > 0
         self.cancelled = threading.Event()  # set it to make `handle` raise CancelledError
-        self._spec, self._alone = experiment.training(number + 1, holdings.is_site), alone
+        self._spec, self._alone = experiment.training(number + 1, data.is_site), alone
         self._train = train.to(problem.device, problem.input_dtype)
         self._test = None if test is None else test.to(problem.device, problem.input_dtype)
         self._start()
@@ -97,24 +99,46 @@ class Participant:
         """Take the server's frozen weights in place of those that were built here."""
         own = frozen_tensors(self.problem)
         if {k: t.shape for k, t in own.items()} != {k: t.shape for k, t in tensors.items()}:
-            raise ValueError("the frozen weights do not fit the model")
+            raise ProtocolError("the frozen weights do not fit the model")
         for name, tensor in own.items():
             tensor.copy_(tensors[name])
         self._start()
 
-    def handle(self, task: Task, memory: Tensors) -> Outcome:
-        """A failure's reason comes back fit to leave the site."""
+    def handle(
+        self, task: Task, versions: StateVersions, accepted: int, keep: Collection[int] = ()
+    ) -> Tensors | Failure:
+        """The reply's tensors, or a failure whose reason quotes no data.
+
+        New state is stored before its update leaves, and is used only once the server says that it accepted
+        that update. So a kill at any moment, on either side, leaves the two in agreement.
+
+        Args:
+            task: what the server asks for.
+            versions: the client's state.
+            accepted: the last round in which the server accepted this client's update, or 0.
+            keep: earlier such rounds, to which a resumed server may go back.
+        """
+        memory = versions.read(accepted)
         outcome = self._dispatcher.handle(task, self.number, memory)
-        if not isinstance(failure := outcome.reply, Failure):
-            return outcome
-        log.warning("round %d: training failed: %s", task.round, failure.reason)
-        plain = failure.kind == FailureKind.UNUSABLE_DATA
-        return Outcome(Failure(self.number, failure.reason if plain else public_reason(failure.error)), {})
+        if isinstance(reply := outcome.reply, Failure):
+            log.warning("round %d: training failed: %s", task.round, reply.reason)
+            harmless = reply.kind == FailureKind.UNUSABLE_DATA
+            return Failure(self.number, reply.reason if harmless else public_reason(reply.error))
+        if outcome.memory:
+            if accepted and not memory:
+                log.warning("the memory of round %d is not in %s, so it starts afresh", accepted, versions)
+            versions.write(task.round, outcome.memory, [accepted, *keep])
+        return reply_tensors(reply)
 
     def model(self, weights: Weights, memory: Tensors) -> torch.nn.Module:
-        return self.problem.module_with(personal_weights(weights, memory, self.problem.layout)).eval()
+        """The server's `weights`, with the personal tensors and the module state in the client's `memory`."""
+        model = self.problem.module_with(personal_weights(weights, memory, self.problem.layout))
+        if (state := from_rows(MODULE_STATE, memory, 1)[0]) is not None:
+            ModuleState(model, self.problem).load(state)
+        return model.eval()
 
     def _start(self) -> None:
+        self.frozen_digest = frozen_digest(self.problem)
         self._dispatcher = Dispatcher(self.problem, self._spec, self._train, self._test)
         self._dispatcher.trainer.cancelled, self._dispatcher.trainer.alone = self.cancelled, self._alone
 
@@ -128,7 +152,7 @@ def wrong_kind_of_client(at_sites: bool, partition: int | None) -> str | None:
 
 
 def public_reason(error: BaseException | None) -> str:
-    """An exception's text can quote the data, so of most only the type leaves the site."""
+    """What may leave the site of an error. For most that is only the type, as the text can quote data."""
     if isinstance(error, SettingsError):
         return str(error)
     if isinstance(error, Misfit) and error.public:

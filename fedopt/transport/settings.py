@@ -21,11 +21,11 @@ from fedopt.core.parts import KINDS, Part, Settings
 from fedopt.core.usercode import load_function
 from fedopt.core.validation import validate
 from fedopt.transport.contents import read_object
-from fedopt.transport.host import site_source
+from fedopt.transport.server_setup import site_source
 
-# Each machine's own business.
+# Each machine sets these for itself.
 NOT_SHARED = {key for key, mark in Config.incidental().items() if not mark.sent}
-# Settings of built-in parts whose text only picks a figure, or columns and labels of the site's own data.
+# Settings of built-in parts whose text only picks a metric, or columns and labels of the site's own data.
 PLAIN_TEXT = {
     "data": (
         *("label", "classes", "inputs", "features", "ignore", "categorical", "missing", "weight", "names"),
@@ -35,7 +35,7 @@ PLAIN_TEXT = {
     "loss": ("class_weights",),
     "schedule": ("monitor",),
 }
-HUB_NAMES = ("dataset", "tokenizer")  # sites need neither: the description holds the tokenizer
+HUGGING_FACE_NAMES = ("dataset", "tokenizer")  # sites need neither: the description holds the tokenizer
 CODE_KINDS = ("model", "loss")
 # What a client acts on, and its own user may therefore set.
 CLIENT_SECTIONS = (
@@ -49,14 +49,14 @@ CLIENT_SECTIONS = (
     "compression",
     "stack",
 )
-SERVERS_DATA = ("test_path", "test_examples")
-OWN_OPTIONS = {"device": "--device", "plugins": "--plugin FILE.py", "data.path": "--data PATH"}
-ADDED_UP = ("data.ignore", "data.categorical")  # a site's list adds to the server's
+SERVER_DATA = ("data", "data.name", "data.test_path", "data.test_examples")
+SET_BY_OPTION = {"device": "--device", "plugins": "--plugin FILE.py", "data.path": "--data PATH"}
+MERGED_LISTS = ("data.ignore", "data.categorical")  # a site's list adds to the server's
 
 
 @dataclass(frozen=True)
-class Own:
-    """What a client's own user has named."""
+class ClientOptions:
+    """What the user of a client has given, on the command line or in Flower's node config."""
 
     data: Path | None = None
     partition: int | None = None
@@ -67,12 +67,12 @@ class Own:
 
     def __post_init__(self) -> None:
         for key in self.overrides:
-            section, _, inner = key.partition(".")
-            if option := OWN_OPTIONS.get(key):
+            section = key.partition(".")[0]
+            if option := SET_BY_OPTION.get(key):
                 raise SettingsError(f"{key}: a client takes this as {option}")
             if section not in Config.model_fields:
                 raise SettingsError(f"{key}: unknown setting. {suggest(section, CLIENT_SECTIONS)}")
-            if section not in CLIENT_SECTIONS or (section == "data" and inner in ("", "name", *SERVERS_DATA)):
+            if section not in CLIENT_SECTIONS or key in SERVER_DATA:
                 raise SettingsError(
                     f"{key}: the server applies this setting, so it would do nothing at a client. "
                     "Ask for it in the study's config."
@@ -84,7 +84,7 @@ class Own:
         return dict(override({}, self.overrides).get("data", {}))
 
     def check(self) -> None:
-        """Find what can be found wrong before a server answers."""
+        """Check the device and the user's code, without waiting for a server."""
         validate(Config, {"device": self.device})
         choose_device(self.device)
         for reference in (self.model, self.loss):
@@ -92,7 +92,7 @@ class Own:
                 load_function(reference)
 
 
-def own_settings(words: Iterable[str], read: Callable[[str, str], Any]) -> dict[str, Any]:
+def parse_overrides(words: Iterable[str], read: Callable[[str, str], Any]) -> dict[str, Any]:
     """KEY=VALUE words by dotted path, with each value from `read(key, text)`."""
     overrides: dict[str, Any] = {}
     for word in words:
@@ -103,7 +103,7 @@ def own_settings(words: Iterable[str], read: Callable[[str, str], Any]) -> dict[
         # A mapping refines the server's data, so that nothing else in it is lost.
         whole = key == "data" and isinstance(value, Mapping)
         for path, item in ((f"data.{k}", v) for k, v in value.items()) if whole else [(key, value)]:
-            overrides[path] = _joined(overrides.get(path), item) if path in ADDED_UP else item
+            overrides[path] = _joined(overrides.get(path), item) if path in MERGED_LISTS else item
     return overrides
 
 
@@ -113,18 +113,18 @@ def _joined(*lists: Any) -> list[Any]:
     ]
 
 
-class _OwnText(str):
-    pass
+class _LocalText(str):
+    """Given by the client's own user, so the allow-list does not apply."""
 
 
 def shared_settings(config: Config) -> str:
-    """JSON without the server's paths."""
+    """What the server sends to clients: JSON, without its paths."""
     settings = {key: value for key, value in config.dump().items() if key not in NOT_SHARED}
     data = settings["data"]
     if data.get("test_path") and data.get("test_fraction", 0) is None:
         data["test_fraction"] = 0  # as its default is, where the server has test data
     for key, value in config.data:
-        if isinstance(value, PurePath) or (key in HUB_NAMES and site_source(config)):
+        if isinstance(value, PurePath) or (key in HUGGING_FACE_NAMES and site_source(config)):
             data.pop(key, None)
     for kind in CODE_KINDS:
         if (part := getattr(config, kind)) is not None:
@@ -135,37 +135,37 @@ def shared_settings(config: Config) -> str:
     return json.dumps(settings)
 
 
-def client_config(text: str, own: Own) -> Config:
-    """Runs and reads nothing that `text` names."""
+def client_config(text: str, options: ClientOptions) -> Config:
+    """The server's settings under the client's `options`. Nothing that `text` names is run or read."""
     try:
         settings = {key: value for key, value in read_object(text).items() if key not in NOT_SHARED}
         accuracy = settings.pop("needs_accuracy", False) is True
         for kind in CODE_KINDS:
-            settings[kind] = _with_own_code(kind, settings.get(kind), getattr(own, kind))
-        named = {**own.overrides, **({"data.path": str(own.data)} if own.data else {})}
-        if own.data and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:
+            settings[kind] = _with_local_code(kind, settings.get(kind), getattr(options, kind))
+        local = {**options.overrides, **({"data.path": str(options.data)} if options.data else {})}
+        if options.data and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:
             raise SettingsError("--data: the server's data comes from no file. Give --partition INDEX alone.")
-        theirs = settings["data"] if isinstance(settings.get("data"), dict) else {}
-        for key in named.keys() & ADDED_UP:
-            named[key] = _joined(theirs.get(key.removeprefix("data.")), named[key])
-        if all(type(count) is int for count in (theirs.get("min_count"), named.get("data.min_count"))):
-            named["data.min_count"] = max(theirs["min_count"], named["data.min_count"])
-        settings = override(settings, {**_marked(named), "device": _OwnText(own.device)})
-        settings = _vet_group(Config, settings, "")
+        server_data = settings["data"] if isinstance(settings.get("data"), dict) else {}
+        for key in local.keys() & MERGED_LISTS:
+            local[key] = _joined(server_data.get(key.removeprefix("data.")), local[key])
+        if all(type(count) is int for count in (server_data.get("min_count"), local.get("data.min_count"))):
+            local["data.min_count"] = max(server_data["min_count"], local["data.min_count"])
+        settings = override(settings, {**_mark_local(local), "device": _LocalText(options.device)})
+        settings = _check_group(Config, settings, "")
     except SettingsError:
         raise
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"the server's settings are malformed: {error}") from None
     config = validate(Config, settings)
     config = config.model_copy(update={"client": config.client.reporting_accuracy(accuracy)})
-    if any(key.startswith("client") for key in own.overrides):
+    if any(key.startswith("client") for key in options.overrides):
         config.client.check(config)
-    if "partition.local_test" in own.overrides and config.data.held_fraction:
+    if "partition.local_test" in options.overrides and config.data.held_fraction:
         raise SettingsError("partition.local_test: this site holds out rows already. Set data.test_fraction.")
     return config.model_copy(update={"data": config.data.suited_to(config.loss)})
 
 
-def _with_own_code(kind: str, given: Any, reference: str | None) -> Any:
+def _with_local_code(kind: str, given: Any, reference: str | None) -> Any:
     """The site's own function, with the numbers that the server passes to its counterpart."""
     name = given.get("name") if isinstance(given, dict) else given
     if reference is None:
@@ -175,50 +175,50 @@ def _with_own_code(kind: str, given: Any, reference: str | None) -> Any:
                 f"Give this site's copy with --{kind} FILE.py:FUNCTION."
             )
         return given
-    part = _marked(KINDS[kind].expand({"name": reference}))
+    part = _mark_local(KINDS[kind].expand({"name": reference}))
     return {**given, **part} if isinstance(given, dict) and name == part["name"] else part
 
 
-def _marked(value: Any) -> Any:
+def _mark_local(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _marked(item) for key, item in value.items()}
+        return {key: _mark_local(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_marked(item) for item in value]
-    return _OwnText(value) if isinstance(value, str) else value
+        return [_mark_local(item) for item in value]
+    return _LocalText(value) if isinstance(value, str) else value
 
 
-def _vet_group(group: type[Settings], given: Any, path: str) -> Any:
+def _check_group(group: type[Settings], given: Any, path: str) -> Any:
     if isinstance(given, str) and issubclass(group, Part):
         given = {"name": given}
     if not isinstance(given, dict):
-        return _vet(Any, given, path)
-    vetted: dict[str, Any] = {}
+        return _check_value(Any, given, path)
+    checked: dict[str, Any] = {}
     plain: tuple[str, ...] = ()
     if issubclass(group, Part):
         group = _part(group, given, path)
-        vetted["name"], plain = group.name, PLAIN_TEXT.get(group.kind, ()) if _built_in(group) else ()
+        checked["name"], plain = group.name, PLAIN_TEXT.get(group.kind, ()) if _built_in(group) else ()
     for key, value in given.items():
-        if key not in vetted:
-            known = group.model_fields.get(key)
+        if key not in checked:
+            annotation = group.model_fields[key].annotation if key in group.model_fields else Any
             inner = f"{path}.{key}".lstrip(".")
-            vetted[key] = value if key in plain else _vet(known.annotation if known else Any, value, inner)
-    return vetted
+            checked[key] = value if key in plain else _check_value(annotation, value, inner)
+    return checked
 
 
-def _vet(annotation: Any, value: Any, path: str) -> Any:
+def _check_value(annotation: Any, value: Any, path: str) -> Any:
     """`value`, if the allow-list has it."""
     choices = list(_choices(annotation))
     types = [choice for choice in choices if isinstance(choice, type)]
     if value is None or (isinstance(value, str) and value in choices):
         return value
     if isinstance(value, list):
-        return [_vet(annotation, item, path) for item in value]
+        return [_check_value(annotation, item, path) for item in value]
     if group := next((each for each in types if issubclass(each, Settings)), None):
-        return _vet_group(group, value, path)
-    if isinstance(value, _OwnText):
+        return _check_group(group, value, path)
+    if isinstance(value, _LocalText):
         return str(value)
     if isinstance(value, dict) and all(str(key).isidentifier() for key in value):
-        return {key: _vet(Any, item, f"{path}.{key}") for key, item in value.items()}
+        return {key: _check_value(Any, item, f"{path}.{key}") for key, item in value.items()}
     if isinstance(value, bool | int | float) and not any(issubclass(each, PurePath) for each in types):
         return value
     raise SettingsError(

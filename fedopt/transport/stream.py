@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from fedopt.core.messages import Tensors
 from fedopt.transport import federation_pb2 as pb
-from fedopt.transport.codec import Spec, pack, packed_size, specs_of, unpack
+from fedopt.transport.codec import ProtocolError, TensorSpec, pack, packed_size, specs_of, unpack
 
 PROTOCOL = 2
 SERVICE = "fedopt.v1.Federation"
@@ -25,8 +25,8 @@ GRPC_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 
-# Protobuf would copy each chunk twice more in each direction, so the `data` field is written here, first
-# in its frame and with a length of four bytes, and is found here when it comes in that form.
+# Protobuf would copy each chunk twice more in each direction. So the `data` field is encoded by hand, first
+# in its frame and with a four-byte length. A frame in any other valid form is left to protobuf to parse.
 _DATA_TAG = pb.Up.DATA_FIELD_NUMBER << 3 | 2
 _DATA_START = 5
 _SHIFTS = (0, 7, 14, 21)
@@ -34,16 +34,12 @@ _SHIFTS = (0, 7, 14, 21)
 Incoming = TypeVar("Incoming", pb.Up, pb.Down)
 
 
-class ProtocolError(ValueError):
-    """The other side sent what it should not have."""
-
-
-class Closed(ConnectionError):
+class StreamClosed(ConnectionError):
     """The other side ended the call."""
 
 
-class Parcel:
-    """Tensors made ready to send, any number of times. It holds views of them, so they must not change."""
+class Payload:
+    """Tensors framed for sending, any number of times. It holds views of them, so they must not change."""
 
     def __init__(self, tensors: Tensors) -> None:
         self._specs = _tensors_field(tuple(specs_of(tensors)))
@@ -75,8 +71,8 @@ class Stream(Generic[Incoming]):
         self._read, self._write = read, write
         self._first_chunk = memoryview(b"")
 
-    async def send(self, message: pb.Up | pb.Down, parcel: Parcel | None = None) -> None:
-        for frame in parcel.frames(message) if parcel else [message.SerializeToString()]:
+    async def send(self, message: pb.Up | pb.Down, payload: Payload | None = None) -> None:
+        for frame in payload.frames(message) if payload else [message.SerializeToString()]:
             await self._write(frame)
 
     async def receive(self, *kinds: str) -> Incoming:
@@ -87,7 +83,7 @@ class Stream(Generic[Incoming]):
         return message
 
     async def chunks(self, size: int) -> AsyncIterator[memoryview]:
-        """The `size` bytes that start in the last message. Reading stops at the first frame too many."""
+        """The `size` bytes that start in the last message. More or fewer raise ProtocolError."""
         chunk, self._first_chunk = self._first_chunk, memoryview(b"")
         while (size := size - len(chunk)) >= 0:
             yield chunk
@@ -99,7 +95,7 @@ class Stream(Generic[Incoming]):
         raise ProtocolError("more bytes came than the tensors hold")
 
     async def tensors(self, message: Incoming, largest: int) -> Tensors:
-        specs, size = announced(message, largest)
+        specs, size = declared_tensors(message, largest)
         return unpack(specs, await self.packed(size))
 
     async def packed(self, size: int) -> np.ndarray:
@@ -112,7 +108,7 @@ class Stream(Generic[Incoming]):
     async def _next(self) -> tuple[Incoming, memoryview]:
         """A message, and its `data`."""
         if not isinstance(frame := await self._read(), bytes):
-            raise Closed
+            raise StreamClosed
         length = sum(
             (byte & 0x7F) << shift for byte, shift in zip(frame[1:_DATA_START], _SHIFTS, strict=False)
         )
@@ -125,22 +121,18 @@ class Stream(Generic[Incoming]):
         return message, memoryview(message.data) or memoryview(frame)[_DATA_START:end]
 
 
-def announced(message: pb.Up | pb.Down, largest: int) -> tuple[list[Spec], int]:
-    """The specs and size of a message's tensors, checked before any room is made for them."""
+def declared_tensors(message: pb.Up | pb.Down, largest: int) -> tuple[list[TensorSpec], int]:
+    """The specs and size of a message's tensors, checked before any memory is allocated."""
     if len(message.tensors) > MOST_TENSORS:
         raise ProtocolError(f"a message announces {len(message.tensors):,} tensors")
-    specs = [Spec(tensor.name, tensor.dtype, tuple(tensor.shape)) for tensor in message.tensors]
-    try:
-        size = packed_size(specs)
-    except ValueError as error:
-        raise ProtocolError(str(error)) from None
-    if size > largest:
+    specs = [TensorSpec(tensor.name, tensor.dtype, tuple(tensor.shape)) for tensor in message.tensors]
+    if (size := packed_size(specs)) > largest:
         raise ProtocolError(f"a message announces {size:,} bytes, and the model allows {largest:,}")
     return specs, size
 
 
 @lru_cache(8)  # each round repeats the last one's
-def _tensors_field(specs: tuple[Spec, ...]) -> bytes:
+def _tensors_field(specs: tuple[TensorSpec, ...]) -> bytes:
     described = (pb.Tensor(name=name, dtype=dtype, shape=shape) for name, dtype, shape in specs)
     return pb.Down(tensors=described).SerializeToString()  # Up has the same field
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import os
 import re
 import secrets
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedopt.core.errors import InputError, SettingsError, suggest
+from fedopt.core.files import replacing
 from fedopt.transport.addresses import NAME_RULE, is_name
 from fedopt.transport.credentials import AUTHORITY, CERTIFICATE, KEY, ROSTER, Credentials
 from fedopt_server.roster import Entries, fingerprint, read_roster, roster_text
@@ -31,10 +31,14 @@ Signer = tuple[x509.Certificate, ec.EllipticCurvePrivateKey]
 def issue(
     out: Path, hosts: Sequence[str], clients: Sequence[str], days: int = 730, remove: Sequence[str] = ()
 ) -> list[Path]:
-    """Make whatever `out` lacks, take `remove` off the roster, and return the folders that were written.
+    """Make whatever credentials `out` lacks, and return the folders that were written.
 
-    A client's certificate is replaced only if it has been removed. The server's is, when `hosts` are not
-    the ones in it.
+    Args:
+        out: holds a folder for each party, and the authority's.
+        hosts: the server's names and addresses. Its certificate is replaced if it has others.
+        clients: the names to add. A certificate that exists is replaced only if it was removed.
+        days: how long new certificates last.
+        remove: the names to take off the roster.
     """
     server, authority = out / SERVER_FOLDER, out / AUTHORITY_FOLDER
     addresses = list(map(_address, dict.fromkeys(hosts)))
@@ -74,7 +78,7 @@ def issue(
         (authority / REMOVED, removed),
         (authority / ROSTER, roster),
     ):
-        _write(path, roster_text(entries).encode())
+        _write_private(path, roster_text(entries).encode())
     return written
 
 
@@ -85,7 +89,7 @@ def _rosters(out: Path, named: Sequence[str]) -> tuple[Entries, Entries]:
         read_roster(folder, file) if (folder / file).exists() else None
         for folder, file in ((authority, ROSTER), (out / SERVER_FOLDER, ROSTER), (authority, REMOVED))
     )
-    if kept is None:  # the authority is new, or from before it kept the roster
+    if kept is None:  # the authority is new, or only the server's folder has a roster
         if copy is None and not named and (folders := _client_folders(out)):
             raise InputError(
                 f"{out} has lost its roster. Put {SERVER_FOLDER}/{ROSTER} back, or name with --clients "
@@ -175,18 +179,16 @@ def _certify(
         builder = builder.add_extension(extension, critical=False)
     certificate, pem = builder.sign(issuer_key, hashes.SHA256()), serialization.Encoding.PEM
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _write(
+    _write_private(
         folder / KEY, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
-    _write(folder / AUTHORITY, (signer[0] if signer else certificate).public_bytes(pem))
-    _write(folder / CERTIFICATE, certificate.public_bytes(pem))  # last: it marks the folder as whole
+    _write_private(folder / AUTHORITY, (signer[0] if signer else certificate).public_bytes(pem))
+    _write_private(folder / CERTIFICATE, certificate.public_bytes(pem))  # last: it marks the folder as whole
     return folder
 
 
-def _write(path: Path, content: bytes) -> None:
+def _write_private(path: Path, content: bytes) -> None:
     """Readable by its owner alone from the first byte, and whole whenever a running server reads it."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.unlink(missing_ok=True)
-    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(content)
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.touch(mode=0o600)
+        partial.write_bytes(content)

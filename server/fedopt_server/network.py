@@ -15,7 +15,7 @@ from fedopt.core.errors import InputError
 from fedopt.transport.addresses import split_address
 from fedopt.transport.credentials import Credentials
 from fedopt.transport.stream import GRPC_OPTIONS, LARGEST_UP, SERVICE
-from fedopt_server.hub import Hub
+from fedopt_server.connections import Connections
 from fedopt_server.service import Service
 
 T = TypeVar("T")
@@ -35,12 +35,12 @@ OPTIONS = (
 CLOSING_SECONDS = 2
 
 
-class Network:
-    def __init__(self, hub: Hub, listen: str, credentials: Credentials | None) -> None:
+class GrpcServer:
+    def __init__(self, connections: Connections, listen: str, credentials: Credentials | None) -> None:
         host = listen.rpartition(":")[0]
         split_address(listen, "--listen")
         _allow_many_files()
-        self._hub, self._loop = hub, asyncio.new_event_loop()
+        self._connections, self._loop = connections, asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="fedopt-network", daemon=True)
         self._thread.start()
         try:
@@ -66,7 +66,7 @@ class Network:
 
     async def _start(self, listen: str, credentials: Credentials | None) -> int:
         self._server = server = grpc.aio.server(options=OPTIONS)
-        handler: Any = grpc.stream_stream_rpc_method_handler(Service(self._hub).join)
+        handler: Any = grpc.stream_stream_rpc_method_handler(Service(self._connections).join)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, {"Join": handler})])
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -75,9 +75,9 @@ class Network:
             if credentials is None:
                 port = server.add_insecure_port(listen)
             else:
-                own = [(credentials.key, credentials.certificate)]
+                pairs = [(credentials.key, credentials.certificate)]
                 port = server.add_secure_port(
-                    listen, grpc.ssl_server_credentials(own, credentials.authority, True)
+                    listen, grpc.ssl_server_credentials(pairs, credentials.authority, True)
                 )
         except RuntimeError:
             raise InputError(
@@ -89,10 +89,10 @@ class Network:
 
     async def _stop(self) -> None:
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(None if self._hub.ending is None else CLOSING_SECONDS)
+        await self._server.stop(None if self._connections.end is None else CLOSING_SECONDS)
         # gRPC has cancelled the calls. Cancelling its own tasks as they end makes it print tracebacks.
-        if ending := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(ending, timeout=CLOSING_SECONDS)
+        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(tasks, timeout=CLOSING_SECONDS)
 
     def _end_thread(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import fedopt
 from fedopt.flower import client_app, server_app
-from fedopt.flower.client import KEPT
+from fedopt.flower.client import VERSION
 from fedopt.flower.records import HEADER, TENSORS
 from fedopt.runs.folder import read_rows
 from tests.bridges.fake_grid import FakeGrid, inside_flower  # noqa: F401
@@ -96,7 +96,7 @@ def test_a_lost_and_a_garbled_update_are_named_and_leave_no_memory(app):
     assert [row["clients"] for row in app.run()] == [1, 3]
     refused = read_rows(app.out / "clients.jsonl")[0]["refused"]
     assert refused == {"0": "its tensors cannot be read", "2": "no update came"}
-    assert [KEPT in context.state for context in app.grid.nodes.values()] == [False, False, True]
+    assert [f"{VERSION}1" in context.state for context in app.grid.nodes.values()] == [False, False, True]
 
 
 def test_a_restarted_node_takes_its_old_place_and_a_stranger_none(app):

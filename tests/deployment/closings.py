@@ -5,9 +5,9 @@ from contextlib import ExitStack, closing
 from fedopt.config.resolve import resolve
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.stream import PROTOCOL
-from fedopt_server.hub import Hub
-from fedopt_server.network import Network
-from fedopt_server.seating import Record
+from fedopt_server.connections import Connections
+from fedopt_server.network import GrpcServer
+from fedopt_server.registry import ClientRegistry
 from tests.deployment.puppet import Puppet
 
 
@@ -16,7 +16,7 @@ def greeting(name, protocol=PROTOCOL):
 
 
 def close_amid_calls(config):
-    network = Network(Hub(config, Record(), None), "127.0.0.1:0", None)
+    network = GrpcServer(Connections(config, ClientRegistry(), None), "127.0.0.1:0", None)
     with ExitStack() as puppets, closing(network):
         _silent, refused, *waiting = (puppets.enter_context(Puppet(network.address)) for _ in range(8))
         for number, puppet in enumerate(waiting):

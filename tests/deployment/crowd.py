@@ -9,7 +9,7 @@ import torch
 
 from fedopt.data.sources.digits import Digits
 from fedopt.transport.credentials import Credentials
-from fedopt.transport.settings import Own
+from fedopt.transport.settings import ClientOptions
 from fedopt_client.client import Client
 
 
@@ -17,7 +17,11 @@ async def main(address, first, stop):
     await asyncio.gather(
         *(
             Client(
-                address, f"c{i}", Credentials.read(Path(f"credentials/c{i}")), Own(partition=i), Path("state")
+                address,
+                f"c{i}",
+                Credentials.read(Path(f"credentials/c{i}")),
+                ClientOptions(partition=i),
+                Path("state"),
             ).run()
             for i in range(int(first), int(stop))
         )

@@ -83,3 +83,25 @@ def ballast(size):
     model = zeros()
     model.ballast = nn.Parameter(torch.arange(size, dtype=torch.int32).remainder_(1_000_003).float())
     return model
+
+
+class Sharpening(nn.Module):
+    """Its outputs grow with the number of batches that it has trained on, which is no buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.batches = nn.Linear(64, 10), 0
+
+    def forward(self, inputs):
+        self.batches += self.training
+        return self.linear(inputs.flatten(1)) * (1 + self.batches)
+
+    def get_extra_state(self):
+        return torch.tensor(self.batches)
+
+    def set_extra_state(self, state):
+        self.batches = int(state)
+
+
+def sharpening():
+    return Sharpening()

@@ -81,6 +81,16 @@ def test_a_site_saves_the_model_with_its_own_layers(lab):
     assert torch.equal(first["1.weight"], second["1.weight"])
 
 
+def test_a_site_tests_and_saves_the_model_with_its_own_module_state(lab):
+    model = f"{PLUGIN}:sharpening"
+    settings = ["rounds=2", "algorithm=fedavg", "client.steps=3", f"model={model}"]
+    settings += ["partition.clients=2", "partition.local_test=0.2"]
+    clients = [lab.client(index, "--model", model, "--save", f"{index}.safetensors") for index in range(2)]
+    all_exit(lab.start("simulate", *settings, "--out", "simulated"), lab.server(*settings), *clients)
+    assert_like_simulation(lab, tolerance=1e-4)
+    assert [load_file(lab.folder / f"{i}.safetensors")["_extra_state"].item() for i in range(2)] == [6, 6]
+
+
 def write_site(path, seed, columns, colours, rows=60):
     rng = np.random.default_rng(seed)
     table = {"age": rng.normal(50 + seed, 10, rows).round(1), "colour": rng.choice(colours, rows)}

@@ -15,10 +15,11 @@ import torch
 from safetensors import safe_open
 
 from fedopt.transport import federation_pb2 as pb
-from fedopt.transport.stream import Parcel, Stream
+from fedopt.transport.codec import unpack
+from fedopt.transport.stream import Payload, Stream, declared_tensors
 from fedopt_client import client
 from fedopt_server import network
-from fedopt_server.jobs import Job
+from fedopt_server.assignments import Assignment
 from tests.deployment.lab import PLUGIN, all_exit, until
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +29,7 @@ def peak_mib(party):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{party.process.pid}/status").read_text())[1]) / 1024
 
 
-def crowded_run(lab, clients, processes, cohort, rounds, out):
+def large_run(lab, clients, processes, cohort, rounds, out):
     """The server's peak memory in MiB, with a model of 0.8 MB."""
     settings = [f"partition.clients={clients}", f"server.clients_per_round={cohort}", f"rounds={rounds}"]
     settings += ["algorithm=fedavg", "model.hidden=[2650]", "evaluate_every=0", "deployment.gather=600"]
@@ -57,7 +58,7 @@ def crowded_run(lab, clients, processes, cohort, rounds, out):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_cohort_that_takes_turns_equals_the_simulation(lab):
     lab.certify(*(f"c{index}" for index in range(40)))
-    crowded_run(lab, 40, 1, 40, 2, "run")
+    large_run(lab, 40, 1, 40, 2, "run")
     lab.start("simulate", "run/config.yaml", "--out", "simulated").exits()
     torch.testing.assert_close(lab.model(), lab.model("simulated"))
 
@@ -66,7 +67,7 @@ def test_a_cohort_that_takes_turns_equals_the_simulation(lab):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_thousand_clients_need_no_memory_for_each_model(lab):
     lab.certify(*(f"c{index}" for index in range(1000)))
-    few, many = crowded_run(lab, 20, 1, 20, 20, "few"), crowded_run(lab, 1000, 2, 1000, 20, "many")
+    few, many = large_run(lab, 20, 1, 20, 20, "few"), large_run(lab, 1000, 2, 1000, 20, "many")
     seconds = sorted(row["seconds"] for row in lab.rows("many"))[10]
     print(f"server peak: {few:.0f} MiB with 20 clients, {many:.0f} MiB with 1,000; {seconds:.1f} s a round")
     assert many - few < 250  # a model for each would be 760 MiB
@@ -94,9 +95,10 @@ def test_a_tensor_over_2_gib_crosses_grpc_in_both_directions(tmp_path):
 
     async def echo(_, context):
         stream = Stream(pb.Up, context.read, context.write)
-        job = Job(0, pb.Task(), None, 5 * size, tmp_path, 0, None)
-        upload = await job.receive(stream, await stream.receive("result"))
-        await stream.send(pb.Down(task=pb.Task()), Parcel(upload.load()))
+        assignment = Assignment(0, pb.Task(), None, 5 * size, tmp_path, 0, None)
+        specs, length = declared_tensors(await stream.receive("result"), 5 * size)
+        upload = unpack(specs, await assignment.receive(stream, length))
+        await stream.send(pb.Down(task=pb.Task()), Payload(upload))
 
     async def there_and_back():
         server, method = grpc.aio.server(options=network.OPTIONS), grpc.stream_stream_rpc_method_handler(echo)
@@ -106,7 +108,7 @@ def test_a_tensor_over_2_gib_crosses_grpc_in_both_directions(tmp_path):
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", client.OPTIONS) as channel:
             call = channel.stream_stream("/test/Echo")()
             stream = Stream(pb.Down, call.read, call.write)
-            await stream.send(pb.Up(result=pb.Result()), Parcel(tensors))
+            await stream.send(pb.Up(result=pb.Result()), Payload(tensors))
             arrived = await stream.tensors(await stream.receive("task"), 5 * size)
         await server.stop(None)
         assert all(torch.equal(arrived[name], tensor) for name, tensor in tensors.items())

@@ -8,7 +8,7 @@ import pytest
 
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import SettingsError
-from fedopt.transport.settings import Own, client_config, shared_settings
+from fedopt.transport.settings import ClientOptions, client_config, shared_settings
 from tests.deployment.lab import PLUGIN, all_exit
 from tests.deployment.test_same_result import assert_like_simulation
 
@@ -115,7 +115,7 @@ def test_a_setting_that_would_do_nothing_is_refused_before_any_call(lab):
 )
 def test_a_client_takes_no_setting_that_it_does_not_act_on(key):
     with pytest.raises(SettingsError, match=f"^{key}: "):
-        Own(partition=0, overrides={key: 1})
+        ClientOptions(partition=0, overrides={key: 1})
 
 
 def test_a_site_can_tighten_what_leaves_it_and_the_servers_limits_hold_too(tmp_path):
@@ -123,7 +123,7 @@ def test_a_site_can_tighten_what_leaves_it_and_the_servers_limits_hold_too(tmp_p
     text = shared_settings(resolve({"data": data, "algorithm": "fedsgd"}))
 
     def config(**overrides):
-        return client_config(text, Own(tmp_path, overrides=overrides))
+        return client_config(text, ClientOptions(tmp_path, overrides=overrides))
 
     assert [config(**{"data.min_count": count}).data.min_count for count in (3, 9)] == [5, 9]
     assert not config(**{"data.share_class_counts": False}).data.share_class_counts

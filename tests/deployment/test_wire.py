@@ -18,7 +18,8 @@ from fedopt.transport import federation_pb2 as pb
 from fedopt.transport import stream
 from fedopt.transport.codec import DTYPES
 from fedopt.transport.contents import signature_difference
-from fedopt.transport.settings import PLAIN_TEXT, Own, client_config, shared_settings
+from fedopt.transport.settings import PLAIN_TEXT, ClientOptions, client_config, shared_settings
+from fedopt.transport.study import StudyMismatch, read_study
 
 ROOT = Path(__file__).parents[2]
 SHAPES = st.lists(st.integers(0, 5), max_size=3)
@@ -37,7 +38,7 @@ def test_any_tensors_arrive_bit_for_bit_in_chunks_of_any_size(specs, chunk):
         tensors[str(place)] = tensor.permute(list(reversed(range(len(shape)))))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "CHUNK_BYTES", chunk)
-        frames = list(stream.Parcel(tensors).frames(pb.Down(frozen=pb.Frozen())))
+        frames = list(stream.Payload(tensors).frames(pb.Down(frozen=pb.Frozen())))
     padded = [byte for tensor in tensors.values() for byte in [*raw(tensor), *bytes(-tensor.nbytes % 64)]]
     assert b"".join(pb.Down.FromString(frame).data for frame in frames) == bytes(padded)
 
@@ -99,15 +100,19 @@ def test_a_client_refuses_code_and_files_that_the_server_names(marker):
         {"rounds": {"name": marker}},
     ]:
         with pytest.raises(SettingsError):
-            client_config(json.dumps(settings), Own(partition=0))
+            client_config(json.dumps(settings), ClientOptions(partition=0))
     with pytest.raises(SettingsError, match=r"--set model\.weights=VALUE"):
-        client_config(json.dumps({"model": {"name": "file", "weights": marker}}), Own(model="own.py:net"))
+        client_config(
+            json.dumps({"model": {"name": "file", "weights": marker}}), ClientOptions(model="own.py:net")
+        )
 
 
 def test_a_client_ignores_what_is_each_machines_own(marker):
     theirs = {"plugins": [marker], "trackers": ["tensorboard"], "executor": "ray", "device": "cuda"}
     theirs["model"] = {"name": "file", "function": f"{marker}:build", "width": 3, "act": "theirs"}
-    config = client_config(json.dumps(theirs), Own(model="own.py:net", overrides={"model.act": "gelu"}))
+    config = client_config(
+        json.dumps(theirs), ClientOptions(model="own.py:net", overrides={"model.act": "gelu"})
+    )
     assert (config.plugins, config.trackers, config.executor.name, config.device) == ((), (), "local", "auto")
     assert config.model.dump() == {"name": "own.py:net", "width": 3, "act": "gelu"}
 
@@ -136,7 +141,10 @@ def test_every_built_in_part_reaches_a_client_unchanged():
         parts = [config.model, config.loss or config.model, config.algorithm, config.client.optimizer]
         if any(part.name == "python" or not type(part).__module__.startswith("fedopt.") for part in parts):
             continue
-        theirs, ours = client_config(shared_settings(config), Own(partition=0)).dump(), config.dump()
+        theirs, ours = (
+            client_config(shared_settings(config), ClientOptions(partition=0)).dump(),
+            config.dump(),
+        )
         assert {**theirs, "server": None} == {**ours, "server": None}
         checked += 1
     assert checked > 50
@@ -152,6 +160,37 @@ def test_the_servers_paths_and_plugins_stay_on_the_server(tmp_path):
     code = {"model": f"{tmp_path}/net.py:build", "loss": f"{tmp_path}/net.py:loss"}
     text = shared_settings(resolve({"data": data, **code, "server": {"aggregator": "servers-own"}}))
     assert str(tmp_path) not in text and "servers-own" not in text
-    config = client_config(text, Own(data=Path("own.csv"), model="a.py:b", loss="a.py:c"))
+    config = client_config(text, ClientOptions(data=Path("own.csv"), model="a.py:b", loss="a.py:c"))
     assert [value for _, value in config.data if isinstance(value, PurePath)] == [Path("own.csv")]
     assert config.client.reports_accuracy and config.loss.function == "a.py:c"
+
+
+def test_a_client_with_settings_of_its_own_still_reports_its_accuracy():
+    text = shared_settings(
+        resolve({"algorithm": "ida", "server": {"aggregator": {"name": "ida", "intrac": True}}})
+    )
+    config = client_config(text, ClientOptions(partition=0, overrides={"client.batch_size": 7}))
+    assert config.client.reports_accuracy and config.client.batch_size == 7
+
+
+def test_what_is_sent_and_what_identifies_a_study():
+    text = shared_settings(resolve({}))
+    unsent = {
+        "device",
+        "executor",
+        "trackers",
+        "plugins",
+        "deployment",
+        "checkpoint_seconds",
+        "accept_changes",
+    }
+    assert (
+        resolve({}).dump().keys() - json.loads(text).keys() <= unsent and not unsent & json.loads(text).keys()
+    )
+    options = ClientOptions(partition=0)
+    _, study = read_study("run", text, options, None)
+    resumed = {"rounds": 7, "stack": False, "evaluate_every": 3, "gather_mib": 1, "server": {"quorum": 2}}
+    assert read_study("run", shared_settings(resolve(resumed)), options, study)[1] == study
+    for key, other in {"seed": 1, "partition": {"local_test": 0.5}}.items():
+        with pytest.raises(StudyMismatch, match=f"has changed `{key}"):
+            read_study("run", shared_settings(resolve({key: other})), options, study)

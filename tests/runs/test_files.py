@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from fedopt.core.files import read_tensors, write_tensors
-from fedopt_client.state import StoredMemory
+from fedopt_client.state import StateFiles
 
 
 def die_within(write):
@@ -47,7 +47,7 @@ def test_a_write_that_fails_leaves_nothing(tmp_path):
 
 
 def test_a_client_clears_up_after_a_round_that_it_never_writes_again(tmp_path):
-    memory, control = StoredMemory(tmp_path, "site", "run"), {"control": torch.ones(1, 3)}
+    memory, control = StateFiles(tmp_path, "site", "run"), {"control": torch.ones(1, 3)}
     memory.write(1, control, [])
     die_within(lambda: memory.write(2, control, [1]))
     memory.write(3, control, [1])

@@ -75,8 +75,8 @@ def test_flower(tmp_path):
 def test_a_partition_client_moves_only_its_own_share():
     from fedopt.config.resolve import resolve
     from fedopt.data.federation import federate
-    from fedopt.transport.participant import Holdings, Participant
-    from fedopt.transport.settings import Own
+    from fedopt.transport.participant import ClientData, Participant
+    from fedopt.transport.settings import ClientOptions
 
     config = resolve(
         {"model": "linear", "partition": {"clients": 20, "local_test": 0.2}, "device": "standin"}
@@ -84,7 +84,7 @@ def test_a_partition_client_moves_only_its_own_share():
     whole = federate(config.data, config.partition, config.seed)
     gc.collect()
     before = card.used
-    participant = Participant(Holdings(config, Own(partition=3), "c3"), whole.description, 3)
+    participant = Participant(ClientData(config, ClientOptions(partition=3), "c3"), whole.description, 3)
     gc.collect()
     share = participant.examples * 64 * 4
     assert share < card.used - before < 3 * share

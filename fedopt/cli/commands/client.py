@@ -58,7 +58,7 @@ def client(
     from fedopt.config.files import read_arguments
     from fedopt.transport.credentials import Credentials
 
-    proof = Credentials.chosen(credentials, insecure)
+    tls = Credentials.chosen(credentials, insecure)
     if data is None and partition is None:
         raise SettingsError("give --data PATH, or --partition INDEX for a share of a built-in data set")
     if data is not None and not (data := data.expanduser()).exists():
@@ -71,18 +71,18 @@ def client(
     import_torch()
 
     from fedopt.core.usercode import load_file
-    from fedopt.transport.settings import Own, own_settings
-    from fedopt.transport.study import OtherStudy
+    from fedopt.transport.settings import ClientOptions, parse_overrides
+    from fedopt.transport.study import StudyMismatch
     from fedopt_client.client import Client
 
     for file in plugin or []:
         load_file(file)
-    own = Own(data, partition, model, loss, device, own_settings(settings or [], read))
-    own.check()
+    options = ClientOptions(data, partition, model, loss, device, parse_overrides(settings or [], read))
+    options.check()
     gc.freeze()
     try:
         asyncio.run(
-            Client(server, name, proof, own, state, patience, save and save.expanduser(), new_study).run()
+            Client(server, name, tls, options, state, patience, save and save.expanduser(), new_study).run()
         )
-    except OtherStudy as error:
+    except StudyMismatch as error:
         raise InputError(f"{error}. To take part in that, start the client with --new-study.") from None

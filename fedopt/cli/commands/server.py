@@ -34,7 +34,7 @@ def server(
     """Train with clients that connect over gRPC."""
     from fedopt.transport.credentials import Credentials
 
-    proof = Credentials.chosen(credentials, insecure)
+    tls = Credentials.chosen(credentials, insecure)
     folder = run_folder(out, resume)
     settings = run_settings(words, folder, resume)
     tune_libraries()
@@ -45,4 +45,4 @@ def server(
 
     config = resolve(settings, folder if resume else None)
     gc.freeze()  # a collection that walks all of torch takes as long as many rounds
-    serve(config, listen, proof, folder, resume)
+    serve(config, listen, tls, folder, resume)

@@ -18,15 +18,20 @@ from fedopt.data.examples import Examples, Sample, TensorExamples
 from fedopt.data.federation import limit_test
 from fedopt.data.partition import Natural
 from fedopt.data.sites import Misfit, SiteSource
+from fedopt.engine.rounds import Engine
+from fedopt.executors.base import Executor
 from fedopt.transport.addresses import listed
 
 
 @dataclass(frozen=True)
-class Hosted:
+class ServerSetup:
     experiment: Experiment
     population: int
     test: Examples | None
     validation: Examples | None = None
+
+    def engine(self, executor: Executor) -> Engine:
+        return self.experiment.engine(executor, self.test, self.validation)
 
 
 def site_source(config: Config) -> SiteSource | None:
@@ -45,42 +50,45 @@ def wants_summaries(config: Config) -> bool:
     return source is not None and source.declared() is None
 
 
-def host_partitions(config: Config, admitted: int | None = None) -> Hosted:
-    """`admitted` is how many clients may join, if a roster says so."""
+def set_up_partitions(config: Config, admitted: int | None = None) -> ServerSetup:
+    """For clients that take shares of one data set. `admitted` is the length of the roster, if any."""
     config, federation = load_federation(config)
     population = len(federation.train)
     experiment = build(
-        _sized(config, population, admitted), federation.description, federation.train.examples
+        _with_cohort_and_quorum(config, population, admitted),
+        federation.description,
+        federation.train.examples,
     )
-    held = (_delivered(examples, experiment.problem) for examples in (federation.test, federation.validation))
-    return Hosted(experiment, population, *held)
+    held = (_on_device(examples, experiment.problem) for examples in (federation.test, federation.validation))
+    return ServerSetup(experiment, population, *held)
 
 
-def host_sites(
+def set_up_sites(
     config: Config, description: Description, population: int, admitted: int | None = None
-) -> Hosted:
+) -> ServerSetup:
+    """For `population` sites that bring their own data, and have agreed on its `description`."""
     source = site_source(config)
     assert source is not None
     test = limit_test(source.server_test(description), source, config.seed)
     blank = TensorExamples(Sample(torch.zeros(1, *description.input_shape), torch.zeros(1)))
     config = config.model_copy(update={"partition": config.partition or Natural()})
-    experiment = build(_sized(config, population, admitted), description, test or blank)
-    return Hosted(experiment, population, _delivered(test, experiment.problem))
+    experiment = build(_with_cohort_and_quorum(config, population, admitted), description, test or blank)
+    return ServerSetup(experiment, population, _on_device(test, experiment.problem))
 
 
-def absentees(
-    config: Config, folder: Path, connected: Collection[str], all_but: Callable[[Collection[str]], list[str]]
+def absence_warning(
+    config: Config, folder: Path, connected: Collection[str], absent: Callable[[Collection[str]], list[str]]
 ) -> str:
-    """The last line of a run that lacks some of its clients. Under privacy, who counted is a secret."""
+    """Names who did not take part, if anyone. A run that hides its clients tells only who did not connect."""
     if config.hides_clients:
-        words, absent = "Not connected since the server started", all_but(connected)
+        words, names = "Not connected since the server started", absent(connected)
     else:
         counted = {name for row in read_rows(folder / CLIENTS) for name in row["clients"]}
-        words, absent = "Never counted, so not in the model", all_but(counted)
-    return f"{words}: {listed(absent)}" if absent else ""
+        words, names = "Never counted, so not in the model", absent(counted)
+    return f"{words}: {listed(names)}" if names else ""
 
 
-def failure_for(site: str, error: BaseException) -> str:
+def public_failure(site: str, error: BaseException) -> str:
     """What a site is told of the server's failure, whose own text can quote any site's data."""
     if not (isinstance(error, Misfit) and error.sites):
         return "see the server's log"
@@ -89,7 +97,7 @@ def failure_for(site: str, error: BaseException) -> str:
     return f"the data of site {listed(error.sites)} does not fit the others; see the server's log"
 
 
-def _sized(config: Config, population: int, admitted: int | None) -> Config:
+def _with_cohort_and_quorum(config: Config, population: int, admitted: int | None) -> Config:
     expected = min(filter(None, (population, admitted, config.deployment.clients)))
     sizes = {
         "clients_per_round": config.server.cohort_size(population),
@@ -98,5 +106,5 @@ def _sized(config: Config, population: int, admitted: int | None) -> Config:
     return config.model_copy(update={"server": config.server.model_copy(update=sizes)})
 
 
-def _delivered(examples: Examples | None, problem: Problem) -> Examples | None:
+def _on_device(examples: Examples | None, problem: Problem) -> Examples | None:
     return None if examples is None else examples.to(problem.device, problem.input_dtype)

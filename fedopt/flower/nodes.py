@@ -15,7 +15,7 @@ from fedopt.data.sites import Summary
 from fedopt.flower.records import content, field
 from fedopt.transport.addresses import listed
 from fedopt.transport.contents import read_object
-from fedopt.transport.host import failure_for, site_source, wants_summaries
+from fedopt.transport.server_setup import public_failure, site_source, wants_summaries
 from fedopt.transport.settings import shared_settings
 
 log = logging.getLogger("flwr")
@@ -25,8 +25,8 @@ NOTICE_SECONDS = 30
 PATIENCE, GATHER = 600, 120  # the defaults of the `deployment` settings, in seconds
 
 
-class Roster:
-    """Greets each node as it appears. A restarted SuperNode is a new node that answers to the old name."""
+class NodeRegistry:
+    """Greets each node as it appears. A restarted SuperNode is a new node with the old name."""
 
     def __init__(self, grid: Grid, config: Config) -> None:
         self._grid, self._config = grid, config
@@ -39,7 +39,7 @@ class Roster:
         self._refused: dict[int, str] = {}
 
     def wait(self, needed: int, expected: int, first: bool) -> dict[str, int]:
-        """The node of each name that is online, once there are `needed`. The `first` wait is for them all."""
+        """The node of each name that is online, once there are `needed`. The `first` wait is for all."""
         deployment = self._config.deployment
         patience, gather = deployment.patience or PATIENCE, deployment.gather
         gather = 0 if not first else GATHER if gather is None else gather
@@ -54,21 +54,21 @@ class Roster:
                     break
             elif all_heard or now - started >= patience:
                 reasons = "".join(f"; node {node}: {why}" for node, why in list(self._refused.items())[:5])
-                missing = f"; missing: {listed(absent)}" if (absent := self.all_but(online)) else ""
+                missing = f"; missing: {listed(absent)}" if (absent := self.absent(online)) else ""
                 raise RunError(
                     f"only {len(online)} of the {needed} nodes needed have joined{missing}{reasons}"
                 )
             time.sleep(POLL_SECONDS)
         return online
 
-    def all_but(self, present: Collection[str]) -> list[str]:
+    def absent(self, present: Collection[str]) -> list[str]:
         return [name for name in self.names or () if name not in present]
 
-    def tell_of(self, error: BaseException) -> None:
+    def report_failure(self, error: BaseException) -> None:
         """Have the nodes log that the run has failed."""
         online = set(self._grid.get_node_ids())
         notices = [
-            Message(content(notice=failure_for(name, error)), node, MessageType.QUERY)
+            Message(content(notice=public_failure(name, error)), node, MessageType.QUERY)
             for node, name in self._claims.items()
             if node in online
         ]
