@@ -18,6 +18,7 @@ from fedopt.core.errors import suggest
 
 KINDS: dict[str, type[Part]] = {}
 _registry: dict[str, dict[str, type[Part]]] = {}
+_reserved: set[tuple[str, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class Part(Settings):
 
     `class Optimizer(Part, kind="optimizer", default="sgd")` opens a kind, whose built-in parts are the
     modules of the same package. `class Adam(Optimizer, name="adam")` registers a part, from anywhere.
+    A built-in name is reserved, unless its class is declared `replaceable=True`, as one is that users may
+    have taken before fedopt did.
     """
 
     kind: ClassVar[str]
@@ -139,23 +142,35 @@ class Part(Settings):
     shortcuts: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     def __init_subclass__(
-        cls, kind: str | None = None, name: str | None = None, default: str | None = None, **rest: Any
+        cls,
+        kind: str | None = None,
+        name: str | None = None,
+        default: str | None = None,
+        replaceable: bool = False,
+        **rest: Any,
     ) -> None:
         super().__init_subclass__(**rest)
         if kind:
             cls.kind, cls.default_name = kind, default
             KINDS[kind], _registry[kind] = cls, {}
         if name:
-            holder = _registry[cls.kind].get(name)
-            if holder and holder.__module__.startswith("fedopt."):
+            if not cls.is_built_in():
+                cls.registered()  # the built-in parts come first, whatever has been imported so far
+            if (cls.kind, name) in _reserved:
                 raise TypeError(f"the {cls.kind} name '{name}' belongs to a built-in part")
+            if cls.is_built_in() and not replaceable:
+                _reserved.add((cls.kind, name))
             cls.name = name
             _registry[cls.kind][name] = cls
-        if not cls.__module__.startswith("fedopt."):
+        if not cls.is_built_in():
             for method, attributes in cls.shortcuts.items():
                 for attribute in attributes:
                     if _defined_at(cls, method) < _defined_at(cls, attribute):
                         setattr(cls, attribute, inspect.getattr_static(KINDS[cls.kind], attribute))
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("fedopt.")
 
     @classmethod
     def registered(cls) -> dict[str, type[Part]]:
