@@ -53,6 +53,16 @@ class InverseScaling(Timed, name="invscaling"):
         return lr * math.pow(time, -self.power)
 
 
+class Exponential(Timed, name="exponential"):
+    """lr gamma^(t - 1), as torch's ExponentialLR. With `every`, it falls only that often, as StepLR."""
+
+    gamma: float = Field(default=0.99, gt=0, le=1)
+    every: PositiveInt = 1
+
+    def rate(self, lr: float, time: int, length: int) -> float:
+        return lr * self.gamma ** ((time - 1) // self.every)
+
+
 class Optimal(Timed, name="optimal"):
     """1 / (alpha (t0 + t - 1)) for an L2 penalty of strength alpha, with t0 such that it starts at lr."""
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import fedopt
 from fedopt.optim.progress import Patience
-from fedopt.optim.schedules import Cosine
+from fedopt.optim.schedules import Cosine, Exponential
 from tests.optim.helpers import CLIENTS, assert_close, flat, network, train
 from tests.support import assert_same_state, random_clients
 
@@ -38,12 +38,24 @@ def rates_of(side, schedule, rounds):
     ("schedule", "expected"),
     [
         ({"name": "invscaling", "power": 1}, [1, 1 / 2, 1 / 3]),
+        ({"name": "exponential", "gamma": 0.5}, [1, 0.5, 0.25]),
         ({"name": "cosine", "warmup": 2, "length": 4, "floor": 0.2}, [0.5, 1, 1, 0.6, 0.2, 0.2]),
         (NEVER_ENOUGH, [1, 1, 1, 0.2, 0.2, 0.04]),
     ],
 )
 def test_schedules_reach_either_side(side, schedule, expected):
     assert_close(rates_of(side, schedule, len(expected)), expected)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_exponential_is_torchs(every):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
+    oracle = torch.optim.lr_scheduler.StepLR(optimizer, every, gamma=0.8)
+    for number in range(1, 10):
+        rate = Exponential(gamma=0.8, every=every).at(0.3, number, 9, 0)
+        assert rate == pytest.approx(oracle.get_last_lr()[0])
+        optimizer.step()
+        oracle.step()
 
 
 def test_cosine_is_torchs():
