@@ -24,6 +24,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
     """A federated method. Override only what differs from FedAvg."""
 
     takes_steps: ClassVar[bool] = True  # False where clients send a gradient, and their optimizer is not used
+    pools_data: ClassVar[bool] = False  # True where one model trains on all clients' examples, as client 0
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that the method implies, such as `{"server": {"optimizer": "yogi"}}`.
@@ -36,6 +37,15 @@ class Algorithm(Part, kind="algorithm", default="auto"):
     def suited_to(self, config: Any) -> Algorithm:
         """This algorithm, with any of its own settings that depend on the rest of `config`."""
         return self
+
+    def validation_share(self, config: Any, examples: int) -> float:
+        """The share of the training examples to hold back for validation, where `data.validation` is not set.
+
+        Args:
+            config: the run's settings.
+            examples: how many all clients have together.
+        """
+        return 0
 
     def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
         """One client's loss on one batch, which the configured optimizer steps on.
@@ -66,6 +76,14 @@ class Algorithm(Part, kind="algorithm", default="auto"):
         Args:
             model: the client's module, as training left it.
             context: as for `client_loss`.
+        """
+
+    def client_model(self, model: nn.Module, context: Context) -> None:
+        """Turn `model` into the one that a client is evaluated with, in place and with gradients off.
+
+        Args:
+            model: the server's, with the client's personal tensors.
+            context: its `state` is as the client last left it, and empty if it has never trained.
         """
 
     def client_update(self, work: LocalWork) -> Tensors:
