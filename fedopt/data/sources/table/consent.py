@@ -4,7 +4,9 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fedopt.data.rules import DataRules
 from fedopt.data.sources.table import disclosure
+from fedopt.data.sources.table.column_rules import ColumnRules
 from fedopt.data.sources.table.normalize import name_key
 from fedopt.data.sources.table.rows import person_column
 from fedopt.data.sources.table.sheet import Sheet
@@ -17,6 +19,9 @@ class Consent:
         """`sheet` is the whole file, before rows are dropped. `own` is None in a simulation."""
         self._sheet, self.deployed, settings = sheet, own is not None, sheet.request.settings
         self.person = None  # the column by which the site counts people, whatever the server says
+        self._rules = DataRules.among(own)
+        self._columns = ColumnRules(self._rules, settings.label)
+        self.withholds = self._rules.limits_columns
         if own is None:
             self._approved = {
                 key for key, declared in settings.declarations.items() if declared == "category"
@@ -39,7 +44,21 @@ class Consent:
     def approves(self, name: str) -> bool:
         return name_key(name) in self._approved
 
+    def hides(self, name: str) -> bool:
+        """Whether the site's policy withholds the column, so that not even its name may be sent."""
+        return not self._columns.permits(name)
+
+    def require_label(self, name: str) -> None:
+        self._columns.require_label(name)
+        self.require([name])
+
+    def require_rows(self, count: int) -> None:
+        self._rules.require_examples(count)
+
     def require(self, names: Iterable[str]) -> None:
+        names = list(names)
+        for name in names:  # first, so that the reason does not depend on what the table has
+            self._columns.require(name)
         for name in filter(self._forbids, names):
             problem = f"it does not allow the use of the column {name!r}"
             reason = "this site lists it under data.ignore"
@@ -65,7 +84,8 @@ class Consent:
 
     def _forbids(self, name: str) -> bool:
         return self.deployed and (
-            name_key(name) in self._ignored
+            self.hides(name)
+            or name_key(name) in self._ignored
             or (not self.approves(name) and disclosure.named_as_identifier(self._sheet.column(name)))
         )
 
