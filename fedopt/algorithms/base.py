@@ -11,20 +11,32 @@ from fedopt.aggregators.base import Aggregate
 from fedopt.backends.context import Context, MiniBatch
 from fedopt.backends.problem import Problem
 from fedopt.core.errors import SettingsError
-from fedopt.core.layout import UPLOADED, Layout
+from fedopt.core.layout import UPLOADED, Layout, Weights
 from fedopt.core.messages import Field, Tensors
 from fedopt.core.parts import Part
+from fedopt.data.federation import Federation
 from fedopt.training.spec import Upload
 from fedopt.training.work import LocalWork
 
-CLIENT_HOOKS = ("client_loss", "client_train", "client_finish", "client_update", "lazy_update", "personal")
+CLIENT_HOOKS = (
+    "client_start",
+    "client_loss",
+    "client_train",
+    "client_finish",
+    "client_model",
+    "client_update",
+    "client_weights",
+    "lazy_update",
+    "personal",
+    "arrange",
+)
 
 
 class Algorithm(Part, kind="algorithm", default="auto"):
     """A federated method. Override only what differs from FedAvg."""
 
     takes_steps: ClassVar[bool] = True  # False where clients send a gradient, and their optimizer is not used
-    pools_data: ClassVar[bool] = False  # True where one model trains on all clients' examples, as client 0
+    keeps_state: ClassVar[bool] = False  # True where clients use `work.memory`, which a trial cannot see
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that the method implies, such as `{"server": {"optimizer": "yogi"}}`.
@@ -46,6 +58,22 @@ class Algorithm(Part, kind="algorithm", default="auto"):
             examples: how many all clients have together.
         """
         return 0
+
+    def arrange(self, federation: Federation) -> Federation:
+        """The data as the method trains on it. A method that has this hook runs only in a simulation.
+
+        Args:
+            federation: every client's examples, as the partition dealt them.
+        """
+        return federation
+
+    def client_start(self, batches: Iterable[MiniBatch], context: Context) -> None:
+        """Before one client trains, with gradients off: set `context.state`.
+
+        Args:
+            batches: the client's examples once, in order and without augmentation. They are read on demand.
+            context: as for `client_loss`.
+        """
 
     def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
         """One client's loss on one batch, which the configured optimizer steps on.
@@ -85,6 +113,15 @@ class Algorithm(Part, kind="algorithm", default="auto"):
             model: the server's, with the client's personal tensors.
             context: its `state` is as the client last left it, and empty if it has never trained.
         """
+
+    def client_weights(self, weights: Weights, memory: Tensors) -> Weights:
+        """`client_model` for many clients at once, on flat vectors.
+
+        Args:
+            weights: a row for each client, with its personal tensors. They may be changed in place.
+            memory: what the clients left in `work.memory`. It is zero or absent for newcomers.
+        """
+        return weights
 
     def client_update(self, work: LocalWork) -> Tensors:
         """Train many clients at once on flat vectors, and return their uploads, a row each.
