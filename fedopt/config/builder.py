@@ -28,6 +28,7 @@ from fedopt.losses import metrics
 from fedopt.losses.standard import default_loss
 from fedopt.models.copying import move
 from fedopt.training.evaluator import Evaluator
+from fedopt.training.personal import personal_names
 from fedopt.training.spec import TrainingSpec
 
 
@@ -69,7 +70,8 @@ class Experiment:
             self.first_broadcast,
             self.server.transforms,
             config.stack,
-            expects_sums=bool(config.server.aggregator.weighting and not (own_update or config.compression)),
+            expects_sums=bool(self.server.weighting and not (own_update or config.compression)),
+            pools_data=algorithm.pools_data,
             screen_metrics=partial(metrics.without_small_counts, data=config.data) if at_sites else None,
         )
         for extension in config.extensions:
@@ -85,6 +87,11 @@ class Experiment:
     ) -> Engine:
         """The server holds `test` and `validation`. Without them it fits statistics to any `spare` inputs."""
         config, problem = self.config, self.problem
+        if config.algorithm.pools_data and not executor.simulated:
+            raise SettingsError(
+                f"algorithm: {config.algorithm.name} trains on all clients' data in one place, "
+                "so it runs only in a simulation"
+            )
         for extension in config.extensions:
             executor = extension.wrap_executor(executor, problem)
         strategy = RoundStrategy.of(
@@ -121,7 +128,9 @@ def build(config: Config, description: Description, examples: Examples | None = 
         move(model, device)
     except (RuntimeError, TypeError) as error:
         raise SettingsError(f"device: {device} cannot hold the model ({describe(error)})") from error
-    layout = Layout(model, algorithm.personal(Layout(model)))
+    layout = Layout(model, outputs=loss.outputs(description))
+    personal = {*algorithm.personal(layout), *personal_names(config.personal, model, layout)}
+    layout = Layout(model, personal, layout.outputs)
     for side in (config.client, config.server):
         try:
             side.optimizer.check_model(layout)

@@ -32,6 +32,7 @@ class Config(Settings):
     model: Model = Field(default={}, validate_default=True)
     loss: Loss | None = None  # None: whatever suits the targets
     algorithm: Algorithm = Field(default={}, validate_default=True)
+    personal: Annotated[tuple[str, ...], OneOrMore] = ()  # glob patterns of `state_dict` names
     client: ClientSettings = Field(default={}, validate_default=True)
     server: ServerSettings = Field(default={}, validate_default=True)
     deployment: Annotated[DeploymentSettings, Incidental()] = Field(default={}, validate_default=True)

@@ -44,8 +44,9 @@ class Slot:
 
 
 class Layout:
-    def __init__(self, model: nn.Module, personal: Collection[str] = ()) -> None:
-        """`personal` names the tensors that never leave a client."""
+    def __init__(self, model: nn.Module, personal: Collection[str] = (), outputs: int | None = None) -> None:
+        """`personal` names the tensors that never leave a client. The model gives `outputs` scores."""
+        self.outputs = outputs
         stored = model.state_dict().keys()
         trainable = [(name, tensor) for name, tensor in model.named_parameters() if tensor.requires_grad]
         buffers = [(name, tensor) for name, tensor in model.named_buffers() if name in stored]

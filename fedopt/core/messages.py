@@ -25,19 +25,23 @@ class Field(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    reduction: Literal["aggregator", "sum"] = (
-        "aggregator"  # by `server.aggregator`, or a plain sum over clients
-    )
+    # By `server.aggregator`; a plain sum over clients; or none, with a row for each of `Aggregate.clients`.
+    reduction: Literal["aggregator", "sum", "each"] = "aggregator"
 
 
 class TaskKind(StrEnum):
-    TRAIN = "train"  # the reply is `Updates`
-    EVALUATE = "evaluate"  # an `Answer` of metric sums, empty if the client has none to give
+    """The reply to TRAIN is `Updates`. To any other it is an `Answer`, empty if the client has none."""
+
+    TRAIN = "train"
+    EVALUATE = "evaluate"  # metric sums on the client's test examples
+    VALIDATE = "validate"  # the same on its validation examples
+    TRAIN_LOSS = "train-loss"  # `loss`: the mean on its training examples, without training
+    COUNT = "count"  # `examples`: how many it trains on
 
 
 @dataclass(frozen=True)
 class Task:
-    round: int  # which is also the version of the model
+    round: int  # from 1; 0 for the evaluation before the first round
     weights: Weights
     broadcast: Tensors = field(default_factory=dict)  # what else clients need, such as a control variate
     kind: TaskKind = TaskKind.TRAIN

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from fedopt.aggregators.base import Aggregate, Aggregation
 from fedopt.backends.problem import Problem
@@ -15,16 +17,17 @@ from fedopt.engine.spec import ServerSpec
 
 
 class Combiner:
-    """The configured aggregator, and plain sums of the fields that ask for one."""
+    """The configured aggregator, and the other reductions of the fields that ask for one."""
 
     def __init__(self, problem: Problem, spec: ServerSpec, parallel_map: ParallelMap = map) -> None:
         self._problem, self._aggregator, self._parallel_map = problem, spec.settings.aggregator, parallel_map
-        self._summed = [name for name, field in spec.fields.items() if field.reduction == "sum"]
+        self._weighting = spec.weighting
+        self._others = {name: how for name, (_, _, how) in spec.fields.items() if how != "aggregator"}
 
     @property
     def weighting(self) -> Weighting | None:
         """How workers may add up updates before it sees them, if at all."""
-        return self._aggregator.weighting
+        return self._weighting
 
     def recall(self, round: int) -> Aggregate | None:
         """The result of a round that was finished before a resume, if it must not be run again."""
@@ -32,7 +35,7 @@ class Combiner:
 
     def start(self, task: Task, cohort: np.ndarray) -> Aggregation:
         aggregation = self._aggregator.start(self._problem, cohort.tolist(), self._parallel_map)
-        return _WithSums(aggregation, self._summed) if self._summed else aggregation
+        return _WithOthers(aggregation, self._others) if self._others else aggregation
 
     def commit(self) -> None:
         """The round is final."""
@@ -50,18 +53,25 @@ class Combiner:
         pass
 
 
-class _WithSums:
-    def __init__(self, aggregation: Aggregation, names: list[str]) -> None:
-        self._aggregation, self._names = aggregation, names
+class _WithOthers:
+    """Keeps from the aggregator the fields that are plainly summed, and those that stay a row a client."""
+
+    def __init__(self, aggregation: Aggregation, reductions: Mapping[str, str]) -> None:
+        self._aggregation, self._reductions = aggregation, reductions
         self._sums: Tensors = {}
+        self._rows: dict[str, dict[int, torch.Tensor]] = {}
 
     def add(self, updates: Updates) -> None:
         tensors = dict(updates.tensors)
-        for name in self._names:
-            total = tensors.pop(name).sum(0)
-            self._sums[name] = self._sums[name].add_(total) if name in self._sums else total
+        for name, reduction in self._reductions.items():
+            rows = tensors.pop(name)
+            if reduction == "each":
+                self._rows.setdefault(name, {}).update(zip(updates.clients, rows, strict=True))
+            else:
+                self._sums[name] = self._sums[name].add_(rows.sum(0)) if name in self._sums else rows.sum(0)
         self._aggregation.add(replace(updates, tensors=tensors))
 
     def finish(self) -> Aggregate:
         aggregate = self._aggregation.finish()
-        return replace(aggregate, tensors=aggregate.tensors | self._sums)
+        each = {name: torch.stack([rows[c] for c in aggregate.clients]) for name, rows in self._rows.items()}
+        return replace(aggregate, tensors=aggregate.tensors | self._sums | each)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from fedopt.algorithms.base import Algorithm
 from fedopt.compression.base import Transform
-from fedopt.core.messages import Field
+from fedopt.core.messages import Field, Weighting
 from fedopt.engine.settings import ServerSettings
 from fedopt.optim.schedules import Schedule
 
@@ -30,6 +30,12 @@ class ServerSpec:
         for transform in self.transforms:
             stages.append(transform.fields(stages[-1]))
         return stages
+
+    @cached_property
+    def weighting(self) -> Weighting | None:
+        """How workers may add up updates before the server sees them, if at all."""
+        single = any(field.reduction == "each" for field in self.fields.values())
+        return None if single else self.settings.aggregator.weighting
 
     @cached_property
     def upload_bytes(self) -> int:

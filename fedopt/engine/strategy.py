@@ -14,6 +14,7 @@ from fedopt.core.errors import SettingsError
 from fedopt.core.messages import Task, Updates
 from fedopt.engine.combiner import Combiner
 from fedopt.engine.policy import ReportingPolicy
+from fedopt.engine.queries import ClientQueries
 from fedopt.engine.spec import ServerSpec
 from fedopt.engine.validator import UpdateValidator
 from fedopt.executors.base import Executor
@@ -33,7 +34,7 @@ class RoundStrategy:
     spec: ServerSpec
     executor: Executor
     cohort_size: int
-    sample: Callable[[int, Sequence[int]], np.ndarray]  # from the round and the available clients
+    sample: Callable[[Task, Sequence[int]], np.ndarray]  # a cohort for the task, of the available clients
     combiner: Combiner
     policy: ReportingPolicy
 
@@ -50,7 +51,12 @@ class RoundStrategy:
             raise SettingsError(
                 f"server.quorum: {settings.quorum} is more than the {cohort_size} clients a round"
             )
-        sample = partial(settings.sampler.cohort, count=cohort_size, seed=problem.seed)
+        queries = ClientQueries(executor)
+
+        def sample(task: Task, available: Sequence[int]) -> np.ndarray:
+            ask = partial(queries.ask, task)
+            return settings.sampler.cohort(task.round, available, cohort_size, problem.seed, ask)
+
         combiner, policy = Combiner(problem, spec, executor.parallel_map), ReportingPolicy(settings, executor)
         return cls(problem, spec, executor, cohort_size, sample, combiner, policy)
 
@@ -58,7 +64,7 @@ class RoundStrategy:
         """Have a cohort train. `on_updates` is shown each client's accepted update."""
         if (aggregate := self.combiner.recall(task.round)) is not None:
             return Collected(aggregate)
-        cohort = self.sample(task.round, self.executor.available(task.round))
+        cohort = self.sample(task, self.executor.available(task.round))
         task = replace(task, weighting=None if on_updates else self.combiner.weighting)
         aggregation = self.combiner.start(task, cohort)
         replies = UpdateValidator(self.problem, self.spec, task, cohort.tolist())

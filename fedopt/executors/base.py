@@ -37,8 +37,12 @@ class Executor(ABC):
         return range(self.population)
 
     def testers(self) -> Sequence[int] | np.ndarray:
-        """The clients that may have test data of their own."""
+        """The clients that may hold test or validation examples of their own, in rising order."""
         return ()
+
+    def sizes(self, clients: np.ndarray) -> np.ndarray | None:
+        """How many training examples each has, if that is known without asking them."""
+        return None
 
     @abstractmethod
     def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:

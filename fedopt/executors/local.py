@@ -98,6 +98,9 @@ class LocalExecutor(Executor):
         held = self._federation.local_test
         return () if held is None else np.flatnonzero(np.diff(held.offsets))
 
+    def sizes(self, clients: np.ndarray) -> np.ndarray:
+        return self._federation.train.sizes(clients)
+
     def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
         if task.kind == TaskKind.TRAIN:
             self._follow_changes()

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedopt.core.errors import SettingsError
 from fedopt.core.layout import UPLOADED
+from fedopt.core.messages import Task
 from fedopt.engine.policy import ReportingPolicy, RoundRecord
 from fedopt.engine.strategy import RoundStrategy
 from fedopt.engine.validator import UpdateValidator
@@ -29,9 +30,9 @@ def made_private(strategy: RoundStrategy, privacy: PrivacyTerms) -> RoundStrateg
     population = strategy.executor.population
     randomness: Randomness = Secret() if privacy.secret else Seeded(strategy.problem.seed)
 
-    def sample(round: int, available: Sequence[int]) -> np.ndarray:
+    def sample(task: Task, available: Sequence[int]) -> np.ndarray:
         """Each client is drawn by itself, at the same rate whoever else is there. The absent add nothing."""
-        drawn = np.flatnonzero(randomness.tickets(round, population) < strategy.cohort_size)
+        drawn = np.flatnonzero(randomness.tickets(task.round, population) < strategy.cohort_size)
         return np.array([client for client in drawn.tolist() if client in available], dtype=np.int64)
 
     combiner = NoisyMean(strategy, privacy, randomness)
@@ -109,5 +110,8 @@ def _check(strategy: RoundStrategy, privacy: PrivacyTerms) -> None:
     if extra := sorted(strategy.spec.fields.keys() - set(UPLOADED)):
         raise SettingsError(f"privacy: it does not cover the '{extra[0]}' that the algorithm {name} uploads")
     if strategy.problem.layout.personal:
-        raise SettingsError(f"privacy: it assumes that clients remember nothing, and under {name} they do")
+        raise SettingsError(
+            "privacy: it assumes that clients remember nothing, and here they keep personal tensors. "
+            "To personalise a private model, use `finetune`."
+        )
     refuse_running_statistics(strategy.problem)

@@ -1,17 +1,38 @@
 """The tensors that the layout marks as personal: each client keeps its own, and none is uploaded."""
 
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from typing import TypeGuard
 
 import torch
 from torch import nn
 
 from fedopt.backends.problem import Problem
+from fedopt.core.errors import SettingsError, suggest
 from fedopt.core.layout import Layout, Weights
 from fedopt.core.messages import Tensors
 from fedopt.core.torch_internals import BatchNormBase
 from fedopt.data.examples import Examples
 
 FITTING_BATCHES, FITTING_BATCH_SIZE = 8, 64
+
+
+def personal_names(patterns: Collection[str], model: nn.Module, layout: Layout) -> set[str]:
+    """The layout's tensors that match glob `patterns`. A tied tensor matches under any of its names."""
+    stored = model.state_dict(keep_vars=True) if patterns else {}
+    in_layout = {id(stored[name]): name for name in layout.layers if name in stored}
+    names: set[str] = set()
+    for pattern in patterns:
+        matches = [name for name in stored if name == pattern or fnmatchcase(name, pattern)]
+        changing = {in_layout[id(stored[name])] for name in matches if id(stored[name]) in in_layout}
+        if matches and not changing:
+            raise SettingsError(f"personal: '{pattern}' matches only frozen tensors, which never change")
+        if not changing:
+            layer = any(name.startswith(f"{pattern}.") for name in stored)
+            hint = f"For that layer's, write '{pattern}.*'." if layer else suggest(pattern, layout.layers)
+            raise SettingsError(f"personal: '{pattern}' matches none of the model's tensors. {hint}")
+        names |= changing
+    return names
 
 
 def save(stack: Tensors, count: int, problem: Problem) -> Tensors:
