@@ -71,7 +71,6 @@ class Experiment:
             self.server.transforms,
             config.stack,
             expects_sums=bool(self.server.weighting and not (own_update or config.compression)),
-            pools_data=algorithm.pools_data,
             screen_metrics=partial(metrics.without_small_counts, data=config.data) if at_sites else None,
         )
         for extension in config.extensions:
@@ -87,11 +86,8 @@ class Experiment:
     ) -> Engine:
         """The server holds `test` and `validation`. Without them it fits statistics to any `spare` inputs."""
         config, problem = self.config, self.problem
-        if config.algorithm.pools_data and not executor.simulated:
-            raise SettingsError(
-                f"algorithm: {config.algorithm.name} trains on all clients' data in one place, "
-                "so it runs only in a simulation"
-            )
+        if not executor.simulated:
+            check_deployable(config)
         for extension in config.extensions:
             executor = extension.wrap_executor(executor, problem)
         strategy = RoundStrategy.of(
@@ -144,11 +140,23 @@ def build(config: Config, description: Description, examples: Examples | None = 
     )
 
 
+def check_deployable(config: Config) -> None:
+    if config.algorithm.hook("arrange"):
+        raise SettingsError(
+            f"algorithm: {config.algorithm.name} moves examples between clients, "
+            "so it runs only in a simulation"
+        )
+
+
 def load_federation(config: Config, loaded: Federation | None = None) -> tuple[Config, Federation]:
     """Where one process holds all the data. The config comes back with its partition and cohort filled in."""
     federation = loaded or federate(config.data, config.partition, config.seed)
-    cohort = config.server.cohort_size(len(federation.train))
-    server = config.server.model_copy(update={"clients_per_round": cohort})
+    server, before = config.server, len(federation.train)
+    federation = config.algorithm.arrange(federation)
+    if (count := len(federation.train)) < before:  # a sweep gives every method the same cohort
+        sizes = {key: size for key in ("clients_per_round", "quorum") if (size := getattr(server, key))}
+        server = server.model_copy(update={key: min(size, count) for key, size in sizes.items()})
+    server = server.model_copy(update={"clients_per_round": server.cohort_size(count)})
     config = config.model_copy(update={"partition": federation.partition, "server": server})
     for extension in config.extensions:
         config, federation = extension.screen(config, federation)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
@@ -51,11 +50,11 @@ class RoundStrategy:
             raise SettingsError(
                 f"server.quorum: {settings.quorum} is more than the {cohort_size} clients a round"
             )
-        queries = ClientQueries(executor)
+        sizes: dict[int, int] = {}
 
         def sample(task: Task, available: Sequence[int]) -> np.ndarray:
-            ask = partial(queries.ask, task)
-            return settings.sampler.cohort(task.round, available, cohort_size, problem.seed, ask)
+            queries = ClientQueries(executor, task, sizes)
+            return settings.sampler.cohort(task.round, available, cohort_size, problem.seed, queries)
 
         combiner, policy = Combiner(problem, spec, executor.parallel_map), ReportingPolicy(settings, executor)
         return cls(problem, spec, executor, cohort_size, sample, combiner, policy)

@@ -62,6 +62,8 @@ class LocalExecutor(Executor):
         """`cohort` is how many clients train here at a time. `only`: whether no other process trains any."""
         self._problem, self._spec, self._federation, self._only = problem, spec, federation, only
         self.population = len(federation.train)
+        # A method may pool the training examples, and leave the clients their tests.
+        self._named = max(filter(None, (federation.train, federation.local_test)), key=len)
         self._forks: Forks | None = None
         self._memory = ClientStateStore(settings.memory_mib)
         self._threads = Workers(
@@ -92,7 +94,7 @@ class LocalExecutor(Executor):
         )
 
     def name(self, client: int) -> str:
-        return self._federation.train.name(client)
+        return self._named.name(client)
 
     def testers(self) -> Sequence[int] | np.ndarray:
         held = self._federation.local_test

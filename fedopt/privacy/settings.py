@@ -37,6 +37,10 @@ class Privacy(PrivacyTerms, Extension):
                 "Declare it (for a table: each column under data.features, and data.classes), or set "
                 "privacy.public_schema=true if it is no secret."
             )
+        if config.algorithm.hook("arrange"):
+            raise SettingsError(
+                f"privacy: it protects each client, and {config.algorithm.name} moves examples between them"
+            )
         server = config.server
         if type(server.sampler) is not Uniform:
             raise SettingsError(

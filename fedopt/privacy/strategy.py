@@ -109,6 +109,8 @@ def _check(strategy: RoundStrategy, privacy: PrivacyTerms) -> None:
         )
     if extra := sorted(strategy.spec.fields.keys() - set(UPLOADED)):
         raise SettingsError(f"privacy: it does not cover the '{extra[0]}' that the algorithm {name} uploads")
+    if strategy.spec.algorithm.keeps_state:
+        raise SettingsError(f"privacy: it assumes that clients remember nothing, and under {name} they do")
     if strategy.problem.layout.personal:
         raise SettingsError(
             "privacy: it assumes that clients remember nothing, and here they keep personal tensors. "

@@ -35,5 +35,4 @@ class TrainingSpec:
     effort: np.ndarray | None = None  # by client: the share of its steps that it takes
     keeps_state: bool = True  # whether what a module or a context holds outlasts the round
     checks: tuple[Callable[[Problem, Population, Effects], None], ...] = ()  # they raise to refuse the model
-    pools_data: bool = False  # whoever is sampled trains on all clients' examples
     screen_metrics: Callable[[Tensors], Tensors] | None = None  # what a site lets out of its test metrics
