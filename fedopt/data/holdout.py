@@ -1,7 +1,7 @@
 """Decides which examples are held out from training."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from fedopt.core import seeds
 from fedopt.data.keys import identifies_people
 from fedopt.data.population import Population, offsets_of, stable_argsort
 from fedopt.data.source import Source
+
+Split = tuple[Population, Population]  # what is kept, and what is held out
 
 MOVED_ROWS = (
     "That run held out examples by their position, so some that it trained on would now be tested on. "
@@ -35,38 +37,83 @@ def held_out(
     return np.asarray(draws < fraction)
 
 
+@dataclass(frozen=True)
+class Holdout:
+    """Splits each client's examples in two, in a simulation and at a deployed site alike."""
+
+    source: Source
+    seed: int  # the data's
+    labels: np.ndarray | None  # of the population's `examples`, as in a DataSplits
+    keys: np.ndarray | None
+    own_clients: bool = True  # False: a partition may have dealt a person's examples to several clients
+
+    def test(self, whole: Population, fraction: float, purpose: str = "local test") -> Split:
+        """Each client's training and test examples."""
+        if self.keys is None:
+            return split_local_test(whole, fraction, self.labels, self.seed)
+        return split_by_mask(whole, self._by_key(whole, self.keys, fraction, purpose))
+
+    def validation(self, whole: Population, fraction: float) -> tuple[Population, Population | None]:
+        """Each client's training and validation examples. No client is left with none to train on."""
+        if not fraction:
+            return whole, None
+        sizes, owners = np.diff(whole.offsets), whole.owners()
+        if self.keys is None:
+            # Rounded at random, or clients with a handful of examples would hold back none at all.
+            clients = whole.first + np.arange(len(whole))
+            chance = seeds.client_seeds(self.seed, "validation count", 0, clients) / 2.0**64
+            counts = np.floor(sizes * fraction + chance)
+            held = _by_position(whole, counts, self.labels, self.seed, "validation")
+        else:
+            held = self._by_key(whole, self.keys, fraction, "validation")
+            held &= (np.bincount(owners[held], minlength=len(whole)) < sizes)[owners]
+        return split_by_mask(whole, held) if held.any() else (whole, None)
+
+    def _by_key(self, whole: Population, keys: np.ndarray, fraction: float, purpose: str) -> np.ndarray:
+        keys = keys[whole.order]
+        shares = np.split(keys, whole.offsets[1:-1]) if self.own_clients else [keys]
+        pooled = not self.own_clients
+        return np.concatenate(
+            [held_out(own, fraction, self.source, self.seed, purpose, pooled) for own in shares]
+        )
+
+
 def split_clients(
     whole: Population, fraction: float, source: Source, seed: int, keys: np.ndarray, purpose: str
-) -> tuple[Population, Population]:
+) -> Split:
     """Each client's training and test examples, by their keys."""
-    shares = np.split(keys[whole.order], whole.offsets[1:-1])
-    held = [held_out(own, fraction, source, seed, purpose, pooled=False) for own in shares]
-    return split_by_mask(whole, np.concatenate(held))
+    return Holdout(source, seed, None, keys).test(whole, fraction, purpose)
 
 
-def split_local_test(
-    whole: Population, fraction: float, labels: np.ndarray | None, seed: int
-) -> tuple[Population, Population]:
-    """The same by position, for examples without keys, with the same mix of labels on both sides.
+def split_local_test(whole: Population, fraction: float, labels: np.ndarray | None, seed: int) -> Split:
+    """Each client's training and test examples, for examples without keys."""
+    counts = np.rint(np.diff(whole.offsets) * fraction)
+    return split_by_mask(whole, _by_position(whole, counts, labels, seed, "local test"))
+
+
+def _by_position(
+    whole: Population, counts: np.ndarray, labels: np.ndarray | None, seed: int, purpose: str
+) -> np.ndarray:
+    """A mask of `counts` examples of each client, but never all, with the client's mix of labels.
 
     A client's split depends on its own examples alone, so a site makes the same one as a simulation.
     """
     sizes, owners = np.diff(whole.offsets), whole.owners()
     position = np.arange(len(owners)) - whole.offsets[owners]
-    own_seeds = seeds.client_seeds(seed, "local test", 0, whole.first + np.arange(len(whole)))
+    own_seeds = seeds.client_seeds(seed, purpose, 0, whole.first + np.arange(len(whole)))
     ranked = stable_argsort(seeds.scramble(own_seeds[owners], position) >> np.uint64(33))
     if labels is not None:
         ranked = ranked[stable_argsort(labels[whole.order[ranked]])]
     ranked = ranked[stable_argsort(owners[ranked])]
     # Evenly spaced picks from examples sorted by class take the same fraction of every class.
-    tested = np.minimum(np.rint(sizes * fraction).astype(np.int64), np.maximum(sizes - 1, 0))
+    counts = np.minimum(counts.astype(np.int64), np.maximum(sizes - 1, 0))
     phase = (own_seeds % np.maximum(sizes, 1).astype(np.uint64)).astype(np.int64)
     held = np.empty(len(owners), bool)
-    held[ranked] = (position * tested[owners] + phase[owners]) % sizes[owners] < tested[owners]
-    return split_by_mask(whole, held)
+    held[ranked] = (position * counts[owners] + phase[owners]) % sizes[owners] < counts[owners]
+    return held
 
 
-def split_by_mask(whole: Population, held: np.ndarray) -> tuple[Population, Population]:
+def split_by_mask(whole: Population, held: np.ndarray) -> Split:
     """Each client's training and test examples. `held` is a mask over `whole.order`."""
     tested = offsets_of(held)[whole.offsets]
     return (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,6 +66,28 @@ class Population:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Population:
         return replace(self, examples=self.examples.to(device, dtype))
+
+
+class ClientSplits(NamedTuple):
+    """The same clients' training, test and validation examples."""
+
+    train: Population
+    test: Population | None = None
+    validation: Population | None = None
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> ClientSplits:
+        """Examples that several splits share are moved once."""
+        distinct = {id(split.examples): split.examples for split in self if split is not None}
+        moved = {key: examples.to(device, dtype) for key, examples in distinct.items()}
+        splits: list[Any] = [
+            None if split is None else replace(split, examples=moved[id(split.examples)]) for split in self
+        ]
+        return ClientSplits(*splits)
+
+    def only(self, client: int) -> ClientSplits:
+        """One client, without the others' examples."""
+        splits: list[Any] = [None if split is None else split.only(client) for split in self]
+        return ClientSplits(*splits)
 
 
 class Numbered(Sequence[str]):

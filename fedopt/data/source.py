@@ -52,7 +52,10 @@ class DataSplits:
 class Source(Part, kind="data", default="digits"):
     """Where the examples come from. Implement `load`; the other methods have defaults."""
 
-    validation: float = Field(default=0, ge=0, lt=1)  # the share of training data that the server holds back
+    # The share of the training examples that is held back. None: the algorithm decides.
+    validation: float | None = Field(default=0, ge=0, lt=1)
+    # Who holds them. auto: the clients if they are the data's own, and otherwise the server.
+    validate_at: Annotated[Literal["auto", "server", "clients"], Formerly("server")] = "server"
     train_examples: PositiveInt | None = None  # use at most so many, drawn at random
     test_examples: PositiveInt | None = None
     seed: Annotated[NonNegativeInt | None, Formerly(None)] = None  # draws the data; None: the run's seed
@@ -65,6 +68,13 @@ class Source(Part, kind="data", default="digits"):
     def load(self, seed: int) -> DataSplits:
         """All the data of a simulation. Anything random must follow from `seed`."""
         raise NotImplementedError
+
+    def resuming(self, stored: Any) -> Self:
+        """A resumed run keeps the validation share that its algorithm chose."""
+        own = super().resuming(stored)
+        if own.validation is None and isinstance(stored, Mapping):
+            return own.model_copy(update={"validation": stored.get("validation")})
+        return own
 
     def seed_or(self, run_seed: int) -> int:
         return run_seed if self.seed is None else self.seed

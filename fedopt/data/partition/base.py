@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
+from fedopt.core import seeds
 from fedopt.core.errors import SettingsError
 from fedopt.core.parts import Part
 from fedopt.data.population import Population, offsets_of
@@ -17,6 +18,7 @@ class Partition(Part, kind="partition", default="auto"):
     """Decides which client holds which training examples. Implement `split`."""
 
     local_test: float = Field(default=0, ge=0, lt=1)  # the fraction that each client keeps for testing
+    unseen: float = Field(default=0, ge=0, lt=1)  # the fraction of the clients that never train
 
     def split(self, count: int, labels: np.ndarray | None, rng: np.random.Generator) -> Iterable[ArrayLike]:
         """Each client's example indices. No client may be empty, and no example go to two.
@@ -35,6 +37,17 @@ class Partition(Part, kind="partition", default="auto"):
         if not isinstance(shares, Shares):
             shares = _validated(shares, len(data.train), f"partition: {self.name}")
         return Population(data.train, shares.order, shares.offsets)
+
+    def unseen_clients(self, population: int, seed: int) -> np.ndarray:
+        """The numbers of the clients that never train, in rising order. `seed` is the data's."""
+        if not self.unseen:
+            return np.arange(0)
+        if (count := max(1, round(self.unseen * population))) >= population:
+            raise SettingsError(
+                f"partition.unseen: {self.unseen} of {population:,} client(s) leaves none to train"
+            )
+        draws = seeds.client_seeds(seed, "unseen", 0, np.arange(population))
+        return np.sort(np.argpartition(draws, count)[:count])
 
     @property
     def keeps_clients(self) -> bool:

@@ -44,7 +44,7 @@ class AutoPartition(Partition, name="auto"):
                 f"partition.clients: this data has {len(data.owner_names or ()):,} clients of its own. "
                 "To pool their examples and deal them anew, name a partition too, as in partition=iid."
             )
-        return Natural(local_test=self.local_test)
+        return Natural(local_test=self.local_test, unseen=self.unseen)
 
     def resuming(self, stored: Any) -> Any:
         """A run that pooled the data's own clients under an unnamed partition goes on doing so."""

@@ -15,7 +15,7 @@ from fedopt.core import seeds
 from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.data.holdout import held_out, split_clients, split_local_test
+from fedopt.data.holdout import Holdout, held_out, split_local_test
 from fedopt.data.joined import join, join_arrays
 from fedopt.data.keys import content_keys, hashed, input_bytes
 from fedopt.data.population import Population
@@ -159,10 +159,7 @@ class FileSource(LabelledSource, SiteSource):
         examples, labels = self.encode(data.train, description)
         whole = Population.by_owner(examples, owners, names)
         fraction, keys = self._fraction(test is not None), self._keys(data, owners)
-        if keys is None:
-            kept, held = split_local_test(whole, fraction, labels, seed)
-        else:
-            kept, held = split_clients(whole, fraction, self, seed, keys, "test")
+        kept, held = Holdout(self, seed, labels, keys).test(whole, fraction, "test")
         tests = [examples.select(held.order) if len(held.order) else None, self._encoded(test, description)]
         train, local, server = self.finalize(examples.select(kept.order), tests, description)
         if local is not None:
@@ -208,6 +205,10 @@ class _FileSite:
     data: FileData
     name: str
     seed: int
+
+    @property
+    def examples(self) -> int:
+        return len(self.data.train) + len(self.data.test or ())
 
     def summary(self) -> Summary:
         return self.data.train.schema.dump()

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveInt, field_validator
 
-from fedopt.core.errors import InputError, SettingsError
+from fedopt.core.errors import InputError, SettingsError, suggest
 from fedopt.core.parts import Part
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.inputs import Inputs
 from fedopt.data.joined import concatenate, join, join_arrays, signature
-from fedopt.data.population import Numbered
+from fedopt.data.population import Numbered, Population, offsets_of
 from fedopt.data.reading.arrays import as_tensors, common_length, unpack
 from fedopt.data.reading.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
 from fedopt.data.reading.records import Records, infer_schema, read_targets
@@ -53,11 +53,12 @@ class LabelledSource(Source):
 
 
 class Given(LabelledSource, name="python"):
-    """The `clients=` or `data=`, and `test=`, of `fedopt.simulate`."""
+    """The `clients=` or `data=`, `test=` and `local_test=` of `fedopt.simulate`."""
 
     clients: Any = Field(default=None, exclude=True)
     pooled: Any = Field(default=None, exclude=True)
     test: Any = Field(default=None, exclude=True)
+    local_test: Any = Field(default=None, exclude=True)
     tokens: PositiveInt | None = None  # the vocabulary's size; by default one more than the largest input
 
     seeded = False
@@ -70,10 +71,17 @@ class Given(LabelledSource, name="python"):
         if not train:
             raise InputError("no client has any training examples")
         test = [] if self.test is None else self._records({"test": self._open_test(columns)})
-        description = self._describe(train + test)
-        _check_inputs(train + test)
+        tests = {
+            party: self._open(given, party, columns) for party, given in self._local_tests(names).items()
+        }
+        local = self._records(
+            {party: each for party, each in tests.items() if len(each)}, "the clients' test data"
+        )
+        every = train + local + test
+        description = self._describe(every)
+        _check_inputs(every)
         parts, labels = zip(*(records.encode(description) for records in train), strict=True)
-        shapes = {records.schema.input_shape: records.party for records in reversed(train + test)}
+        shapes = {records.schema.input_shape: records.party for records in reversed(every)}
         if len(shapes) > 1:  # noted, since a built-in model refuses this and the user's own may not
             seen = [f"{party} has {list(shape)}" for shape, party in list(shapes.items())[:2]]
             description = _with_encoding(description, shapes=" and ".join(seen))
@@ -86,6 +94,11 @@ class Given(LabelledSource, name="python"):
                 description = description.model_copy(
                     update={"undeclared": (*description.undeclared, COLUMNS)}
                 )
+        local_test = None
+        if local:
+            examples = join([records.encode(description)[0] for records in local])
+            offsets = offsets_of(np.array([len(each) for each in tests.values()]))
+            local_test = Population(examples, np.arange(len(examples)), offsets, names)
         return DataSplits(
             join(parts),
             test[0].encode(description)[0] if test else None,
@@ -93,6 +106,7 @@ class Given(LabelledSource, name="python"):
             join_arrays(labels),
             None if names is None else np.repeat(np.arange(len(held)), [len(each) for each in held]),
             names,
+            local_test,
         )
 
     def names_test(self) -> bool:
@@ -153,6 +167,32 @@ class Given(LabelledSource, name="python"):
             )
         return names, {f"client {name}": client for name, client in zip(names, clients, strict=True)}
 
+    def _local_tests(self, names: Sequence[str] | None) -> dict[str, Any]:
+        """What `local_test` gives each client, in their order. It is empty for a client that has none."""
+        if (given := self.local_test) is None:
+            return {}
+        if names is None:
+            raise SettingsError(
+                "local_test: it goes with `clients=`. With `data=`, set partition.local_test."
+            )
+        if isinstance(given, Mapping):
+            given = {str(name): own for name, own in given.items()}
+            if unknown := sorted(given.keys() - set(names)):
+                raise SettingsError(
+                    f"local_test: there is no client '{unknown[0]}'. {suggest(unknown[0], names)}"
+                )
+            given = [given.get(name) for name in names]
+        given = list(given) if isinstance(given, Iterable) and not hasattr(given, "ndim") else []
+        if len(given) != len(names) or (self.task != "raw" and hasattr(given[0], "ndim")):
+            raise SettingsError(
+                f"local_test: expected an (inputs, targets) pair, a Dataset or None for each of the "
+                f"{len(names):,} clients, as a list or a dict by name. For one test set, use `test=`."
+            )
+        return {
+            f"client {name}'s test data": () if own is None else own
+            for name, own in zip(names, given, strict=True)
+        }
+
     def _open_test(self, columns: list[str] | None) -> Arrays | DatasetExamples:
         if not len(test := self._open(self.test, "test", columns)):
             raise InputError("test: it has no examples")
@@ -171,13 +211,15 @@ class Given(LabelledSource, name="python"):
             _require_own_loss(self.task, party)
         return lazy
 
-    def _records(self, held: Mapping[str, Arrays | DatasetExamples]) -> list[Records]:
+    def _records(
+        self, held: Mapping[str, Arrays | DatasetExamples], together: str = "the clients' data"
+    ) -> list[Records]:
         arrays = [each for each in held.values() if isinstance(each, Arrays)]
         if len(arrays) == len(held) > 1 and all(
             a == b for a, b in pairwise(each.signature for each in arrays)
         ):
             # One schema for all, which matters with many thousands of clients.
-            return [Arrays.pool(arrays).records(self.task)]
+            return [Arrays.pool(arrays, together).records(self.task)]
         return [each.records(self.task) for each in held.values()]
 
 
@@ -225,9 +267,9 @@ class Arrays:
         return repeats_tokens(self.sample.inputs, torch.from_numpy(targets))
 
     @staticmethod
-    def pool(parts: Sequence[Arrays]) -> Arrays:
+    def pool(parts: Sequence[Arrays], party: str) -> Arrays:
         pooled = copy.copy(parts[0])
-        pooled.party, pooled._size = "the clients' data", sum(map(len, parts))
+        pooled.party, pooled._size = party, sum(map(len, parts))
         pooled.sample = concatenate([part.sample for part in parts])
         if pooled.targets is not None:
             pooled.targets = np.concatenate([part.targets for part in parts if part.targets is not None])
