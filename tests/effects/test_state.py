@@ -221,3 +221,34 @@ def test_a_penalty_on_the_module_that_was_passed_is_refused():
     model = Net()
     with pytest.raises(fedopt.InputError, match="clients train copies"):
         simulate(model, loss=lambda *given: F.cross_entropy(*given) + model.a.weight.norm())
+
+
+class Scaled(Net):
+    def __init__(self, persistent):
+        super().__init__()
+        self.register_buffer("scale", torch.ones((), dtype=torch.float64), persistent=persistent)
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+def test_a_callbacks_change_to_a_saved_buffer_is_refused_and_the_advice_works():
+    saved, unsaved = Scaled(persistent=True), Scaled(persistent=False)
+    with pytest.raises(fedopt.InputError, match=r"'scale'.*persistent=False"):
+        simulate(saved, callbacks=[lambda row: saved.scale.fill_(2)])
+    result, _ = simulate(unsaved, callbacks=[lambda row: unsaved.scale.fill_(2)])
+
+    modules = []
+
+    def make():
+        modules.append(Scaled(persistent=False))
+        return modules[-1]
+
+    assert_trained_to(result, plain_loop(make, callback=lambda row: [m.scale.fill_(2) for m in modules]))
+
+
+def test_loading_other_weights_into_the_passed_module_changes_nothing():
+    model = Scaled(persistent=True)
+    other = {name: tensor + 1 for name, tensor in model.state_dict().items()}
+    result, _ = simulate(model, callbacks=[lambda row: model.load_state_dict(other)])
+    assert_trained_to(result, plain_loop(lambda: Scaled(persistent=True)))

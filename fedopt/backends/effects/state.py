@@ -23,6 +23,7 @@ from fedopt.core import seeds
 from fedopt.core.errors import InputError
 from fedopt.core.layout import named_tensors
 from fedopt.core.messages import Tensors
+from fedopt.core.torch_internals import NormBase
 from fedopt.models.copying import clone, original_of, stop_sharing_frozen
 
 
@@ -100,6 +101,10 @@ class Original:
         self._name, self._copy, self._problem = name, copy, problem
         self._source = original_of(copy)
         self._trainable, self._before = self._flags(), self._snapshot(self._source)
+        layout = problem.layout
+        slots = (*layout.buffers, *layout.counters) if name == "model" and self._source is not copy else ()
+        self._buffers = [slot.name for slot in slots if not issubclass(layout.layers[slot.name], NormBase)]
+        self._remember_weights()
 
     @classmethod
     def all_in(cls, problem: Problem) -> list[Original]:
@@ -116,6 +121,26 @@ class Original:
             dumped = storage.dump(self._before, [place for place in changed if place[1] != "training"])
             storage.load(self._snapshot(self._copy), dumped, self._problem.device)
             self._before = self._snapshot(self._source)
+        if self._buffers:
+            self._refuse_changed_buffers()
+
+    def _refuse_changed_buffers(self) -> None:
+        tensors = named_tensors(self._source)
+        for name, before in self._buffer_values.items():
+            if not torch.equal(tensors[name].nan_to_num(), before):
+                if self._parameters.changed():  # its owner has loaded a model into it, for a look
+                    self._remember_weights()
+                    return
+                raise InputError(
+                    f"model: the buffer '{name}' was changed between rounds, but saved buffers are trained "
+                    "and averaged like weights. Register it with persistent=False to set it from a callback."
+                )
+
+    def _remember_weights(self) -> None:
+        if self._buffers:
+            tensors = named_tensors(self._source)
+            self._buffer_values = {name: tensors[name].nan_to_num() for name in self._buffers}
+            self._parameters = Snapshot(dict(self._source.named_parameters()), code=False, keep=0)
 
     def _flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._source.parameters()]
