@@ -66,6 +66,7 @@ class Experiment:
             own_update or algorithm.lazy_update,
             self.server.fields,
             algorithm.hook("client_train"),
+            algorithm.hook("client_start"),
             algorithm.hook("client_finish"),
             self.first_broadcast,
             self.server.transforms,

@@ -27,6 +27,7 @@ class TrainingSpec:
     update: Callable[[Any], Mapping[str, Upload]]  # from a `LocalWork`
     fields: dict[str, Field]  # of an upload, before the transforms
     client_train: Callable[..., Any] | None = None
+    client_start: Callable[..., Any] | None = None
     client_finish: Callable[..., Any] | None = None
     first_broadcast: Tensors = field(default_factory=dict)  # for a trial of the hooks
     transforms: tuple[Transform, ...] = ()
