@@ -148,12 +148,18 @@ def _columns_by_site(
         return {name: by_key.get(name_key(name), {}) for name in settings.features}
     ignored = {name_key(name) for summary in sites.values() for name in summary.ignored}
     for name in settings.ignore:
-        if name_key(name) not in ignored:
+        if name_key(name) not in ignored and not any(summary.withholds for summary in sites.values()):
             hint = suggest(name, names.values())
             raise SettingsError(f"data.ignore: no table has a column {name!r}. {hint:.600}")
     # The column that most sites have comes first, so that the odd site is the one named.
     for key, holders in sorted(by_key.items(), key=lambda item: -len(item[1])):
-        if lacking := [site for site in sites if site not in holders]:
+        lacking = [site for site in sites if site not in holders]
+        if lacking and all(sites[site].withholds for site in lacking):
+            log.warning(
+                "Leaving out the column %r, which site %s does not offer", names[key], quoted_list(lacking)
+            )
+            del by_key[key]
+        elif lacking := [site for site in lacking if not sites[site].withholds]:
             raise Misfit(
                 f"site {quoted_list(lacking)} has no column {names[key]!r}, "
                 f"which site {quoted_list(list(holders))} has. "

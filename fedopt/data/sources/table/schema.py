@@ -64,6 +64,7 @@ class SiteSummary(Settings):
     columns: dict[Text, ColumnSummary] = Field(max_length=MOST_COLUMNS)
     weight: Moments | None = None
     ignored: tuple[Text, ...] = Field(default=(), max_length=MOST_COLUMNS)  # which of `ignore` it has
+    withholds: bool = False  # whether its policy has a rule on columns, so that it may have more than these
 
 
 class Feature(Scale):

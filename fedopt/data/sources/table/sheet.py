@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -77,6 +77,13 @@ class Sheet:
         cells = self._cells[key]
         return cells if self._kept is None else cells.filter(self._kept)
 
+    def keep(self, keys: Collection[str]) -> None:
+        """Forget every other column, as if the file never had it."""
+        self.names = {key: name for key, name in self.names.items() if key in keys}
+        self._cells = {key: self._cells[key] for key in self.names}
+        self._columns, self.repeated = {}, self.repeated & self.names.keys()
+        vars(self).pop("decimal_marks", None)
+
     def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> list[Done]:
         """On several threads if the sheet is long enough to gain from them."""
         if len(self) < 50_000:
@@ -112,7 +119,7 @@ class Sheet:
     @cached_property
     def decimal_marks(self) -> set[str]:
         """The decimal marks that its first rows are certain to use."""
-        rows = max(5, 5_000 // len(self._cells))
+        rows = max(5, 5_000 // max(1, len(self._cells)))
         return decimal_marks(joined(cells[:rows] for cells in self._cells.values() if _is_text(cells)))
 
     @property

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,11 +18,12 @@ from fedopt.data.population import stable_argsort
 from fedopt.data.sites import SiteExamples
 from fedopt.data.sources.table import disclosure
 from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.column_rules import permitted_sheet
 from fedopt.data.sources.table.consent import Consent
 from fedopt.data.sources.table.disclosure import SummaryScope
 from fedopt.data.sources.table.encoding import encode, encode_weights
 from fedopt.data.sources.table.normalize import is_number, name_key, quoted_list, sort_key, value_key
-from fedopt.data.sources.table.reading import read_sheet
+from fedopt.data.sources.table.reading import frame_sheet, read_sheet
 from fedopt.data.sources.table.request import ReadRequest
 from fedopt.data.sources.table.rows import draw_by_position, person_column, person_numbers, row_keys
 from fedopt.data.sources.table.schema import (
@@ -38,6 +39,9 @@ from fedopt.data.sources.table.schema import (
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.sheet import Sheet
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _SPLITS = {"train": 0, "training": 0, "test": 1, "testing": 1}
 _TOTALS = {"total", "totals", "grand total", "sum", "total:", "sum:"}
 
@@ -48,16 +52,24 @@ class TableSite:
     def __init__(
         self,
         settings: TableSettings,
-        path: Path,
+        table: Path | pd.DataFrame,
         name: str | None,
         seed: int,
         own: Mapping[str, Any] | None = None,
     ) -> None:
         """`own` is what a deployed site has set itself. Without it, all the settings are the user's."""
         self._settings, self._name, self._seed = settings, name, settings.seed_or(seed)
-        self._origin = str(path) if name is None else f"site {name!r} ({path})"
+        place = str(table) if isinstance(table, Path) else "the DataFrame"
+        self._origin = place if name is None else f"site {name!r} ({place})"
         untrusted = own is not None and "label" not in own
-        self.sheet = read_sheet(path, ReadRequest(settings, self._origin, [settings.label], untrusted))
+        if isinstance(table, Path):
+            read = partial(read_sheet, table)
+        else:  # a named index, such as the patient's, is a column too
+            indexed = any(table.index.names) and not set(table.index.names) & set(table.columns)
+            read = partial(frame_sheet, table.reset_index() if indexed else table)
+        self.sheet = permitted_sheet(
+            read, ReadRequest(settings, self._origin, [settings.label], untrusted), own
+        )
         self._consent = Consent(self.sheet, own)
         self._compared: list[str] | None = None  # the columns that rows' keys are hashed from
         self._drop_rows(_totals_row(self.sheet), "for being totals")
@@ -71,8 +83,14 @@ class TableSite:
                 gaps |= self._gaps(column)
             self._drop_rows(gaps, "for a missing value")
 
+    @property
+    def examples(self) -> int:
+        """Its rows, before any are held out."""
+        return len(self.sheet)
+
     def summary(self) -> dict[str, object]:
         settings, sheet = self._settings, self.sheet
+        self._consent.require_rows(len(self._training))
         if sheet.unnamed and settings.features is None:
             log.warning("%s: leaving out %d column(s) without a name", self._origin, sheet.unnamed)
         weight, scope = None, self._scope
@@ -85,14 +103,16 @@ class TableSite:
             label=self._label_summary(),
             columns={column.name: own for column, own in summaries},
             weight=weight,
-            ignored=tuple(name for name in settings.ignore if name_key(name) in sheet.names),
+            ignored=tuple(name for name in settings.ignore if name_key(name) in self._shown),
+            withholds=self._consent.withholds,
         )
         return summary.dump()
 
     def split(self, description: Description) -> SiteExamples:
         schema, settings = Schema.of(description), self._settings
         features = [feature.name for feature in schema.features]
-        self._consent.require([*features, schema.label.name])
+        self._consent.require(features)
+        self._consent.require_label(schema.label.name)
         self._compared = [*features, *schema.unused]
         testing = np.flatnonzero(self.held)
         train, test = encode(self.sheet, description, [self._training, testing])
@@ -221,13 +241,18 @@ class TableSite:
         ]:
             sheet.column(name)
         unused = settings.ignored | self._identifiers | set(map(name_key, settings.roles.values()))
-        return [sheet.column(name) for key, name in sheet.names.items() if key not in unused]
+        return [sheet.column(name) for key, name in self._shown.items() if key not in unused]
+
+    @cached_property
+    def _shown(self) -> dict[str, str]:
+        """The names of the columns that the site's policy does not withhold, by key."""
+        return {key: name for key, name in self.sheet.names.items() if not self._consent.hides(name)}
 
     @cached_property
     def _identifiers(self) -> set[str]:
         settings, found = self._settings, set()
         configured = {*settings.ignored, *settings.declarations, *map(name_key, settings.roles.values())}
-        for key, name in self.sheet.names.items():
+        for key, name in self._shown.items():
             if key not in configured and disclosure.named_as_identifier(self.sheet.column(name)):
                 found.add(key)
                 log.warning(

@@ -37,11 +37,12 @@ class TableSource(TableSettings, name="table"):
             return self
         return self.model_copy(update={"task": LOSS_TASKS[loss.name]})
 
-    def open_site(self, path: Path, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
+    def open_site(self, path: Any, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
+        """`path` may also be a DataFrame."""
         from fedopt.data.sources.table.site import TableSite
         from fedopt.data.sources.table.splits import own_file
 
-        return TableSite(self, own_file(path), name, seed, own or {})
+        return TableSite(self, own_file(path) if isinstance(path, Path) else path, name, seed, own or {})
 
     def fitted_to(self, description: Description) -> Self:
         agreement.check_fit(self, description)
