@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedopt.config.files import anchor, read_file
 from fedopt.core.devices import choose_device
 from fedopt.core.errors import FedoptError, InputError, describe
-from fedopt.core.files import read_tensors
-from fedopt.core.run_files import CONFIG, MODEL, read_manifest
-from fedopt.core.usercode import forget_edited, load_file
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, tensors_in
 from fedopt.data.source import Source
 from fedopt.losses.base import Loss
 from fedopt.losses.outputs import scores
-from fedopt.models.base import Model, call
-from fedopt.models.copying import clone
-from fedopt.runs.session import Result
+from fedopt.models.base import call
+from fedopt.runs.saved import Run, SavedModel
 
 if TYPE_CHECKING:
     import pandas as pd
 
 BATCH_BYTES = 1 << 19
 MOST_PROBABILITIES = 1_000  # with more classes, only the predicted one's is given
-Run = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -46,20 +38,20 @@ class _TrainedRun:
 
 
 def load_model(run: Run, model: Any = None) -> nn.Module:
-    """The model in a run folder, on the CPU and in evaluation mode.
+    """A finished model, on the CPU and in evaluation mode.
 
     Args:
-        run: the run folder.
+        run: a run folder, or the file that `client --save` wrote.
         model: what builds the network, if the run got it from Python or its file has moved.
     """
-    return _open(Path(run).expanduser(), model).model
+    return SavedModel.open(run, model).module()
 
 
-def predict(run: Run | Result, inputs: Any, *, model: Any = None, device: str = "auto") -> pd.DataFrame:
+def predict(run: Run, inputs: Any, *, model: Any = None, device: str = "auto") -> pd.DataFrame:
     """A row for each example, with its `prediction` and, for classes, a `probability_NAME` for each.
 
     Args:
-        run: a run folder, or what `fedopt.simulate` returned.
+        run: a run folder, the file that `client --save` wrote, or what `fedopt.simulate` returned.
         inputs: a path or data in memory, of the kind that the run trained on.
         model: what builds the network, if the run got it from Python or its file has moved.
         device: where to compute.
@@ -67,11 +59,8 @@ def predict(run: Run | Result, inputs: Any, *, model: Any = None, device: str = 
     import pandas as pd
 
     target_device = choose_device(device)
-    if isinstance(run, Result):
-        network = clone(run.model).eval()
-        trained = _TrainedRun(run.config.data, run.description, network, _built_in_loss(run.config.loss))
-    else:
-        trained = _open(Path(run).expanduser(), model)
+    saved = SavedModel.open(run, model)
+    trained = _TrainedRun(saved.source, saved.description, saved.module(), saved.built_in_loss)
     new = trained.source.read_inputs(inputs, trained.description)
     if not len(new.examples):
         raise InputError("the input holds no examples")
@@ -83,42 +72,6 @@ def predict(run: Run | Result, inputs: Any, *, model: Any = None, device: str = 
         shown = {f"input_{key}" if key == name else key: values for key, values in shown.items()}
     frame = pd.DataFrame({**shown, **answers})
     return frame.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else frame
-
-
-def _open(folder: Path, given_model: Any) -> _TrainedRun:
-    """Only the data, model and loss are read, so that the rest need not be installed here."""
-    description = validate(Description, read_manifest(folder).get("description"), "description")
-    settings = read_file(folder / CONFIG)
-    if not (folder / MODEL).exists():
-        raise InputError(f"{folder} has no {MODEL} yet: it is written when the run ends or is stopped")
-    forget_edited()
-    for plugin in settings.get("plugins") or ():
-        if Path(plugin).exists():  # if a missing plugin is needed, its part is reported as unknown
-            load_file(plugin)
-    source = validate(Source, settings.get("data", {}), "data")
-    loss = _built_in_loss(settings.get("loss"))
-    recipe = settings.get("model", {})
-    if isinstance(given_model, str):
-        moved = ".py:" in given_model and ".py:" in recipe["name"]  # so the run's arguments still apply
-        recipe = anchor({**(recipe if moved else {}), "name": given_model}, Path.cwd())
-    elif given_model is not None:
-        recipe = given_model
-    outputs = description.outputs if loss is None else loss.outputs(description)
-    with torch.random.fork_rng(devices=[]):
-        model = validate(Model, recipe, "model").build(description.model_copy(update={"outputs": outputs}))
-    try:
-        model.load_state_dict(read_tensors(folder / MODEL)[0])
-    except RuntimeError as error:
-        raise InputError(f"{folder / MODEL} does not fit this model: {error!s:.600}") from None
-    return _TrainedRun(source, description, model.cpu().eval(), loss)
-
-
-def _built_in_loss(loss: Loss | Mapping[str, Any] | None) -> Loss | None:
-    """The run's loss, unless it is the user's own, which is neither needed nor run."""
-    settings = loss.dump() if isinstance(loss, Loss) else loss
-    if settings is None or settings["name"] in ("python", "file", "model") or ".py:" in settings["name"]:
-        return None
-    return validate(Loss, {key: value for key, value in settings.items() if key != "class_weights"}, "loss")
 
 
 def _scores(model: nn.Module, examples: Examples, device: torch.device) -> Iterator[Tensor]:

@@ -6,19 +6,21 @@ import typer
 
 from fedopt.cli.app import app, import_torch
 
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or the file of `client --save`.")]
+MovedModel = Annotated[
+    str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Builds the model, if its file has moved.")
+]
+Device = Annotated[str, typer.Option(metavar="D", help="auto, or a torch device such as cpu, cuda:1 or mps.")]
+
 
 @app.command()
 def predict(
-    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The folder of a run.")],
+    run: Run,
     inputs: Annotated[
         Path, typer.Argument(metavar="INPUT", help="A table, images or arrays, as in training.")
     ],
-    model: Annotated[
-        str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Builds the model, if its file has moved.")
-    ] = None,
-    device: Annotated[
-        str, typer.Option(metavar="D", help="auto, or a torch device such as cpu, cuda:1 or mps.")
-    ] = "auto",
+    model: MovedModel = None,
+    device: Device = "auto",
 ) -> None:
     """Apply a run's model to new input. Writes CSV to standard output."""
     import_torch()
