@@ -27,6 +27,18 @@ class Loss(Part, kind="loss"):
 
     shortcuts: ClassVar[Mapping[str, tuple[str, ...]]] = {"each": ("mean", "stacked", "by_client")}
 
+    predicts_numbers: ClassVar[bool] = False  # whether outputs that are no scores of classes have an error
+
+    @property
+    def description(self) -> Description:
+        """Of the data that it is bound to."""
+        return self._description
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it is the user's own, so that fedopt cannot know what it trains the outputs to mean."""
+        return not type(self).__module__.startswith("fedopt.")
+
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each example, from a batch's `outputs` and `targets`."""
         raise NotImplementedError
@@ -122,6 +134,12 @@ class Loss(Part, kind="loss"):
         classes_fit = targets.shape in (scores.shape[:-1], scores.shape[:1] + scores.shape[2:])
         classified = classes_fit and scores.numel() > targets.numel() and not targets.is_floating_point()
         return class_sums(scores, targets) if classified else {}
+
+    def labels(self, scores: Tensor, targets: Tensor) -> Tensor | None:
+        """The class labels that metrics compare `scores` with, or None if `targets` are no classes."""
+        classes_fit = targets.shape in (scores.shape[:-1], scores.shape[:1] + scores.shape[2:])
+        classified = classes_fit and scores.numel() > targets.numel() and not targets.is_floating_point()
+        return targets if classified else None
 
     def predictions(self, scores: Tensor) -> Tensor:
         """Class indices, or numbers for regression."""

@@ -76,6 +76,9 @@ class Classification(Loss):
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
         return class_sums(scores, targets)
 
+    def labels(self, scores: Tensor, targets: Tensor) -> Tensor:
+        return targets
+
     def predictions(self, scores: Tensor) -> Tensor:
         return best_classes(scores if scores.ndim > 1 else scores.unsqueeze(1))
 
@@ -202,6 +205,9 @@ class CrossEntropy(Classification, name="cross-entropy"):
 
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
         return class_sums(scores, targets.argmax(1) if targets.is_floating_point() else targets)
+
+    def labels(self, scores: Tensor, targets: Tensor) -> Tensor:
+        return targets.argmax(1) if targets.is_floating_point() else targets
 
     def probabilities(self, scores: Tensor) -> Tensor:
         return scores.softmax(-1)

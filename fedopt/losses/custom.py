@@ -32,6 +32,10 @@ class FunctionLoss(Loss):
         bound._device, bound._loaded = device, None
         return bound
 
+    @property
+    def is_users(self) -> bool:
+        return True
+
     def separable(self, targets: Any) -> bool:
         return False
 
@@ -65,6 +69,10 @@ class FileLoss(FunctionLoss, name="file"):
 
 class ModelLoss(Loss, name="model"):
     """The scalar, or the `loss`, that the model returns. It is passed the targets if it takes them."""
+
+    @property
+    def is_users(self) -> bool:
+        return True
 
     def separable(self, targets: Any) -> bool:
         return False

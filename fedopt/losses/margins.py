@@ -49,6 +49,9 @@ class Margin(Classification):
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
         return class_sums(scores, targets > 0.5 if targets.is_floating_point() else targets)
 
+    def labels(self, scores: Tensor, targets: Tensor) -> Tensor:
+        return targets > 0.5 if targets.is_floating_point() else targets
+
     def _binary_tasks(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each output as a binary task: `[examples, outputs]`, and the weights of its labels 1 and 0."""
         yes = targets.clamp(min=0).reshape(len(targets), -1)  # -1 counts as 0

@@ -18,7 +18,7 @@ from torch import Tensor
 from fedopt.core.messages import Tensors
 from fedopt.data.examples import IGNORED
 from fedopt.data.source import Source
-from fedopt.losses.outputs import best_classes, by_label
+from fedopt.losses.outputs import best_classes, by_label, hits  # noqa: F401
 
 MAX_CLASSES = 1000  # beyond it, as with a vocabulary, only accuracy is reported
 MIN_COUNT = 3  # for data that has no `min_count` setting
@@ -53,11 +53,6 @@ def error_sums(errors: Tensor) -> Tensors:
     """The metric sums of a batch of predictions minus targets."""
     squares = float(errors.cpu().double().square().sum())
     return {"errors": torch.tensor([squares, errors.numel()], dtype=torch.float64)}
-
-
-def hits(predictions: Tensor, targets: Tensor) -> Tensor:
-    """Which labels are predicted rightly."""
-    return best_classes(by_label(predictions, targets)).view(targets.shape) == targets
 
 
 def merge(all_sums: Iterable[Tensors]) -> Tensors:

@@ -46,5 +46,8 @@ class OneClassSVM(Loss, name="one-class-svm"):
     def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
         return class_sums(scores, targets) if 0 < len(self._description.classes) <= 2 else {}
 
+    def labels(self, scores: Tensor, targets: Tensor) -> Tensor | None:
+        return targets if 0 < len(self._description.classes) <= 2 else None
+
     def predictions(self, scores: Tensor) -> Tensor:
         return (scores.flatten() > 0).to(torch.int64)

@@ -43,6 +43,11 @@ def best_classes(scores: Tensor) -> Tensor:
     return (scores.squeeze(-1) > 0).long() if scores.shape[-1] == 1 else scores.argmax(-1)
 
 
+def hits(predictions: Tensor, targets: Tensor) -> Tensor:
+    """Which labels are predicted rightly."""
+    return best_classes(by_label(predictions, targets)).view(targets.shape) == targets
+
+
 def argument_names(model: Any) -> list[str]:
     """The argument names of a module's `forward`."""
     return _argument_names(getattr(model.forward, "__func__", None))

@@ -1,5 +1,7 @@
 """Losses for numbers."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
@@ -13,6 +15,8 @@ from fedopt.losses.metrics import class_sums, error_sums
 
 class Regression(Loss):
     """The mean over an example's outputs. Class labels, with an output for each class, count as one-hot."""
+
+    predicts_numbers: ClassVar[bool] = True
 
     def of_errors(self, errors: Tensor) -> Tensor:
         raise NotImplementedError
@@ -34,6 +38,9 @@ class Regression(Loss):
         # A table's label is standardised for training, and reported in its own unit.
         unit = self._description.encoding.get("label", {}).get("std", 1)
         return error_sums(_errors(scores, targets).cpu().double() * unit)
+
+    def labels(self, scores: Tensor, targets: Tensor) -> Tensor | None:
+        return targets if _one_hot(scores, targets) else None
 
     def predictions(self, scores: Tensor) -> Tensor:
         return scores.argmax(-1) if self._description.classes and scores.shape[1:].numel() > 1 else scores

@@ -1,0 +1,1 @@
+"""Metrics, computed from sums that add up across batches and clients."""
