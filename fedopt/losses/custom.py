@@ -1,20 +1,16 @@
-"""Losses that the user, or the model, computes."""
+"""Losses that the user computes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
 
-from fedopt.core.errors import InputError
 from fedopt.core.usercode import load_function
 from fedopt.data.description import Description
-from fedopt.losses.base import Loss, call_with_labels, labelled_mean
-from fedopt.losses.outputs import argument_names, own_loss
-from fedopt.models.base import call
+from fedopt.losses.base import Loss, labelled_mean
 from fedopt.models.copying import adopt
 
 
@@ -65,32 +61,3 @@ class FileLoss(FunctionLoss, name="file"):
 
     def load(self) -> Any:
         return load_function(self.function)
-
-
-class ModelLoss(Loss, name="model"):
-    """The scalar, or the `loss`, that the model returns. It is passed the targets if it takes them."""
-
-    @property
-    def is_users(self) -> bool:
-        return True
-
-    def separable(self, targets: Any) -> bool:
-        return False
-
-    def forward(self, model: Any, inputs: Any, targets: Any) -> Any:
-        names = argument_names(model)
-        if isinstance(inputs, Mapping):
-            return call_with_labels(model, inputs, targets) if "labels" in names else call(model, inputs)
-        inputs = inputs if isinstance(inputs, tuple | list) else [inputs]
-        if "labels" in names[len(inputs) :]:
-            return call_with_labels(model, inputs, targets)
-        return model(*inputs, targets) if len(names) > len(inputs) else model(*inputs)
-
-    def uses_model_loss(self, outputs: Any) -> bool:
-        return True
-
-    def mean(self, outputs: Any, targets: Any, weights: Tensor | None = None) -> Tensor:
-        loss = outputs if isinstance(outputs, Tensor) and outputs.ndim <= 1 else own_loss(outputs)
-        if loss is None:
-            raise InputError("loss=model needs the model to return a scalar, or a mapping with `loss`")
-        return labelled_mean(loss, targets, weights)

@@ -13,14 +13,13 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedopt.core.parts import Part
 from fedopt.metrics.batch import ScoredBatch, UnsuitedError, on_host
+from fedopt.metrics.names import SPREAD, WORST, figure_name, lower_is_better
 from fedopt.metrics.sums import Arrays, ratio
 
 Shape = tuple[int | None, ...]  # None: an axis of classes, or the rows of a joined sum
 
-LOWER_IS_BETTER = ("loss", "error", "mae", "mse", "perplexity")  # ends of names
 ALWAYS_LOGGED = ("loss", "accuracy", "balanced_accuracy", "f1", "auc", "rmse")
 RESERVED = ("examples", "round", "client", "sites", "support", "intervals")  # they stand beside the figures
-WORST, SPREAD = "_worst", "_spread"  # ends of the names of figures over clients
 MOST_METRICS = 100
 
 
@@ -48,9 +47,7 @@ class Metric(Part, kind="metric"):
 
     @property
     def lower_is_better(self) -> bool:
-        if self.better:
-            return self.better == "lower"
-        return any(name.lower().endswith(LOWER_IS_BETTER) for name in (self.logged_as, self.own_name))
+        return lower_is_better(self.logged_as, [self.dump()])
 
     def each(self, outputs: Any, targets: Any) -> Any:
         """A value for each example, from a batch's `outputs` and `targets`. NaN leaves an example out."""
@@ -58,13 +55,14 @@ class Metric(Part, kind="metric"):
 
     def sums(self, batch: ScoredBatch) -> Arrays:
         """What adds up across batches, each array with a row for each of the `batch`'s clients."""
-        values, count = on_host(torch.as_tensor(self.each(*batch.in_own_unit()))), int(batch.sizes.sum())
-        if values.shape[:1] != (count,) and values.size != count:
+        values = np.atleast_1d(on_host(torch.as_tensor(self.each(*batch.for_users()))))
+        if len(values) not in (batch.sizes.sum(), batch.rows.sum()):
+            gave = "one number" if values.size == 1 else f"{list(values.shape)} values"
             raise UnsuitedError(
-                f"must give a value for each example, and gave {list(values.shape) or 'one number'} for a "
-                f"batch of {count}. A mean of batches' figures would depend on how the batches fall"
+                f"must give a value for each example, and gave {gave} for a batch of {batch.rows.sum()}. "
+                "A mean of batches' figures would depend on how the batches fall"
             )
-        return mean_sums(batch, values.reshape(count, -1).mean(1))
+        return mean_sums(batch, values.reshape(len(values), -1).mean(1))
 
     def figures(self, sums: Arrays, classes: Sequence[str]) -> Arrays:
         """A value for each client, NaN where it is undefined, by the name to log.
@@ -108,28 +106,6 @@ def mean_sums(batch: ScoredBatch, values: np.ndarray) -> Arrays:
     defined = ~np.isnan(values)
     values = np.where(defined, values, 0)
     return {"mean": np.stack([batch.total(own) for own in (defined, values, values**2)], 1)}
-
-
-def figure_name(written: str) -> str:
-    """The name under which a metric is logged: hyphens become underscores, except in a class's name."""
-    metric, bracket, label = written.partition("[")
-    return metric.replace("-", "_") + bracket + label
-
-
-def lower_is_better(figure: str, metrics: Sequence[Metric] = ()) -> bool:
-    """Whether less is better of a logged figure, such as `validation_dice` or `mae`.
-
-    Args:
-        figure: its name, with or without that of its split.
-        metrics: the run's `metrics` setting.
-    """
-    figure = figure_name(figure)
-    if figure.endswith(SPREAD):
-        return True
-    figure = figure.removesuffix(WORST).partition("[")[0]
-    bare = re.sub(r"^((local|unseen|train|validation|test)_)+", "", figure)
-    named = [metric for name in (figure, bare) for metric in metrics if metric.logged_as == name]
-    return named[0].lower_is_better if named else figure.lower().endswith(LOWER_IS_BETTER)
 
 
 def _as_list(given: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,9 +37,15 @@ class ScoredBatch:
         return len(self.sizes)
 
     @cached_property
+    def rows(self) -> np.ndarray:
+        """Each client's rows of targets: its examples, or the nodes of its graphs."""
+        alone = self.clients == 1 and isinstance(self.targets, Tensor) and self.targets.ndim > 0
+        return np.array([len(self.targets)]) if alone else self.sizes
+
+    @cached_property
     def owners(self) -> np.ndarray:
-        """Each example's client."""
-        return np.arange(self.clients).repeat(self.sizes)
+        """The client of each row of targets."""
+        return np.arange(self.clients).repeat(self.rows)
 
     @cached_property
     def scores(self) -> Tensor | None:
@@ -95,15 +102,19 @@ class ScoredBatch:
         numbers = self.loss.predicts_numbers and self.follows_loss
         return numbers and scores(self.outputs).numel() == self.targets.numel()
 
-    def in_own_unit(self) -> tuple[Any, Any]:
-        """The outputs and the targets. A table's label, which is standardised for training, gets its unit."""
-        label = self.loss.description.encoding.get("label", {})
+    def for_users(self) -> tuple[Any, Any]:
+        """The outputs, or a detector's predictions, and the targets. A table's label has its own unit."""
+        label, outputs = self.loss.description.encoding.get("label", {}), self.outputs
+        if isinstance(outputs, Mapping) and isinstance(self.targets, list):
+            outputs = outputs.get("predictions", outputs)
         if "std" not in label:
-            return self.outputs, self.targets
-        return map_tensors(lambda values: values * label["std"] + label["mean"], (self.outputs, self.targets))
+            return outputs, self.targets
+        return map_tensors(lambda values: values * label["std"] + label["mean"], (outputs, self.targets))
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Each client's sum of a value for each example."""
+        if self.clients == 1:
+            return np.array([values.sum(dtype=np.float64)])
         return np.bincount(self.owners, values, self.clients)
 
     def each_client(self) -> list[ScoredBatch]:
@@ -217,7 +228,7 @@ class Labelled:
             by_example: a table for each example, in place of each client.
             pooled: with several labels an example, count no and yes as two classes, and not each label.
         """
-        groups = int(self._batch.sizes.sum()) if by_example else self._batch.clients
+        groups = len(self._batch.owners) if by_example else self._batch.clients
         owners = self.examples if by_example else self.owners if groups > 1 else 0
         if self.width > 1 and not pooled:
             cells = (owners * self.width + self.columns) * 4 + 2 * (self.truth > 0) + self.guesses

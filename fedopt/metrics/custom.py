@@ -11,8 +11,9 @@ from pydantic import Field, PrivateAttr
 
 from fedopt.core.errors import SettingsError
 from fedopt.core.usercode import load_function
-from fedopt.metrics.base import Metric, Shape, figure_name
+from fedopt.metrics.base import Metric, Shape
 from fedopt.metrics.batch import ScoredBatch
+from fedopt.metrics.names import figure_name
 from fedopt.metrics.stateful import Stateful
 from fedopt.metrics.sums import Arrays
 

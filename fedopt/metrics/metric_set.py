@@ -17,8 +17,9 @@ from fedopt.core.messages import Tensors
 from fedopt.data.examples import Sample
 from fedopt.data.source import Source
 from fedopt.losses.base import Loss
-from fedopt.metrics.base import SPREAD, WORST, Metric, lower_is_better
+from fedopt.metrics.base import Metric
 from fedopt.metrics.batch import MAX_CLASSES, ScoredBatch, UnsuitedError
+from fedopt.metrics.names import SPREAD, WORST, lower_is_better
 from fedopt.metrics.standard import RMSE, AlwaysLogged, Standard
 from fedopt.metrics.sums import (
     RANKS,
@@ -43,6 +44,7 @@ class MetricSet:
     def __init__(self, loss: Loss, named: Sequence[Metric] = ()) -> None:
         """`loss` is bound to the data, and `named` is the `metrics` setting."""
         self.loss, self.named = loss, tuple(named)
+        self._dumped = [metric.dump() for metric in named]
         standard = Standard(
             needs_classes=any(isinstance(own, AlwaysLogged) and own.reads_classes for own in named),
             needs_numbers=any(isinstance(own, RMSE) for own in named),
@@ -92,7 +94,7 @@ class MetricSet:
 
     def lower_is_better(self, figure: str) -> bool:
         """Whether less is better of a logged `figure`, such as `validation_dice`."""
-        return lower_is_better(figure, self.named)
+        return lower_is_better(figure, self._dumped)
 
     def by_metric(self, sums: Arrays) -> Iterator[tuple[Metric, Arrays]]:
         """Each metric that has any `sums`, with them under its own names."""

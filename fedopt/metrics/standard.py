@@ -35,8 +35,8 @@ class Standard(Metric):
             sums |= _class_sums(labelled, batch.clients)
         if self.needs_numbers or batch.is_regression:
             squares = np.square(batch.errors)
-            sums["errors"] = np.stack([batch.total(squares.sum(1)), batch.sizes * squares.shape[1]], 1)
-        weight = batch.sizes if batch.by_loss is None else sums["hits"][:, 1]
+            sums["errors"] = np.stack([batch.total(squares.sum(1)), batch.rows * squares.shape[1]], 1)
+        weight = batch.rows if batch.by_loss is None else sums["hits"][:, 1]
         return sums | {"loss": _total_loss(batch, weight), "weight": weight}
 
     def figures(self, sums: Arrays, classes: Sequence[str]) -> Arrays:

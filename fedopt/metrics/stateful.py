@@ -130,7 +130,7 @@ class Stateful:
             return ones.view(shape), labelled.labels.view(shape)
         if any(module.startswith("torchmetrics.segmentation") for module in bases):
             return _masks(batch, getattr(self._metric, "input_format", "one-hot") == "index")
-        outputs, targets = batch.in_own_unit()
+        outputs, targets = batch.for_users()
         found = outputs if isinstance(targets, list | tuple) else scores(outputs)
         if isinstance(found, Tensor) and isinstance(targets, Tensor) and found.numel() == targets.numel():
             found = found.reshape(targets.shape)

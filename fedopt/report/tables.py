@@ -1,74 +1,18 @@
-"""A report's tables, and their forms in Markdown and LaTeX."""
+"""The tables of a report on runs."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from fedopt.core.text import without_controls
+from fedopt.report.table import Entry, ReportTable
 from fedopt.report.view import View, mean_and_deviation
 from fedopt.sweeps.records import Trial
 from fedopt.sweeps.scores import direction, score
 from fedopt.sweeps.study import label
 
 WIDEST = 5  # with more conditions than this, and fewer variants, conditions become the rows
-_LATEX = {
-    **{letter: f"\\{letter}" for letter in "&%$#_{}"},
-    **{letter: f"{{{letter}}}" for letter in "[*"},  # after `\\` they would be its arguments
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "†": r"$\dagger$",
-    "∞": r"$\infty$",
-    "\N{GREEK SMALL LETTER ALPHA}": r"$\alpha$",
-    "ε": r"$\varepsilon$",
-    "μ": r"$\mu$",
-}
-
-
-class Entry(NamedTuple):
-    text: str
-    merit: float = math.nan  # more is better; NaN cannot win
-    best: bool = False
-
-
-@dataclass(frozen=True)
-class ReportTable:
-    name: str
-    caption: str
-    header: list[str]
-    rows: list[list[Entry]]
-    labels: int = 1  # so many leading columns are words, and set flush left
-
-    def markdown(self) -> str:
-        rows = [
-            [f"**{_markdown(e.text)}**" if e.best else _markdown(e.text) for e in row] for row in self.rows
-        ]
-        rule = ["---" if place < self.labels else "--:" for place in range(len(self.header))]
-        lines = [f"| {' | '.join(row)} |" for row in [list(map(_markdown, self.header)), rule, *rows]]
-        return "\n".join([_markdown(self.caption), "", *lines, ""])
-
-    def latex(self) -> str:
-        rows = [
-            [rf"\textbf{{{_latex(e.text)}}}" if e.best else _latex(e.text) for e in row] for row in self.rows
-        ]
-        header, *body = (" & ".join(row) + r" \\" for row in [list(map(_latex, self.header)), *rows])
-        columns = ("l" * self.labels).ljust(len(self.header), "r")
-        lines = [
-            *(r"% Needs \usepackage{booktabs}.", r"\begin{table}", r"\centering"),
-            *(rf"\caption{{{_latex(self.caption)}}}", rf"\label{{tab:{self.name}}}"),
-            *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-            *(r"\end{tabular}", r"\end{table}", ""),
-        ]
-        return "\n".join(lines)
 
 
 def headline_tables(view: View) -> Iterator[ReportTable]:
@@ -172,16 +116,3 @@ def _tuned_value(trial: Trial, key: str, tried: Sequence[Trial]) -> str:
     value, values = trial.tuned[key], [other.tuned[key] for other in tried]
     ordered = all(isinstance(other, int | float) for other in values) and min(values) < max(values)
     return label(value) + ("†" if ordered and value in (min(values), max(values)) else "")
-
-
-def _markdown(text: str) -> str:
-    # An underscore inside a word is no emphasis, and a `>` inside a cell no quotation.
-    return re.sub(r"[\\`*\[\]<|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", _one_line(text))
-
-
-def _latex(text: str) -> str:
-    return _one_line(text).translate(str.maketrans(_LATEX))
-
-
-def _one_line(text: str) -> str:
-    return " ".join(without_controls(text).split())

@@ -122,7 +122,11 @@ class Results:
 
 
 def load_study(folder: str | os.PathLike[str]) -> Results:
-    """The results in a study's `folder`, as far as its runs have come. Trains nothing."""
+    """The results of a study, as far as its runs have come. Trains nothing.
+
+    Args:
+        folder: the study's folder, which `sweep` was given as `out`.
+    """
     path = Path(folder).expanduser()
     if not (path / INDEX).exists():
         raise InputError(f"{path} is not a study's folder: it has no {INDEX}")

@@ -221,3 +221,12 @@ def test_the_worst_tenth_follows_each_metrics_direction():
 def test_a_metric_that_does_not_apply_says_why(loss, metric, outputs, targets, message):
     with pytest.raises(SettingsError, match=f"metrics: .*{message}"):
         metric_set(make(loss), metric).sums(outputs, Sample(None, targets), 4)
+
+
+def test_one_graph_has_a_row_for_each_node():
+    torch.manual_seed(0)
+    outputs, y = normal(30, 3), labels(3, 30, ignored=0.3)
+    named = {"auc": "auc", "ece": "calibration-error", "first": lambda s, y: s[:, 0]}
+    metrics = metric_set(make("cross-entropy", 3), named)
+    as_graph, as_rows = (metrics.summarize(metrics.sums(outputs, Sample(None, y), n)) for n in (1, 30))
+    assert as_graph == as_rows and as_graph["first"] == pytest.approx(float(outputs[:, 0].mean()))

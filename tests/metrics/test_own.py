@@ -10,8 +10,8 @@ from torchmetrics import classification, regression, segmentation
 
 from fedopt.core.errors import SettingsError
 from fedopt.data.examples import Sample
-from fedopt.metrics.base import lower_is_better
 from fedopt.metrics.custom import with_local_code
+from fedopt.metrics.metric_set import MetricSet
 from tests.losses.test_losses import labels, make, normal
 from tests.metrics.support import metric_set, pooled, read
 
@@ -62,6 +62,7 @@ def test_which_way_is_better():
     metrics = read(
         {"gap": margin, "wer": wer, "ppl": "perplexity", "cost": {"name": margin, "better": "lower"}}
     )
+    lower_is_better = MetricSet(make("squared"), metrics).lower_is_better
     lower = [
         "test_loss",
         "local_test_wer",
@@ -71,10 +72,8 @@ def test_which_way_is_better():
         "gap_spread",
         "calibration-error",
     ]
-    assert all(lower_is_better(name, metrics) for name in lower)
-    assert not any(
-        lower_is_better(name, metrics) for name in ("validation_gap", "dice[no loss]", "top_5_worst")
-    )
+    assert all(lower_is_better(name) for name in lower)
+    assert not any(lower_is_better(name) for name in ("validation_gap", "dice[no loss]", "top_5_worst"))
 
 
 def test_a_function_is_averaged_over_the_pooled_examples_less_those_that_it_leaves_out():
