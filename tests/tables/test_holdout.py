@@ -73,6 +73,54 @@ def test_a_person_stays_on_one_side_of_every_split(tmp_path, column, settings):
     assert_apart(load(data=data, partition={"name": "iid", "local_test": 0.2}), 4, 120)
 
 
+def repeated_measurements(people=120, each=4):
+    frame, rng = visits(people, each).sort_index(), np.random.default_rng(2)
+    labs = rng.normal(size=(people, 5))[frame.who] + 0.2 * rng.normal(size=(len(frame), 5))
+    frame[[f"lab {n}" for n in range(5)]] = labs
+    return frame.assign(number=rng.permutation(people)[frame.who] + 1000)
+
+
+@pytest.mark.parametrize(
+    ("column", "source", "settings"),
+    [
+        ("PatNr", "number", {}),
+        ("nhs_number", "number", {}),
+        ("akte", "number", {}),
+        ("pseudonym", "patient_id", {}),
+        ("kennung", "patient_id", {}),
+        ("chart", "number", {"ignore": ["chart"]}),
+    ],
+)
+def test_people_are_found_whatever_their_column_is_called(tmp_path, column, source, settings):
+    frame = repeated_measurements()
+    frame = frame.assign(**{column: frame[source]}, visit_id=range(480), who=frame.who + 0.5)
+    data = table(save(tmp_path / "t.csv", frame.drop(columns=["patient_id", "number"])), **settings)
+    assert_apart(load(data=data), 2, 120)
+    train, test = sides(load(data=data | {"find_people": "by-name"}))
+    assert train & test
+
+
+def test_a_quantity_that_the_other_columns_follow_is_not_taken_for_people(tmp_path, caplog):
+    rng = np.random.default_rng(0)
+    age = rng.integers(1, 90, 2000)
+    frame = pd.DataFrame({f"size {n}": age + rng.normal(size=2000) for n in range(6)})
+    dates = pd.to_datetime(age, unit="D").astype(str)
+    load(data=table(save(tmp_path / "t.csv", frame.assign(age=age, seen=dates, outcome=age > 40))))
+    assert "one person's" not in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{}, {"group": "patient_id"}])
+@pytest.mark.parametrize("repeating", [120, 30])
+def test_a_person_named_only_in_their_first_row_is_refused(tmp_path, settings, repeating):
+    frame = repeated_measurements(each=2).drop(columns="number")
+    frame = frame[(frame.who < repeating) | ~frame.who.duplicated()]
+    merged = frame.assign(patient_id=frame.patient_id.mask(frame.patient_id.duplicated()))
+    with pytest.raises(fedopt.InputError, match=r"line 3, column 'patient_id'.*merged cells"):
+        load(data=table(save(tmp_path / "t.csv", merged), **settings))
+    single = frame.drop_duplicates("who").assign(patient_id=lambda f: f.patient_id.mask(f.who % 9 == 5))
+    assert_apart(load(data=table(save(tmp_path / "u.csv", single), **settings)), 2, 120)
+
+
 @pytest.mark.parametrize(("data", "partition"), [({}, {}), ({"test_fraction": 0}, {"local_test": 0.2})])
 def test_a_person_at_several_sites_stays_on_one_side(tmp_path, data, partition):
     frame = visits().assign(site=["a", "b"] * 240)

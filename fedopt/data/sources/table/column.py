@@ -144,6 +144,11 @@ class Column:
             else len({*map(value_key, self._texts)} - MISSING)
         )
 
+    @property
+    def some_texts(self) -> list[str]:
+        """A few of its values, as they were typed."""
+        return list(self._dictionary.dictionary[:20].cast(pa.string()).to_pylist())
+
     def merged(self) -> list[str]:
         """The spellings that were taken for another value, or for a gap."""
         coded, merged = self.coded, []

@@ -16,6 +16,12 @@ _KEYS = {"id", "uuid", "guid", *_RECORDS}
 _PEOPLE = {"patient", "subject", "participant", "person", "customer", "user", "member", "employee"}
 _NAMES = {"name", "surname", "lastname", "username", "email", "phone"}
 _PERSONAL = {*_NAMES, "firstname", "address", "postcode"}
+# Shorter and rarer names for a person's number. Some, as `pid`, can also be a diagnosis.
+_ABBREVIATED = re.compile(
+    r"(.* )?((pat|pt|pers|u?subj|part|nhs|chi|chart|record|medical record|patienten|client|p) ?"
+    r"(id|no|nr|num|number|nummer|key|code|#)|(patient|subject|person) ?(nr|no|num|key|code)"
+    r"|pseudo(nym| ?id))"
+)
 _PROSE = {"note", "notes", "comment", "comments", "remarks"}
 _CODE = re.compile(rf"^({DATE})$|@|\d{{6}}")
 
@@ -50,6 +56,16 @@ def named_as_person(name: str) -> bool:
 
 def may_name_people(name: str) -> bool:
     return _words(name)[-1] in _KEYS | _PEOPLE | _NAMES
+
+
+def may_abbreviate_person(name: str) -> bool:
+    """`PatNr`, `pid`, `nhs_number`, `pseudonym`."""
+    return _ABBREVIATED.fullmatch(" ".join(_words(name))) is not None
+
+
+def holds_dates(column: Column) -> bool:
+    texts = column.some_texts
+    return 2 * sum(re.fullmatch(DATE, text.strip().lower()) is not None for text in texts) > len(texts)
 
 
 def named_as_identifier(column: Column) -> bool:
@@ -88,12 +104,17 @@ def categories(column: Column, scope: SummaryScope, approved: bool) -> tuple[str
     counts = _counts(column, scope)
     total = int((column.coded.codes.take(scope.rows) >= 0).sum())
     # Identifiers repeat too, where a person has several rows; but there are many of them.
-    if len(counts) > (MOST_CATEGORIES if approved else min(100, max(FEW_VALUES, total // 20))):
+    if len(counts) > (MOST_CATEGORIES if approved else most_categories(total)):
         return ()
     if not approved and 2 * sum(map(_is_code_or_prose, counts)) > len(counts):
         return ()
     shared = [value for value, count in counts.items() if count >= scope.min_count and len(value) <= 200]
     return tuple(sorted((v for v in shared if approved or not _is_code_or_prose(v)), key=sort_key))
+
+
+def most_categories(rows: int) -> int:
+    """A column with more values is taken for identifiers."""
+    return min(100, max(FEW_VALUES, rows // 20))
 
 
 def classes(column: Column, scope: SummaryScope) -> tuple[str, ...]:

@@ -103,6 +103,9 @@ def _targets(sheet: Sheet, schema: Schema, classes: tuple[str, ...]) -> np.ndarr
         return _scaled(column.numbers, schema.label).astype(np.float32)
     indices, others = column.lookup(sheet.request.settings.class_indices(classes))
     if others.any():
-        advice = f"They are {quoted_list(list(classes))}. Correct it, or list every class under data.classes"
+        advice = (
+            f"They are {quoted_list(list(classes))}. Correct it, or list every class under data.classes. "
+            "Settings are public: they go to every site and into the run folder"
+        )
         raise column.error(int(others.argmax()), "is not one of the classes", advice)
     return indices

@@ -13,12 +13,13 @@ from fedopt.data.keys import content_keys
 from fedopt.data.sources.table import disclosure
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.normalize import name_key
+from fedopt.data.sources.table.people import likely_person
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.sheet import Sheet
 
 
 def person_column(sheet: Sheet, features: Collection[str]) -> str | None:
-    """A column named like `patient_id`, or else the identifier with fewest values that is not a feature."""
+    """A column named like `patient_id`, or else an identifier that repeats and has the fewest values."""
     settings = sheet.request.settings
     taken = {name_key(name) for role, name in settings.roles.items() if role != "group"} | sheet.repeated
     names = {key: name for key, name in sorted(sheet.names.items()) if key not in taken}
@@ -26,16 +27,21 @@ def person_column(sheet: Sheet, features: Collection[str]) -> str | None:
         return min(certain, key=lambda name: "patient" not in name.lower())
     if settings.site_column and settings.features:  # as under privacy, where no site may affect another
         return None
+    by_values = settings.find_people == "by-values"
     likely = {
         name: sheet.column(name).distinct
         for key, name in names.items()
-        if key not in features and disclosure.may_name_people(name)
+        if (key not in features and disclosure.may_name_people(name))
+        or (by_values and disclosure.may_abbreviate_person(name))
     }
     plain = ("id", "patient", "participant")
     many = [
         name for name in likely if likely[name] > (2 if name_key(name) in plain else disclosure.FEW_VALUES)
     ]
-    return min(many, key=likely.__getitem__, default=None)
+    named = min(many, key=likely.__getitem__, default=None)
+    if not by_values or (named is not None and likely[named] < len(sheet)):
+        return named
+    return likely_person(sheet, [key for key in names if names[key] != named], features) or named
 
 
 def person_numbers(column: Column) -> np.ndarray | None:

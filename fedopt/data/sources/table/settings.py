@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from fedopt.core.parts import Formerly
 from fedopt.data.sites import SiteSource
 from fedopt.data.sources.table.normalize import Text, name_key, tidy, value_key, value_keys
 from fedopt.data.sources.table.schema import MOST_CATEGORIES, Scale
@@ -27,7 +28,8 @@ class TableSettings(SiteSource):
     test_path: Path | None = None
     site_column: Text | None = None
     weight: Text | None = None
-    group: Literal[False] | Text | None = None  # the column of each row's person; None: found by its name
+    group: Literal[False] | Text | None = None  # the column of each row's person; None: found as below
+    find_people: Annotated[Literal["by-values", "by-name"], Formerly("by-name")] = "by-values"
 
     features: dict[Text, Declaration] | None = None  # None: every other column
     ignore: Texts = ()

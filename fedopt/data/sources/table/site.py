@@ -23,6 +23,7 @@ from fedopt.data.sources.table.consent import Consent
 from fedopt.data.sources.table.disclosure import SummaryScope
 from fedopt.data.sources.table.encoding import encode, encode_weights
 from fedopt.data.sources.table.normalize import is_number, name_key, quoted_list, sort_key, value_key
+from fedopt.data.sources.table.people import named_once
 from fedopt.data.sources.table.reading import frame_sheet, read_sheet
 from fedopt.data.sources.table.request import ReadRequest
 from fedopt.data.sources.table.rows import draw_by_position, person_column, person_numbers, row_keys
@@ -190,7 +191,17 @@ class TableSite:
 
     @cached_property
     def _people(self) -> np.ndarray | None:
-        if self._person is None or (people := person_numbers(self.sheet.column(self._person))) is None:
+        if self._person is None:
+            return None
+        column = self.sheet.column(self._person)
+        if self._settings.find_people == "by-values" and (row := named_once(self.sheet, self._person)):
+            raise column.error(
+                row,
+                "seems to belong to the person above, as merged cells do. Such rows would be both trained "
+                "and tested on",
+                "Name the person in every row; or if each blank is a new person, set data.group=false",
+            )
+        if (people := person_numbers(column)) is None:
             return None
         if self._settings.group is None:
             log.warning(
