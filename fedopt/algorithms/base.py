@@ -179,9 +179,22 @@ class Algorithm(Part, kind="algorithm", default="auto"):
         """
         return aggregate.tensors
 
+    def server_prepare(self, parameters: Tensor, state: Tensors) -> None:
+        """After `server_update`, and before the server's optimizer steps: change the model in place.
+
+        Args:
+            parameters: a copy of the trainable ones, as a flat vector, from which the step is taken.
+            state: the server's, to update.
+        """
+
     def hook(self, name: str) -> Callable[..., Any] | None:
         """That method, if this algorithm has its own."""
         return None if getattr(type(self), name) is getattr(Algorithm, name) else getattr(self, name)
+
+    def refuse_personal(self, config: Any, reason: str) -> None:
+        """For `check`: refuse the `personal` setting for this `reason`."""
+        if config.personal:
+            raise SettingsError(f"personal: it does not combine with {self.name}, because {reason}.")
 
     def require_part(self, key: str, part: Part, names: Collection[str], reason: str) -> None:
         """For `check`: refuse the `part` under `key` for this `reason`, unless it has one of the `names`."""

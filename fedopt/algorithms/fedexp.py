@@ -30,6 +30,7 @@ class FedExP(Algorithm, name="fedexp"):
         self.require_part("server.optimizer", server.optimizer, ["sgd"], "it sets the step's length itself")
         means = ["mean", "plain-mean", "ida"]
         self.require_part("server.aggregator", server.aggregator, means, "its rule holds for means only")
+        self.refuse_personal(config, "the length of a client's update would include what it keeps")
         if config.compression is not None:
             raise SettingsError(
                 "compression: it does not combine with fedexp, "

@@ -13,5 +13,7 @@ class FedProx(Algorithm, name="fedprox"):
     mu: NonNegativeFloat = 0.01
 
     def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
-        work.run_steps(pull=self.mu)
+        # The server has no trained copy of a personal tensor, so that is held to where the round found it.
+        anchors = work.read_weights().parameters if work.problem.layout.personal else None
+        work.run_steps(pull=self.mu, anchors=anchors)
         return {"delta": work.delta}

@@ -29,6 +29,7 @@ class Scaffold(Algorithm, name="scaffold"):
             ["mean", "plain-mean"],
             "the server's control variate must stay the mean of the clients'",
         )
+        self.refuse_personal(config, "the control variates that clients upload cover every parameter")
         if optimizer.self_tuning:
             raise SettingsError(
                 f"client.optimizer: scaffold divides by the rate, and {optimizer.name} chooses its own"

@@ -105,6 +105,12 @@ class AutogradStack(ModelStack):
             yield replica.model
         replica.take_weights_back(stepped=True)
 
+    def freeze(self, names: frozenset[str]) -> None:
+        if names != self._frozen:
+            for replica in self._replicas:
+                replica.freeze(names)
+        super().freeze(names)
+
     def backward(self, batch: Batch) -> Pass:
         return self._pass(batch, _Replica.store)
 
@@ -159,7 +165,8 @@ class _Replica:
     def __init__(self, problem: Problem, weights: Weights, gradient: Tensor) -> None:
         self.model = clone(problem.model, share_frozen=True)
         slots, tensors = problem.layout.parameters, named_tensors(self.model)
-        self._parameters = [tensors[slot.name] for slot in slots]
+        self._names = [slot.name for slot in slots]
+        self._parameters = [tensors[name] for name in self._names]
         self._gradient_views = [slot.view(gradient) for slot in slots]
         views = problem.layout.views(weights)
         self._views = [views[slot.name] for slot in slots]
@@ -170,6 +177,10 @@ class _Replica:
         # cuDNN needs a recurrent layer's weights in a block of their own.
         self._packed = () if problem.device.type == "cpu" else nn.RNNBase
         _keep_channels_last(self.model)
+
+    def freeze(self, names: frozenset[str]) -> None:
+        for name, parameter in zip(self._names, self._parameters, strict=True):
+            parameter.requires_grad_(name not in names)
 
     def lend_weights(self) -> None:
         """Tensors share memory with the flat vectors where their type allows, and get a copy otherwise."""

@@ -66,6 +66,8 @@ class ModelStack(ABC):
         self._gradients = torch.empty_like(self._weights.parameters)
         self._start, self._count = self._weights.rows(0), 0
         self.contexts: Sequence[Context] = ()  # for a method's `client_loss`: one a row, set after `load`
+        self._frozen: frozenset[str] = frozenset()
+        self._anchors: Tensor | None = None
         self.with_scores = False  # whether every `Pass` must have them
 
     def load(self, start: Weights, count: int) -> None:
@@ -97,6 +99,21 @@ class ModelStack(ABC):
         """Some of the model's tensors, to read or change before the next pass. Cheaper than all `weights`."""
         return {name: view for name, view in self._layout.views(self.weights).items() if name in names}
 
+    def read(self) -> Weights:
+        """A copy of `weights` that leaves each tensor where passes are quickest."""
+        copy = self._layout.empty(self._count, device=self._gradients.device)
+        targets = self._layout.views(copy)
+        for name, own in self.views(targets).items():
+            targets[name].copy_(own)
+        return copy
+
+    def write(self, weights: Weights, rows: Sequence[int]) -> None:
+        """The inverse of `read`, for these of the rows."""
+        sources = self._layout.views(weights)
+        for name, own in self.views(sources).items():
+            for part in [slice(None)] if len(rows) == self._count else rows:
+                own[part] = sources[name][part]
+
     def pieces(self) -> Pieces | None:
         """In place of `weights` and `gradients`, if passes are quicker on tensors that lie apart."""
         return None
@@ -117,15 +134,45 @@ class ModelStack(ABC):
         self.weights.parameters[batch.rows].addcmul_(gradients, rate(norms, result.loss), value=-1)
         return result
 
+    def backward_after_ascent(self, batch: Batch, radius: float) -> Pass:
+        """`backward` at the point `radius` further up each row's gradient. The weights stay as they are.
+
+        The loss and the change of the buffers are those of the first pass, at the weights themselves.
+        """
+        weights = self.weights.rows(batch.rows)
+        result, gradients = self.backward(batch), self.gradients[batch.rows]
+        saved = [vector.clone() for vector in weights]
+        norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
+        weights.parameters.addcmul_(gradients, scale_to(radius, norms))
+        self.backward(batch)
+        for vector, before in zip(weights, saved, strict=True):
+            vector.copy_(before)
+        return result
+
+    def descend_after_ascent(self, batch: Batch, lr: float, radius: float) -> Pass:
+        """A plain SGD step along the gradient of `backward_after_ascent`."""
+        result = self.backward_after_ascent(batch, radius)
+        self.weights.parameters[batch.rows].sub_(self.gradients[batch.rows], alpha=lr)
+        return result
+
+    def freeze(self, names: frozenset[str]) -> None:
+        """Until the next call, these parameters get no gradient, and every `Pass` has them as `unused`."""
+        self._frozen = names
+
+    def pull_towards(self, anchors: Tensor | None) -> None:
+        """Until the next call, `pull` moves each row towards its own of `[clients, P]`. None: the start."""
+        self._anchors = anchors
+
     def expect(self, examples: int) -> None:  # noqa: B027
         """A hint: the first client is about to take steps on so many examples."""
 
     def pull(self, share: float, active: int, unused: Collection[Slot]) -> None:
-        """Move the first rows' parameters, but for the `unused`, this share of the way back to the start."""
+        """Move the first rows' parameters, but for the `unused`, this share of the way to their anchor."""
         rows = self.weights.parameters[:active]
+        anchors = self._start.parameters if self._anchors is None else self._anchors[:active]
         for slot in self._layout.parameters:
             if slot not in unused:
-                slot.view(rows).lerp_(slot.view(self._start.parameters), share)
+                slot.view(rows).lerp_(slot.view(anchors), share)
 
     def starting_point(self) -> Tensor:
         """The parameters before the first step: a row for each client, or one for all."""
@@ -160,6 +207,11 @@ class ModelStack(ABC):
     def squared_change(self) -> Tensor:
         """The squared length of each client's `delta`."""
         return squared_norms(torch.sub(self._start.parameters, self.weights.parameters, out=self.gradients))
+
+
+def scale_to(radius: float, norms: Tensor) -> Tensor:
+    """The factors that give vectors of these `norms` the length `radius`. A zero vector stays one."""
+    return (radius / norms).where(norms > 0, 0)
 
 
 def squared_norms(rows: Tensor) -> Tensor:

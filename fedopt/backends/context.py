@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedopt.backends.problem import Problem
 from fedopt.core.errors import InputError
-from fedopt.core.layout import Weights
+from fedopt.core.layout import Layout, Weights
 from fedopt.core.messages import Tensors
 from fedopt.data.examples import Sample
 
@@ -63,6 +63,11 @@ class Context:
     def global_model(self) -> nn.Module:
         """The server's model at the round's start, frozen and in evaluation mode."""
         return self._global_model()
+
+    @property
+    def layout(self) -> Layout:
+        """The names and shapes of the tensors that change in training."""
+        return self._problem.layout
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         """The configured loss: a mean over the batch, with its sample weights if it has any.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from fedopt.core.layout import Layout, Weights, real
 from fedopt.data.description import Description
 from fedopt.losses.base import Loss
+from fedopt.metrics.base import Metric
+from fedopt.metrics.metric_set import MetricSet
 from fedopt.models.copying import clone, move
 
 
@@ -27,6 +30,11 @@ class Problem:
     seed: int = 0
     client_loss: Callable[[nn.Module, Any, Any], Tensor] | None = None  # a method's, in place of `loss`
     plugins: Mapping[str, object] = field(default_factory=dict)  # users' parts that run on clients, by kind
+    named_metrics: tuple[Metric, ...] = ()  # the `metrics` setting
+
+    @cached_property
+    def metrics(self) -> MetricSet:
+        return MetricSet(self.loss, self.named_metrics)
 
     @property
     def input_dtype(self) -> torch.dtype:

@@ -64,11 +64,14 @@ def choose_backend(problem: Problem, spec: TrainingSpec, population: Population,
         step = TrialStep(problem, spec, population.name(population.first), sample)
         try:
             effects = observe(problem, shared, step)
+        except InputError:  # it names its cause
+            raise
         except (Exception, SystemExit) as error:
             shapes = ", ".join(f"{[3, *t.shape[1:]]} {t.dtype}" for t in tensors_in(sample))
             raise InputError(f"the model and loss fail on a batch ({shapes}): {describe(error)}") from error
         if step.states[-1]:
             effects = replace(effects, lasting=effects.lasting or "it sets context.state")
+        states = step.states
         example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // TRIAL_EXAMPLES
         batching = Batching(smallest=step.smallest_batch(), prefetch=PREFETCH_BYTES // example_bytes)
         typical = int(np.median(sizes[sizes > 0]))
@@ -77,7 +80,7 @@ def choose_backend(problem: Problem, spec: TrainingSpec, population: Population,
             if reason or not spec.stack:
                 raise NotStackableError(reason or "`stack` is off")
             programs, padding = derive(
-                problem, sample, not spec.settings.precision, step.states, spec.first_broadcast
+                problem, sample, not spec.settings.precision, states, spec.first_broadcast
             )
         except NotStackableError as reason:
             switch = sizing.has_large_products(problem, spec, typical) and step.allows_onednn()

@@ -97,6 +97,7 @@ class Stepping:
         adjust: Adjust | None,
         drift: Tensor | None,
         full_gradients: Callable[[int], Tensor],
+        backward: Callable[[Batch], Pass] | None = None,
     ) -> TakeStep:
         """Anything. `full_gradients` gives those of so many first rows, for SVRG."""
         stack, svrg, clip = self._stack, self._settings.svrg, self._settings.clip
@@ -121,7 +122,7 @@ class Stepping:
                 if (number - 1) % (svrg.snapshot_every or len(self._rates)) == 0:
                     snapshot[:] = x.clone(), full_gradients(active)
                 correction = snapshot[1][:active] - self._gradient_at(parts, snapshot[0][:active])
-            passes = [stack.backward(batch) for batch in parts]
+            passes = [(backward or stack.backward)(batch) for batch in parts]
             refine(x, gradient, correction)
             step = self._step(
                 number, passes, lambda point: refine(point, self._gradient_at(parts, point), correction)

@@ -7,9 +7,11 @@ import threading
 import warnings
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedopt.backends.base import ModelStack, MustSplitError
 from fedopt.backends.context import Context, frozen_copy
@@ -29,6 +31,7 @@ from fedopt.models.copying import stop_sharing_frozen
 from fedopt.training import personal
 from fedopt.training.backend import Backend, choose_backend
 from fedopt.training.batches import batches_per_epoch
+from fedopt.training.evaluator import Evaluator
 from fedopt.training.spec import TrainingSpec
 from fedopt.training.stacks import split
 from fedopt.training.uploads import gather_uploads
@@ -56,6 +59,7 @@ class Trainer:
         self.problem, self._spec, self.population = problem, spec, population
         self._cohort, self._ragged = cohort, bool(np.ptp(np.diff(population.offsets)) > 1)
         self._use(choose_backend(problem, spec, population, cohort))
+        self._evaluator = Evaluator(problem, spec.stack)
         self.cancelled = threading.Event()  # set it to make `train` raise CancelledError
         self.alone = False  # set it if no other thread of the process computes during `train`
 
@@ -195,7 +199,10 @@ class Trainer:
             self._thread.stack = self.backend.make_stack(max(self._capacity, len(clients)))
         problem, spec, count = self.problem, self._spec, len(clients)
         stack: ModelStack = self.backend.plain(problem) if plain else self._thread.stack
-        self._load(stack, task, clients, memory)
+        restart = partial(self._load, stack, task, count, memory)
+        restart()
+        if problem.client_loss or spec.client_start or spec.client_train or spec.client_finish:
+            stack.contexts = self._contexts(task, clients, memory)
         own = {k: v.to(problem.device, copy=True) for k, v in memory.items() if not k.startswith(_RUNTIMES)}
         work = LocalWork(
             problem,
@@ -209,7 +216,10 @@ class Trainer:
             self.backend.effects.draws,
             own,
             self.cancelled,
+            restart,
+            partial(self._losses, task, clients, memory),
         )
+        work.start()
         uploads = spec.update(work)
         work.finish()
         tensors = gather_uploads(work, uploads, task.weighting)
@@ -225,22 +235,33 @@ class Trainer:
         )
         return Outcome(updates, work.memory | self._kept_state(stack, memory))
 
-    def _load(self, stack: ModelStack, task: Task, clients: np.ndarray, memory: Tensors) -> None:
-        problem, spec, count = self.problem, self._spec, len(clients)
+    def _load(self, stack: ModelStack, task: Task, count: int, memory: Tensors) -> None:
+        problem = self.problem
         stack.load(task.weights, count)
         stack.load_module_state(storage.from_rows(MODULE_STATE, memory, count))
         if problem.layout.personal:
             personal.load(stack.views(problem.layout.personal), memory, problem.layout)
-        if problem.client_loss or spec.client_train or spec.client_finish:
-            server = frozen_copy(problem, lambda: task.weights)
-            states = (
-                storage.load_tensors(own, problem.device)
-                for own in storage.from_rows(CONTEXT_STATE, memory, count)
-            )
-            stack.contexts = [
-                Context(problem, task.round, self.population.name(client), state, task.broadcast, server)
-                for client, state in zip(clients.tolist(), states, strict=True)
-            ]
+
+    def _contexts(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Context]:
+        problem = self.problem
+        server = frozen_copy(problem, lambda: task.weights)
+        states = (
+            storage.load_tensors(own, problem.device)
+            for own in storage.from_rows(CONTEXT_STATE, memory, len(clients))
+        )
+        return [
+            Context(problem, task.round, self.population.name(client), state, task.broadcast, server)
+            for client, state in zip(clients.tolist(), states, strict=True)
+        ]
+
+    def _losses(self, task: Task, clients: np.ndarray, memory: Tensors) -> Tensor:
+        problem, population, losses = self.problem, self.population, []
+        for row, client in enumerate(clients.tolist()):
+            own = {name: rows[row : row + 1] for name, rows in memory.items()}
+            weights = personal.personal_weights(task.weights, own, problem.layout)
+            sums = self._evaluator.metric_sums(weights, population.examples, population.share(client), own)
+            losses.append(sums["loss"] / sums["weight"].clamp(min=1))
+        return torch.stack(losses).to(problem.layout.dtype).to(problem.device)
 
     def _kept_state(self, stack: ModelStack, before: Tensors) -> Tensors:
         states = [storage.dump_tensors(context.checked_state()) for context in stack.contexts]

@@ -26,12 +26,12 @@ class TrialStep:
         self._problem, self._spec, self._client, self._sample = problem, spec, client, sample
         self.reruns = False  # activation checkpointing runs layers again in the backward pass
         self.unstackable = "the method has its own `client_train`" if spec.client_train else None
-        self.states: list[Tensors] = [{}]  # the context's, as each kind of client finds it
+        self.states: list[Tensors] = [{}]  # the context's, as each kind of client begins to train
 
     @torch.enable_grad()
     def __call__(self, model: nn.Module, examples: int = 3) -> None:
+        self.states = []
         if state := self._round(model, examples, {}):
-            self.states = [{}, {name: tensor.detach().clone() for name, tensor in state.items()}]
             self._round(model, examples, state)
 
     def smallest_batch(self) -> int:
@@ -60,6 +60,10 @@ class TrialStep:
         server = frozen_copy(problem, lambda: problem.layout.read(problem.model, problem.device))
         context = Context(problem, 1 + bool(state), self._client, state, spec.first_broadcast, server)
         sample = self._sample.map(lambda tensor: tensor[:examples].clone())
+        if spec.client_start:
+            with torch.no_grad():
+                spec.client_start(map(context.start_batch, [sample]), context)
+        self.states.append({name: own.detach().clone() for name, own in context.checked_state().items()})
         with modes_restored(model):
             if spec.client_train:
                 spec.client_train(model, [context.start_batch(sample)], context)

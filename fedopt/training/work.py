@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -19,10 +19,11 @@ from fedopt.backends.context import Context, MiniBatch
 from fedopt.backends.problem import Problem
 from fedopt.core import seeds
 from fedopt.core.errors import InputError
+from fedopt.core.layout import Weights
 from fedopt.core.messages import Task, Tensors
-from fedopt.data.examples import Batch, map_tensors
+from fedopt.data.examples import Batch, Sample, map_tensors
 from fedopt.data.population import Population
-from fedopt.losses.metrics import hits
+from fedopt.losses.outputs import hits
 from fedopt.optim.schedules import PLATEAUS, Timed
 from fedopt.training.batches import Batches, Batching, batches_per_epoch
 from fedopt.training.settings import ClientSettings
@@ -45,6 +46,8 @@ class LocalWork:
     draws: bool  # whether the model or the method draws from the global generators
     memory: Tensors  # `[clients, ...]`, zero or absent for newcomers; kept if the server accepts the update
     cancelled: threading.Event
+    restart: Callable[[], None]  # gives every client the model that it began the round with
+    start_losses: Callable[[], Tensor]  # that model's mean loss on each client's examples, in evaluation mode
     stats: Tensors = field(default_factory=dict)
 
     @property
@@ -57,7 +60,7 @@ class LocalWork:
 
     def rates(self) -> Tensor:
         """The client optimizer's `lr` after its schedule, for each local step, in float64."""
-        return torch.tensor(self._rates(), dtype=torch.float64)
+        return torch.tensor(self._rates(int(self.steps[0])), dtype=torch.float64)
 
     def fresh_state(self) -> Tensors:
         """The client optimizer's, a row for each client."""
@@ -72,6 +75,11 @@ class LocalWork:
         drift: Tensor | None = None,
         state: Tensors | None = None,
         pull: float = 0,
+        *,
+        anchors: Tensor | None = None,
+        frozen: Collection[str] = (),
+        epochs: int | None = None,
+        ascent: float = 0,
     ) -> None:
         """The local training loop, with the client optimizer.
 
@@ -80,19 +88,27 @@ class LocalWork:
             drift: `[clients, P]`. Every step ends with x -= lr drift, outside any momentum.
             state: the optimizer's, in place of a fresh one. It is updated in place.
             pull: adds that many times the change since the server's model to each gradient.
+            anchors: `[clients, P]`, which take the place of the server's model in `pull`.
+            frozen: the names of parameters that get no gradient, and stay as they are.
+            epochs: in place of `client.epochs` or `client.steps`.
+            ascent: each gradient is taken anew at the point that far up the first one.
         """
         if self.spec.client_train is not None:
-            if adjust or drift is not None or state or pull:
+            if adjust or drift is not None or state or pull or frozen or epochs or ascent:
                 raise InputError("`run_steps` takes no arguments in an algorithm with its own `client_train`")
             return self._run_client_train(self.spec.client_train)
-        settings, rates, stack = self.settings, self._rates(), self.stack
+        steps = self.steps if epochs is None else epochs * self._epoch_lengths(len(self.clients))
+        settings, rates, stack = self.settings, self._rates(int(steps[0])), self.stack
         optimizer, stepping = settings.optimizer, Stepping(settings, self.problem.layout, stack, rates)
-        batches = self._batches(self.steps, settings.shuffle)
+        batches = self._batches(steps, settings.shuffle)
         stack.expect(int(batches.sizes[:, 0].sum()))
-        as_it_is = not (adjust or settings.svrg)  # the batch's gradient
+        as_it_is = not (adjust or settings.svrg or ascent)  # the batch's gradient
         alone = as_it_is and not pull and drift is None  # nothing else moves the parameters
         if as_it_is and optimizer.plain and not settings.clip and pull * max(rates) <= 0.5:
             take_step = stepping.plainly(drift, pull)
+            stack.pull_towards(anchors)
+        elif ascent and optimizer.plain and not (adjust or pull or settings.clip) and drift is None:
+            take_step = partial(self._sharpness_aware_step, rates, ascent)
         elif alone and optimizer.along_gradient:
             take_step = stepping.by_norm(self.fresh_state() if state is None else state, len(self.clients))
         elif alone and optimizer.elementwise and not (settings.clip or state) and (pieces := stack.pieces()):
@@ -100,11 +116,36 @@ class LocalWork:
         else:
             take_step = stepping.on_flat_vectors(
                 self.fresh_state() if state is None else state,
-                self._pulling(pull, adjust) if pull else adjust,
+                self._pulling(pull, anchors, adjust) if pull else adjust,
                 drift,
                 self._own_full_gradients,
+                partial(stack.backward_after_ascent, radius=ascent) if ascent else None,
             )
-        return self._loop(batches, take_step)
+        if frozen and (drift is not None or adjust or not optimizer.elementwise):
+            take_step = self._sparing(frozen, take_step)
+        stack.freeze(frozenset(frozen))
+        try:
+            return self._loop(batches, take_step)
+        finally:
+            stack.freeze(frozenset())
+            stack.pull_towards(None)
+
+    def first_batches(self) -> list[Batch]:
+        """The batches of the round's first step, which together cover all clients."""
+        return next(iter(self._batches(self.steps, self.settings.shuffle)))
+
+    def read_weights(self) -> Weights:
+        """A copy of each client's model as it now is, a row each."""
+        return self.stack.read()
+
+    def write_weights(self, weights: Weights, rows: Sequence[int]) -> None:
+        """Replace some clients' models.
+
+        Args:
+            weights: a row for each client.
+            rows: those to take.
+        """
+        self.stack.write(weights, rows)
 
     def delta(self, weights: Tensor | None = None) -> Tensor:
         """Start minus end, a row for each client.
@@ -132,6 +173,13 @@ class LocalWork:
         )
         return total
 
+    def start(self) -> None:
+        """Call the method's `client_start` for each client."""
+        for row, context in enumerate(self.stack.contexts if self.spec.client_start else ()):
+            assert self.spec.client_start is not None
+            with self._seeded("start", row):
+                self.spec.client_start(map(context.start_batch, self._in_order(row)), context)
+
     def finish(self) -> None:
         """Call the method's `client_finish` for each client."""
         for row, context in enumerate(self.stack.contexts if self.spec.client_finish else ()):
@@ -151,21 +199,46 @@ class LocalWork:
         mean = torch.as_tensor(loss, dtype=self.problem.layout.dtype).detach().mean()
         self.stats["loss"] = mean.to(self.problem.device).view(1)
 
+    def _in_order(self, row: int) -> Iterator[Sample]:
+        examples, share = self.population.examples, self.population.share(self.clients[row])
+        size = len(share) if isinstance(self.settings.batch_size, str) else self.settings.batch_size
+        for index in torch.from_numpy(share).split(max(size, examples.uniform * self.batching.prefetch)):
+            yield examples.take(index)
+
     def _seeded(self, purpose: str, row: int) -> AbstractContextManager[None]:
         seed = seeds.derive(self.problem.seed, purpose, self.task.round, self.clients[row])
         return seeds.seeded(seed, self.problem.device) if self.draws else nullcontext()
 
-    def _pulling(self, pull: float, adjust: Adjust | None) -> Adjust:
-        anchor = pull * self.task.weights.parameters
+    def _sharpness_aware_step(
+        self, rates: list[float], radius: float, number: int, parts: list[Batch]
+    ) -> list[Pass]:
+        return [self.stack.descend_after_ascent(batch, rates[number - 1], radius) for batch in parts]
+
+    def _sparing(self, frozen: Collection[str], take_step: TakeStep) -> TakeStep:
+        """A rule on whole vectors may move a parameter that has no gradient, as weight decay does."""
+        x = self.stack.weights.parameters
+        views = [slot.view(x) for slot in self.problem.layout.parameters if slot.name in frozen]
+        kept = [view.clone() for view in views]
+
+        def spared(number: int, parts: list[Batch]) -> list[Pass]:
+            passes = take_step(number, parts)
+            for view, before in zip(views, kept, strict=True):
+                view.copy_(before)
+            return passes
+
+        return spared
+
+    def _pulling(self, pull: float, anchors: Tensor | None, adjust: Adjust | None) -> Adjust:
+        scaled = pull * (self.task.weights.parameters.unsqueeze(0) if anchors is None else anchors)
 
         def pulled(x: Tensor, gradient: Tensor) -> object:
-            gradient.add_(x, alpha=pull).sub_(anchor)
+            gradient.add_(x, alpha=pull).sub_(scaled[: len(x)])
             return adjust and adjust(x, gradient)
 
         return pulled
 
-    def _rates(self) -> list[float]:
-        settings, count = self.settings, int(self.steps[0])
+    def _rates(self, count: int) -> list[float]:
+        settings = self.settings
         schedule, lr = settings.schedule, settings.optimizer.lr
         plateaus = int(self.task.broadcast.get(PLATEAUS, 0))
         rate = partial(schedule.at, lr, self.task.round, self.spec.rounds, plateaus)
@@ -173,10 +246,13 @@ class LocalWork:
             return [rate()] * count
         return [rate(number, settings.steps or count) for number in range(1, count + 1)]
 
+    def _epoch_lengths(self, count: int) -> np.ndarray:
+        sizes = self.population.sizes(self.clients[:count])
+        return batches_per_epoch(sizes, self.settings.batch_size, self.batching.smallest)
+
     def _one_epoch(self, count: int) -> tuple[Batches, Tensor]:
         """The examples of the first `count` clients in order, and each batch's share of its client's."""
-        sizes = self.population.sizes(self.clients[:count])
-        needed = batches_per_epoch(sizes, self.settings.batch_size, self.batching.smallest)
+        needed = self._epoch_lengths(count)
         # Clients that finish early get zero-weight batches until the longest is done.
         batches = self._batches(np.maximum.accumulate(needed[::-1])[::-1], shuffle=False)
         shares = batches.weights()

@@ -44,6 +44,7 @@ class Parameter:
             self._own_storage = (value.data, gradient.data)
         self.value, self.gradient = self._own_storage
         self.start, self._count = self.value[0], 0
+        self._anchors: Tensor | None = None
         self.deferred = False  # whether `value` is still to be filled in
 
     def reset(self, start: Tensor, count: int) -> None:
@@ -64,9 +65,18 @@ class Parameter:
         elif before is not self.value:
             self.value[: self._count] = before[: self._count]
 
+    def pull_towards(self, anchors: Tensor | None) -> None:
+        """Set each client's anchor, from flat vectors. None: the start."""
+        self._anchors = None
+        if anchors is not None:
+            self.materialize()
+            self._anchors = torch.empty_like(self.value[: self._count]).copy_(self.slot.view(anchors))
+
     def pull(self, share: float, active: int) -> None:
-        """Move the first `active` clients the given `share` of the way back to the start."""
-        if not self.deferred:
+        """Move the first `active` clients the given `share` of the way to their anchor."""
+        if self._anchors is not None:
+            self.value[:active].lerp_(self._anchors[:active], share)
+        elif not self.deferred:
             self.value[:active].lerp_(self._ordered_start(), share)
 
     def write_delta(self, delta: Tensor, weights: Tensor | None) -> None:

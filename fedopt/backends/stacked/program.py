@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,9 +24,9 @@ Tape = list[tuple[Operation, Any]]
 class Program:
     """For one batch shape. Threads share it."""
 
-    def __init__(self, graph: Graph, with_winograd: bool) -> None:
+    def __init__(self, graph: Graph, with_winograd: bool, may_be_dense: Collection[str]) -> None:
         simplify(graph)
-        translation = Translation(graph, with_winograd)
+        translation = Translation(graph, with_winograd, may_be_dense)
         self.graph, self._operations = graph, translation.operations
         self.dense, self.orders = translation.dense, translation.orders
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)

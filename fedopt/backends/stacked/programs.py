@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -34,11 +35,16 @@ class Programs:
         self._reads_round = False
         self._lock = threading.Lock()
         self._by_shape: dict[object, Program | None] = {}
-        self.first = self._trace(inputs, 1)
+        self._dense: Collection[str] = problem.layout.layers
+        self.first = self._trace(inputs, 1, frozenset())
+        self._dense = self.first.dense  # a stack stores its weights as the first program wants them
 
-    def _trace(self, inputs: Any, round: int) -> Program:
+    def _trace(self, inputs: Any, round: int, frozen: frozenset[str]) -> Program:
         problem = self._problem
         model, whole = clone(problem.model, share_frozen=True), problem.loss.user_code() is not None
+        for name, parameter in model.named_parameters():
+            if name in frozen:
+                parameter.requires_grad_(False)
         loss = ClientLoss(problem, round) if self.traces_loss else None
         graph = trace(
             model if self._training else model.eval(),
@@ -49,26 +55,29 @@ class Programs:
             loss or call,
         )
         self._reads_round |= loss is not None and loss.reads_round
-        return Program(graph, self._with_winograd)
+        return Program(graph, self._with_winograd, self._dense)
 
-    def get(self, inputs: Any, round: int = 1) -> Program | None:
-        """For a stack's inputs. None if at this shape the model does something that cannot be stacked."""
-        if (program := self._by_shape.get(self._key(inputs, round))) is not None:
+    def get(self, inputs: Any, round: int = 1, frozen: frozenset[str] = frozenset()) -> Program | None:
+        """For a stack's inputs. None if at this shape the model does something that cannot be stacked.
+
+        The `frozen` parameters get no gradient.
+        """
+        if (program := self._by_shape.get(self._key(inputs, round, frozen))) is not None:
             return program
         with self._lock:
-            if self._key(inputs, round) not in self._by_shape:
+            if self._key(inputs, round, frozen) not in self._by_shape:
                 try:
-                    program = self._trace(map_tensors(lambda tensor: tensor[0], inputs), round)
+                    program = self._trace(map_tensors(lambda tensor: tensor[0], inputs), round, frozen)
                 except NotStackableError:
                     program = None
-                alike = program is not None and program.dense == self.first.dense
-                remember(self._by_shape, self._key(inputs, round), program if alike else None)
-            return self._by_shape[self._key(inputs, round)]
+                alike = program is not None and program.dense == self.first.dense - frozen
+                remember(self._by_shape, self._key(inputs, round, frozen), program if alike else None)
+            return self._by_shape[self._key(inputs, round, frozen)]
 
-    def _key(self, inputs: Any, round: int) -> object:
+    def _key(self, inputs: Any, round: int, frozen: frozenset[str]) -> object:
         if isinstance(inputs, Tensor):
-            return inputs.shape[1:]
-        shapes = tuple(tensor.shape[1:] for tensor in tensors_in(inputs))
+            return inputs.shape[1:], frozen
+        shapes = (frozen, *(tensor.shape[1:] for tensor in tensors_in(inputs)))
         return (shapes, *inputs[-1], self._reads_round and round) if self.traces_loss else shapes
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fedopt.backends.autograd import AutogradStack, client_batch, modes_restored
-from fedopt.backends.base import ModelStack, Pass, Pieces, Rate, if_alike
+from fedopt.backends.base import ModelStack, Pass, Pieces, Rate, if_alike, scale_to
 from fedopt.backends.effects.state import Effects, UnexpectedEffectError
 from fedopt.backends.kernels.flags import flags
 from fedopt.backends.kernels.replay import Replayed, as_one_call
@@ -104,7 +105,8 @@ class TracedStack(ModelStack):
         return batch.inputs, batch.targets, batch.weights, self._context_tensors[key]
 
     def _program(self, batch: Batch) -> Program | None:
-        return self._programs.get(self.inputs_of(batch), self.contexts[0].round if self.contexts else 1)
+        round = self.contexts[0].round if self.contexts else 1
+        return self._programs.get(self.inputs_of(batch), round, self._frozen)
 
     @property
     def weights(self) -> Weights:
@@ -140,6 +142,34 @@ class TracedStack(ModelStack):
         if self._program(batch) is None:
             return super().descend_by_norm(batch, rate)
         return self._pass(batch, PassContext(batch.rows, self._dense, held=[]), rate=rate)
+
+    def descend_after_ascent(self, batch: Batch, lr: float, radius: float) -> Pass:
+        if (program := self._program(batch)) is None:
+            return super().descend_after_ascent(batch, lr, radius)
+        # No gradient is stored: the ascent is a step by norm, which is taken back after the descent.
+        ascent, inputs = (
+            PassContext(batch.rows, self._dense, held=[], undo=[]),
+            tensors_in(self.inputs_of(batch)),
+        )
+        if program.draws:
+            ascent.masks = self.masks(batch.seeds, self._problem.device)
+        result = self._sweep(program, ascent, batch, inputs, None, lambda norms, _: -scale_to(radius, norms))
+        buffers = list(self._weights.rows(batch.rows)[1:])
+        saved = [vector.clone() for vector in buffers]
+        self.descend(batch, lr)
+        foreach_copy_(buffers, saved)
+        for take_back in ascent.undo or ():
+            take_back()
+        return Pass(*result)
+
+    def freeze(self, names: frozenset[str]) -> None:
+        super().freeze(names)
+        for name in self._dense.keys() & names:  # a program reads a frozen weight as it would any tensor
+            self._dense[name].materialize()
+
+    def pull_towards(self, anchors: Tensor | None) -> None:
+        for parameter in self._parameters:
+            parameter.pull_towards(anchors)
 
     def expect(self, examples: int) -> None:
         for weight in self._dense.values():
@@ -288,6 +318,7 @@ class TracedStack(ModelStack):
                 each.materialize()
                 each.flat[0][row] = each.value[row]
             plain.load(own, 1)
+            plain.freeze(self._frozen)
             plain.contexts = self.contexts[row : row + 1]
             passes.append(plain.backward(single) if lr is None else plain.descend(single, lr))
             foreach_copy_([*own, self._gradients[row]], [*plain.weights.rows(0), plain.gradients[0]])
@@ -328,7 +359,12 @@ def _step_by_norm(run: PassContext, explicit: list[tuple[Tensor, Tensor]], rate:
     rates = _rates(rate, squares.clamp_(min=0).sqrt_(), loss)
     shaped = {axes: rates.view(-1, *[1] * (axes - 1)) for axes in {3, *(each.ndim for each, _ in explicit)}}
     for weight, x, gradient in factored:
-        weight.descend(x, gradient * shaped[3], run.rows, -1)
+        weight.descend(x, step := gradient * shaped[3], run.rows, -1)
+        if run.undo is not None:
+            run.undo.append(partial(weight.descend, x.clone(), step, run.rows, 1))
     if explicit:
         parameters, gradients = zip(*explicit, strict=True)
-        foreach_addcmul_(parameters, gradients, [shaped[each.ndim] for each in parameters], -1)
+        factors = [shaped[each.ndim] for each in parameters]
+        foreach_addcmul_(parameters, gradients, factors, -1)
+        if run.undo is not None:
+            run.undo.append(partial(foreach_addcmul_, parameters, gradients, factors, 1))

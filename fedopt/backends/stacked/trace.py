@@ -130,7 +130,7 @@ class _Recorder(TorchFunctionMode):
             query = func.__self__.__name__ if name == "__get__" else name
             self.graph.reads_sizes |= query in _SIZE_QUERIES
             return answer
-        if "out" in kwargs or torch.is_autocast_enabled(tensors[0].device.type):
+        if kwargs.get("out") is not None or torch.is_autocast_enabled(tensors[0].device.type):
             raise NotStackableError("it uses autocast or an out= argument")
         if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise NotStackableError("it has a backward pass of its own, or computes under no_grad")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from torch.nn import functional as F
 
@@ -31,8 +32,8 @@ WIDE_OUTPUTS = 32
 
 
 class Translation:
-    def __init__(self, graph: Graph, with_winograd: bool) -> None:
-        self._graph, self._with_winograd = graph, with_winograd
+    def __init__(self, graph: Graph, with_winograd: bool, may_be_dense: Collection[str]) -> None:
+        self._graph, self._with_winograd, self._may_be_dense = graph, with_winograd, may_be_dense
         self.dense: set[str] = set()  # the weights that their linear layer alone reads
         self.orders: dict[str, tuple[int, ...]] = {}  # of the axes in memory, where a kernel has a liking
         self._uses = graph.uses()
@@ -93,7 +94,8 @@ class Translation:
         x, weight, bias = node.bind("input", "weight", bias=None)
         if len(weight.shape) != 2 or (bias and bias.shape != weight.shape[:1]):
             return None
-        name = self._names[weight] if weight in self._exclusive and self._reaches_scores(node) else None
+        dense = weight in self._exclusive and self._names[weight] in self._may_be_dense
+        name = self._names[weight] if dense and self._reaches_scores(node) else None
         if name:
             self.dense.add(name)
             if not x.needs_gradient and weight.shape[0] >= WIDE_OUTPUTS:

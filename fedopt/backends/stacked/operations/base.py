@@ -23,6 +23,7 @@ class PassContext:
     held: list[tuple[Any, Tensor, Tensor]] | None = None  # append the weight, input and output gradient
     alpha: float | None = None  # take an SGD step; this is minus the learning rate
     targets: dict[str, Tensor] | None = None  # write the gradient here, by the weight's name
+    undo: list[Callable[[], object]] | None = None  # if given, gets the calls that take a step by norm back
     adding: bool = False  # whether gradients are added to `targets`, rather than replacing them
     with_gradients: bool = True
     stepped: set[int] = field(default_factory=set)  # the embedding tables that took their own SGD step

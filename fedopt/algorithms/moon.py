@@ -1,0 +1,76 @@
+"""A contrastive loss on the features that the head reads."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, ClassVar
+
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional as F
+
+from fedopt.algorithms.head import WithHead
+from fedopt.backends.context import Context, MiniBatch
+from fedopt.core.errors import SettingsError
+from fedopt.core.layout import named_tensors, owner_of
+from fedopt.core.messages import Tensors
+from fedopt.models.base import call
+
+
+class Moon(WithHead, name="moon", replaceable=True):
+    """Features are drawn to the server's, and away from the client's last model's (Li, He and Song 2021).
+
+    With s and p their cosines to those two over `temperature`, the loss gains -mu log(e^s / (e^s + e^p)).
+    """
+
+    mu: NonNegativeFloat = 1.0
+    temperature: PositiveFloat = 0.5
+
+    keeps_state: ClassVar[bool] = True
+
+    def client_start(self, batches: Iterable[MiniBatch], context: Context) -> None:
+        """A newcomer's last model is the server's, which makes the term constant."""
+        context.state = context.state or _changing(context.global_model, context)
+
+    def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
+        (inputs, targets), server, head = batch, context.global_model, self.head_names(context.layout)
+        outputs, features = _with_features(model, head, partial(call, model, inputs))
+        _, near = _with_features(server, head, partial(call, server, inputs))
+        last = {f"model.{name}": tensor for name, tensor in context.state.items()}
+        _, far = _with_features(server, head, partial(functional_call, _Called(server), last, (inputs,)))
+        gap = (F.normalize(features) * (F.normalize(far) - F.normalize(near))).sum(1)
+        return context.loss(outputs, targets) + self.mu * F.softplus(gap / self.temperature).mean()
+
+    def client_finish(self, model: nn.Module, context: Context) -> None:
+        context.state = _changing(model, context)
+
+
+class _Called(nn.Module):
+    """So that `functional_call` hands over inputs as training does."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Any) -> Any:
+        return call(self.model, inputs)
+
+
+def _changing(model: nn.Module, context: Context) -> Tensors:
+    tensors = named_tensors(model)
+    return {name: tensors[name].detach() for name in context.layout.layers}
+
+
+def _with_features(model: nn.Module, head: set[str], run: Callable[[], Any]) -> tuple[Any, Tensor]:
+    """What `run` returns, and the input of the first of the head's layers that it calls, a row an example."""
+    seen: list[Tensor] = []
+    with ExitStack() as hooks:
+        for layer in {owner_of(model, name) for name in head}:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: seen.extend(given[:1])))
+        outputs = run()
+    if not seen:
+        raise SettingsError(
+            f"algorithm.head: moon reads the head's input, and the model never calls {min(head)}"
+        )
+    return outputs, seen[0].flatten(1)
