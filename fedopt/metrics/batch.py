@@ -96,6 +96,18 @@ class ScoredBatch:
         errors = on_host(found.reshape(len(found), -1)) - on_host(self.targets.reshape(len(found), -1))
         return errors * self.loss.description.encoding.get("label", {}).get("std", 1)
 
+    @cached_property
+    def losses(self) -> np.ndarray | None:
+        """A weighted value for each example, whose mean is the loss. None if the loss gives only that."""
+        if (
+            self.scores is None
+            or self.loss.uses_model_loss(self.outputs)
+            or not self.loss.separable(self.targets)
+        ):
+            return None
+        values = on_host(self.loss.each(self.scores, self.targets)).reshape(len(self.owners), -1).mean(1)
+        return values if self.weights is None else values * on_host(self.weights)
+
     @property
     def is_regression(self) -> bool:
         """Whether the loss takes it for one."""

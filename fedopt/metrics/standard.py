@@ -9,7 +9,7 @@ import numpy as np
 from fedopt.core.errors import SettingsError
 from fedopt.metrics import ranks
 from fedopt.metrics.base import Metric, Shape
-from fedopt.metrics.batch import MAX_CLASSES, Labelled, ScoredBatch, on_host
+from fedopt.metrics.batch import MAX_CLASSES, Labelled, ScoredBatch
 from fedopt.metrics.sums import LENGTHS, RANKS, ROWS_IN_A_MESSAGE, Arrays, mean_of_defined, ratio
 
 
@@ -147,12 +147,8 @@ def _class_sums(labelled: Labelled, clients: int) -> Arrays:
 
 
 def _total_loss(batch: ScoredBatch, weight: np.ndarray) -> np.ndarray:
-    loss = batch.loss
-    if batch.clients == 1 or not loss.separable(batch.targets):
-        means = [loss.mean(own.outputs, own.targets, own.weights).item() for own in batch.each_client()]
+    if batch.clients == 1 or batch.losses is None:
+        means = [batch.loss.mean(own.outputs, own.targets, own.weights).item() for own in batch.each_client()]
         return np.array(means) * weight
-    values = on_host(loss.each(batch.outputs, batch.targets)).reshape(len(batch.owners), -1).mean(1)
-    if batch.weights is not None:
-        values = values * on_host(batch.weights)
     # The mean of the values is the mean over the batch's labels, of which an example may have any number.
-    return batch.total(values) * (weight.sum() / len(values))
+    return batch.total(batch.losses) * (weight.sum() / len(batch.losses))
