@@ -55,6 +55,8 @@ class Examples(ABC):
     # Whether `take` ignores its seed and gives one shape, so that one call can serve a whole stack.
     uniform = False
     stored_on = torch.device("cpu")  # the device on which `take` wants its index
+    # Changes the inputs of training batches, laid end to end, given each batch's seed and size.
+    augment: Callable[[Tensor, np.ndarray, np.ndarray], Tensor] | None = None
 
     @cached_property
     def forkable(self) -> bool:
@@ -66,7 +68,7 @@ class Examples(ABC):
 
     @abstractmethod
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        """The examples at `index`, in new tensors. Augmentation draws on `seed`, and is off without one."""
+        """The examples at `index`, in new tensors. A Dataset's own random transforms draw on `seed`."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
         """The same examples, taken on `device` with floats as `dtype`."""
@@ -144,7 +146,7 @@ class Wrapped(Examples):
 
     def __init__(self, source: Examples) -> None:
         self._source, self.uniform, self.forkable = source, source.uniform, source.forkable
-        self.stored_on = source.stored_on
+        self.stored_on, self.augment = source.stored_on, source.augment
 
     def __len__(self) -> int:
         return len(self._source)

@@ -74,6 +74,8 @@ def federate(
     if (own := data.local_test) is not None and not own_clients:
         # The data's own clients are pooled, so their test examples become the server's.
         data = replace(data, test=data.test or own.examples.select(own.order), local_test=None)
+    if (assigned := partition.with_clients(data, source)) is not data:
+        data, description = assigned, _with_class_counts(description, assigned.labels)
     data = _subset(data, source, seed)
 
     def share_of(examples: int) -> float:

@@ -13,6 +13,7 @@ from fedopt.core.errors import InputError, describe
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.reading.arrays import as_tensors
+from fedopt.data.reading.transforms import transformed
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,11 @@ def array_inputs(given: Any, description: Description) -> Inputs:
         if inputs.shape[1:].numel() != np.prod(shape) or _reordered(inputs, shape):
             raise InputError(f"the input has shape {list(inputs.shape)}; expected [examples, *{list(shape)}]")
         inputs = inputs.reshape(len(inputs), *shape)
-    return Inputs(TensorExamples(Sample(inputs, None)))
+    if "normalize" in description.encoding and not (
+        isinstance(inputs, torch.Tensor) and inputs.is_floating_point()
+    ):
+        raise InputError("this run predicts from pictures as floats, which it normalises as in training")
+    return Inputs(transformed(TensorExamples(Sample(inputs, None)), description))
 
 
 def _reordered(inputs: torch.Tensor, shape: tuple[int, ...]) -> bool:

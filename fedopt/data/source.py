@@ -37,6 +37,7 @@ class DataSplits:
     owner_names: Sequence[str] | None = None
     local_test: Population | None = None  # the natural clients' own test examples
     keys: np.ndarray | None = None  # training examples with equal keys are held out together
+    remaining: np.ndarray | None = None  # which of a file's examples `train` has, as a mask in their order
 
     def select(self, rows: np.ndarray) -> DataSplits:
         """With only these training examples."""
@@ -46,6 +47,7 @@ class DataSplits:
             labels=None if self.labels is None else self.labels[rows],
             owners=None if self.owners is None else self.owners[rows],
             keys=None if self.keys is None else self.keys[rows],
+            remaining=None,
         )
 
 

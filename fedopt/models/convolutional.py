@@ -40,10 +40,10 @@ class TwoConvolutions(Convolutional):
     norm: Norm = "none"
 
     def layers(
-        self, description: Description, channels: list[int], hidden: list[int], padded: bool
+        self, description: Description, channels: list[int], hidden: list[int], padding: int
     ) -> nn.Module:
         inputs, *sides = self.image_shape(description)
-        padding = 2 if padded or min(sides) < 16 else 0
+        padding = 2 if min(sides) < 16 else padding
         layers = self.image_layers(description)
         for outputs in channels:
             layers += [nn.Conv2d(inputs, outputs, 5, padding=padding), *norm_layers(self.norm, outputs, 2)]
@@ -63,14 +63,16 @@ class LeNet(TwoConvolutions, name="lenet"):
     """5 x 5 convolutions of 6 and 16 channels, each pooled, then dense layers of 120 and 84."""
 
     def network(self, description: Description) -> nn.Module:
-        return self.layers(description, self.scaled(6, 16), self.scaled(120, 84), padded=False)
+        return self.layers(description, self.scaled(6, 16), self.scaled(120, 84), padding=0)
 
 
 class CNN(TwoConvolutions, name="cnn"):
     """The FedAvg paper's: 5 x 5 convolutions of 32 and 64 channels, each pooled, then 512 units."""
 
+    padding: int = Field(default=2, ge=0, le=2)  # of each convolution; pictures under 16 pixels always get 2
+
     def network(self, description: Description) -> nn.Module:
-        return self.layers(description, self.scaled(32, 64), self.scaled(512), padded=True)
+        return self.layers(description, self.scaled(32, 64), self.scaled(512), self.padding)
 
 
 class ResNet18(Convolutional, name="resnet18"):

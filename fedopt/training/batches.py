@@ -97,6 +97,7 @@ class Batches:
         width = int(sizes.max())
         index = self._index[steps, rows, :width]
         gathered = self._examples.take(index.flatten())
+        gathered = self._augmented(gathered, self._seeds[steps, rows], self.sizes[steps, rows])
         inputs, targets, weights = gathered.map(lambda tensor: tensor.unflatten(0, index.shape))
         if sizes.min() < width:
             scale = self._real[steps, rows, :width] * (width / self._sizes[steps, rows, None])
@@ -111,6 +112,9 @@ class Batches:
             self._examples.take(self._index[step, row, : sizes[row]], int(seeds[row]) >> 1)
             for row in range(np.count_nonzero(sizes))
         ]
+        samples = [
+            self._augmented(sample, seeds[row, None], sizes[row, None]) for row, sample in enumerate(samples)
+        ]
         batches, start = [], 0
         for _, group in groupby(samples, key=lambda sample: [t.shape for t in tensors_in(sample)]):
             alike: list[Sample] = list(group)
@@ -119,6 +123,11 @@ class Batches:
             batches.append(Batch(rows, inputs, targets, weights, sizes[rows], seeds[rows]))
             start = rows.stop
         return batches
+
+    def _augmented(self, sample: Sample, seeds: np.ndarray, sizes: np.ndarray) -> Sample:
+        if (augment := self._examples.augment) is None:
+            return sample
+        return sample._replace(inputs=augment(sample.inputs, seeds.ravel() >> np.uint64(1), sizes.ravel()))
 
 
 def _unbind(tree: Any, count: int) -> Any:

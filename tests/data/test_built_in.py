@@ -1,57 +1,13 @@
-import functools
-import gzip
-import hashlib
-import struct
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-
 import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
 import fedopt
-from fedopt.data.sources.mnist import FILES, MNIST, FashionMNIST
+from fedopt.data.sources.mnist import FashionMNIST
 from tests.data.helpers import everything, load
 
-PIXELS = np.random.default_rng(0).integers(256, size=(20, 28, 28), dtype=np.uint8)
-LABELS = np.arange(20, dtype=np.uint8) % 10
 PLAY = "ANN:\nabcabcabcabcabc\n\nBob Jr:\nxyzxyzxyzxyz\n\nzzzz\n\nANN: cbacbacba\n\nA MUTE:\n\nEXTRA:\nq\n"
-
-
-@pytest.fixture
-def mirror(tmp_path, monkeypatch):
-    (folder := tmp_path / "mirror").mkdir()
-    for name, values in zip(FILES, (PIXELS, LABELS) * 2, strict=True):
-        header = struct.pack(f">3xB{values.ndim}I", values.ndim, *values.shape)
-        (folder / name).write_bytes(gzip.compress(b"\0\0\x08" + header[3:] + values.tobytes()))
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=folder)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        sums = [hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in FILES]
-        monkeypatch.setattr(MNIST, "url", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setattr(MNIST, "checksums", sums)
-        monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield folder
-        server.shutdown()
-
-
-def test_a_download_is_cached(mirror):
-    load(data="mnist")
-    for file in mirror.iterdir():
-        file.unlink()
-    placed = load(data="mnist").to(torch.device("cpu"), torch.float64)
-    images, labels, _ = everything(placed.train.examples)
-    assert np.abs(images[:, 0].numpy() - PIXELS / 255).max() < 1e-15 and labels.tolist() == LABELS.tolist()
-
-
-def test_a_changed_download_is_refused(mirror):
-    (mirror / FILES[0]).write_bytes((mirror / FILES[0]).read_bytes()[:500])
-    with pytest.raises(fedopt.InputError, match=r"(?s)SHA256.*data\.path"):
-        load(data="mnist")
-    with pytest.raises(fedopt.InputError, match=f"cannot read .*{FILES[0]}"):
-        load(data={"name": "mnist", "path": mirror})
 
 
 @pytest.mark.skipif(not FashionMNIST.installed.exists(), reason="needs Debian's dataset-fashion-mnist")

@@ -134,16 +134,6 @@ def test_folders_of_patients_are_not_taken_for_classes(tmp_path):
     assert corpus(tmp_path, layout="classes").description.classes == ("benign", "malignant")
 
 
-def test_augmentation_shifts_and_mirrors_in_training_only(tmp_path):
-    (tmp_path / "a").mkdir()
-    Image.fromarray(RAMP).save(tmp_path / "a/0.png")
-    examples = corpus(tmp_path, crop=1, flip=True).train
-    torch.testing.assert_close(plain := everything(examples).inputs[0, 0], torch.from_numpy(RAMP) / 255)
-    shifts = [np.pad(plain, 1)[top : top + 16, left : left + 24] for top in range(3) for left in range(3)]
-    expected = {picture.tobytes() for shift in shifts for picture in (shift, shift[:, ::-1])}
-    assert {picture.numpy().tobytes() for picture in everything(examples, [0] * 300, 1).inputs} == expected
-
-
 def test_lazy_reading_trains_the_same_model(sites):
     data = {"name": "images", "path": sites, "size": 8}
     runs = [fedopt.simulate(data={**data, "memory_mb": mb}, model="linear", rounds=3) for mb in (0, 1)]

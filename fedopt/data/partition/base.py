@@ -10,8 +10,8 @@ from pydantic import Field
 from fedopt.core import seeds
 from fedopt.core.errors import SettingsError
 from fedopt.core.parts import Part
-from fedopt.data.population import Population, offsets_of
-from fedopt.data.source import DataSplits
+from fedopt.data.population import Numbered, Population, offsets_of
+from fedopt.data.source import DataSplits, Source
 
 
 class Partition(Part, kind="partition", default="auto"):
@@ -35,8 +35,12 @@ class Partition(Part, kind="partition", default="auto"):
         labels = None if data.labels is None else np.broadcast_to(data.labels, data.labels.shape)  # read-only
         shares = self.split(len(data.train), labels, rng)
         if not isinstance(shares, Shares):
-            shares = _validated(shares, len(data.train), f"partition: {self.name}")
+            shares = checked_shares(shares, len(data.train), f"partition: {self.name}")
         return Population(data.train, shares.order, shares.offsets)
+
+    def with_clients(self, data: DataSplits, source: Source) -> DataSplits:
+        """The data as loaded, before subsets and validation examples are drawn from it."""
+        return data
 
     def unseen_clients(self, population: int, seed: int) -> np.ndarray:
         """The numbers of the clients that never train, in rising order. `seed` is the data's."""
@@ -77,17 +81,24 @@ class Shares(Sequence[np.ndarray]):
         return self.order[self.offsets[client] : self.offsets[client + 1]]
 
 
-def _validated(returned: Any, count: int, who: str) -> Shares:
+def checked_shares(returned: Any, count: int, who: str, names: Sequence[str] | None = None) -> Shares:
+    """Lists of indices below `count`, none of them twice. `who` and the clients' `names` are for errors."""
     if isinstance(returned, Mapping) or not isinstance(returned, Iterable):
         kind = type(returned).__name__
         raise SettingsError(f"{who} must return a list with each client's example indices, not {kind}")
-    arrays = [_indices(share, f"{who} gives client {client}") for client, share in enumerate(returned)]
+    shares = list(returned)
+    names = names or Numbered(len(shares))
+    arrays = [
+        _indices(share, f"{who} gives client {name}") for name, share in zip(names, shares, strict=True)
+    ]
     if not arrays:
         raise SettingsError(f"{who} returns no clients")
     order, offsets = np.concatenate(arrays, dtype=np.int64), offsets_of(np.array(list(map(len, arrays))))
 
-    def holders(example: int) -> np.ndarray:
-        return np.searchsorted(offsets, np.flatnonzero(order == example), side="right") - 1
+    def holders(example: int) -> list[str]:
+        return [
+            names[at - 1] for at in np.searchsorted(offsets, np.flatnonzero(order == example)[:2], "right")
+        ]
 
     if len(outside := order[(order < 0) | (order >= count)]):
         raise SettingsError(
@@ -95,7 +106,7 @@ def _validated(returned: Any, count: int, who: str) -> Shares:
             f"and the examples are numbered from 0 to {count - 1}"
         )
     if len(repeated := np.flatnonzero(np.bincount(order) > 1)):
-        first, second = holders(repeated[0])[:2]
+        first, second = holders(repeated[0])
         whom = (
             f"twice to client {first}" if first == second else f"to both client {first} and client {second}"
         )

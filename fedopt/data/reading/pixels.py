@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -163,40 +162,3 @@ def decode_all(pictures: Examples, shape: tuple[int, ...]) -> Examples:
     chunks = torch.arange(len(pictures)).split(max(1, min(256, CHUNK_BYTES // math.prod(shape))))
     with ThreadPoolExecutor(usable_cores()) as pool:
         return PixelExamples(pixels, concatenate(list(pool.map(decode, chunks))).targets)
-
-
-@dataclass(frozen=True)
-class Augmented(Examples):
-    source: Examples
-    crop: int  # the most pixels that a picture shifts each way
-    flip: bool
-
-    @cached_property
-    def forkable(self) -> bool:
-        return self.source.forkable
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def take(self, index: Tensor, seed: int | None = None) -> Sample:
-        sample = self.source.take(index)
-        if seed is None:
-            return sample
-        rng, images = np.random.default_rng(seed), sample.inputs
-        count, _, height, width = images.shape
-        if self.crop:
-            top, left = torch.from_numpy(rng.integers(2 * self.crop + 1, size=(2, count))).to(images.device)
-            windows = (
-                torch.nn.functional.pad(images, (self.crop,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-            )
-            images = windows[torch.arange(count, device=images.device), :, top, left]
-        if self.flip:
-            mirrored = torch.from_numpy(rng.random(count) < 0.5).to(images.device).view(-1, 1, 1, 1)
-            images = torch.where(mirrored, images.flip(3), images)
-        return sample._replace(inputs=images.contiguous())
-
-    def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
-        return replace(self, source=self.source.to(device, dtype))
-
-    def select(self, rows: np.ndarray) -> Examples:
-        return replace(self, source=self.source.select(rows))

@@ -23,7 +23,8 @@ from fedopt.data.reading.records import Records
 from fedopt.data.reading.site_schema import SiteSchema, describe_targets
 from fedopt.data.sites import Site, SiteExamples, SiteSource, Summary
 from fedopt.data.source import DataSplits
-from fedopt.data.sources.given import LabelledSource
+from fedopt.data.sources.labelled import LabelledSource
+from fedopt.data.sources.picture_settings import PictureSettings
 
 DEFAULT_TEST_FRACTION = 0.2
 
@@ -38,7 +39,7 @@ class FileData:
     people: np.ndarray | None = None  # the id of each training example's person
 
 
-class FileSource(LabelledSource, SiteSource):
+class FileSource(LabelledSource, PictureSettings, SiteSource):
     """Implement `read` and `read_all`. Sites, test splits and the description are handled here."""
 
     path: Path | None = None  # not needed where sites bring their own data
@@ -57,9 +58,10 @@ class FileSource(LabelledSource, SiteSource):
         return self._fraction(False)
 
     def fitted_to(self, description: Description) -> Self:
+        source = super().fitted_to(description)
         if self.classes or description.per_position:
-            return self
-        return self.model_copy(update={"classes": description.classes or None})
+            return source
+        return source.model_copy(update={"classes": description.classes or None})
 
     def identities(self, records: Records) -> Iterable[Any]:
         """A string or buffer for each example, whose hash decides if it is held out."""
@@ -103,6 +105,9 @@ class FileSource(LabelledSource, SiteSource):
         return existing_path(self.path)
 
     def load(self, seed: int) -> DataSplits:
+        return self.transform_all(self._load(seed))
+
+    def _load(self, seed: int) -> DataSplits:
         found, test = self.read_all()
         if self.test_path is not None:
             test = self._read_test(self.test_path)
@@ -133,13 +138,14 @@ class FileSource(LabelledSource, SiteSource):
         self.describe({site: _parse_summary(site, summary)})
 
     def agree(self, summaries: Mapping[str, Summary]) -> Description:
-        return self.describe({site: _parse_summary(site, summaries[site]) for site in sorted(summaries)})
+        schemas = {site: _parse_summary(site, summaries[site]) for site in sorted(summaries)}
+        return self.with_normalization(self.describe(schemas))
 
     def server_test(self, description: Description) -> Examples | None:
         if self.test_path is None:
             return None
         test = self.encode(self._read_test(self.test_path), description)[0]
-        return self.finalize(test.select(np.arange(0)), [test], description)[1]
+        return self.transform(self.finalize(test.select(np.arange(0)), [test], description)[1], description)
 
     def _read_test(self, path: Path) -> Records:
         data = self.read(existing_path(path))
@@ -151,9 +157,9 @@ class FileSource(LabelledSource, SiteSource):
     def _load_pooled(self, data: FileData, test: Records | None, seed: int) -> DataSplits:
         description = self.describe({data.train.party: data.train.schema})
         if data.owners is None:
-            share = self.split_test(replace(data, test=test), description, "", seed, False)
+            share, remaining = self._split_test(replace(data, test=test), description, "", seed, False)
             train, server = self.finalize(share.train, [share.test], description)
-            return DataSplits(train, server, description, share.labels, keys=share.keys)
+            return DataSplits(train, server, description, share.labels, keys=share.keys, remaining=remaining)
         ids, owners = np.unique(data.owners, return_inverse=True)
         names = [str(each) for each in ids.tolist()]
         examples, labels = self.encode(data.train, description)
@@ -171,20 +177,28 @@ class FileSource(LabelledSource, SiteSource):
         self, data: FileData, description: Description, name: str, seed: int, tested: bool
     ) -> SiteExamples:
         """`name` is the site's, or empty for pooled data. `tested` says whether the server has test data."""
+        return self._split_test(data, description, name, seed, tested)[0]
+
+    def _split_test(
+        self, data: FileData, description: Description, name: str, seed: int, tested: bool
+    ) -> tuple[SiteExamples, np.ndarray]:
+        """With a mask of the examples that remain for training."""
         (examples, labels), keys = self.encode(data.train, description), self._keys(data)
+        remaining, fraction = np.ones(len(examples), bool), self._fraction(tested)
         if data.test is not None:
-            return SiteExamples(examples, self._encoded(data.test, description), labels, keys)
-        rows, fraction = np.arange(len(examples)), self._fraction(tested)
+            return SiteExamples(examples, self._encoded(data.test, description), labels, keys), remaining
         if keys is None:
             own_seed = seeds.derive(seed, f"site {name}")
-            held = split_local_test(Population.single(examples), fraction, labels, own_seed)[1].order
+            remaining[split_local_test(Population.single(examples), fraction, labels, own_seed)[1].order] = (
+                False
+            )
         else:
-            held = rows[held_out(keys, fraction, self, seed, "test", pooled=not name)]
-        if not len(held):
-            return SiteExamples(examples, None, labels, keys)
-        kept = np.delete(rows, held)
+            remaining = ~held_out(keys, fraction, self, seed, "test", pooled=not name)
+        if remaining.all():
+            return SiteExamples(examples, None, labels, keys), remaining
+        kept, held = np.flatnonzero(remaining), np.flatnonzero(~remaining)
         labels, keys = (None if each is None else each[kept] for each in (labels, keys))
-        return SiteExamples(examples.select(kept), examples.select(held), labels, keys)
+        return SiteExamples(examples.select(kept), examples.select(held), labels, keys), remaining
 
     def _keys(self, data: FileData, owners: np.ndarray | None = None) -> np.ndarray | None:
         if self.holdout == "by-position":
@@ -217,7 +231,9 @@ class _FileSite:
         source = self.source
         share = source.split_test(self.data, description, self.name, self.seed, False)
         train, test = source.finalize(share.train, [share.test], description)
-        return share._replace(train=train, test=test)
+        return share._replace(
+            train=source.transform(train, description), test=source.transform(test, description)
+        )
 
 
 def existing_path(path: Path) -> Path:

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt
 
 from fedopt.core.errors import InputError, SettingsError, suggest
-from fedopt.core.parts import Part
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
 from fedopt.data.inputs import Inputs
@@ -22,37 +21,13 @@ from fedopt.data.population import Numbered, Population, offsets_of
 from fedopt.data.reading.arrays import as_tensors, common_length, unpack
 from fedopt.data.reading.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
 from fedopt.data.reading.records import Records, infer_schema, read_targets
-from fedopt.data.reading.site_schema import MOST_CLASSES, Task, describe_targets
-from fedopt.data.source import LOSS_TASKS, DataSplits, Source
-
-# Entries of `Description.undeclared`: what a private run asks the user to give.
-CLASSES, TOKENS = "data.classes", "data.tokens"
-SHAPES, COLUMNS = "examples of one shape", "every client the same columns in one order"
+from fedopt.data.reading.site_schema import Task, describe_targets
+from fedopt.data.source import DataSplits
+from fedopt.data.sources.labelled import CLASSES, COLUMNS, SHAPES, TOKENS, LabelledSource
+from fedopt.data.sources.picture_settings import PictureSettings
 
 
-class LabelledSource(Source):
-    """A source whose targets may be classes or numbers."""
-
-    task: Task = "auto"  # auto: as the loss says; without one, integers and text are classes
-    classes: tuple[str, ...] | None = None  # the labels' names, in order; by default all that occur
-
-    @field_validator("classes", mode="before")
-    @classmethod
-    def _distinct_names(cls, given: Any) -> Any:
-        given = range(given) if type(given) is int and given <= MOST_CLASSES else given
-        if not isinstance(given, list | tuple | range | np.ndarray):
-            return given
-        if len(set(map(str, given))) != len(given) or not len(given):
-            raise ValueError("name each class once")
-        return list(map(str, given))
-
-    def suited_to(self, loss: Part | None) -> Source:
-        if self.task != "auto" or loss is None:
-            return self
-        return self.model_copy(update={"task": LOSS_TASKS.get(loss.name, "raw")})
-
-
-class Given(LabelledSource, name="python"):
+class Given(LabelledSource, PictureSettings, name="python"):
     """The `clients=` or `data=`, `test=` and `local_test=` of `fedopt.simulate`."""
 
     clients: Any = Field(default=None, exclude=True)
@@ -99,7 +74,7 @@ class Given(LabelledSource, name="python"):
             examples = join([records.encode(description)[0] for records in local])
             offsets = offsets_of(np.array([len(each) for each in tests.values()]))
             local_test = Population(examples, np.arange(len(examples)), offsets, names)
-        return DataSplits(
+        data = DataSplits(
             join(parts),
             test[0].encode(description)[0] if test else None,
             description,
@@ -108,6 +83,7 @@ class Given(LabelledSource, name="python"):
             names,
             local_test,
         )
+        return self.transform_all(data)
 
     def names_test(self) -> bool:
         return self.test is not None

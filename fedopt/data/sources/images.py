@@ -64,7 +64,8 @@ class Images(PictureSource, name="images"):
     def declared(self) -> Description | None:
         if self.inherited or not (self.classes and self.size and self.channels):
             return self.inherited
-        return self.describe({"the config": SiteSchema(input_shape=(1, 1, 1), labels=self.classes)})
+        schema = SiteSchema(input_shape=(1, 1, 1), labels=self.classes)
+        return self.with_normalization(self.describe({"the config": schema}))
 
     def describe(self, schemas: Mapping[str, SiteSchema]) -> Description:
         """Folders named `Cat` and `cat` are one class, unless some site has both."""

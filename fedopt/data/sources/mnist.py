@@ -1,21 +1,20 @@
-"""MNIST and Fashion-MNIST."""
+"""MNIST, Fashion-MNIST and EMNIST."""
 
 import gzip
 import math
 import struct
+import zipfile
 import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar
+from string import ascii_lowercase, ascii_uppercase, digits
+from typing import ClassVar, Literal
 
 import numpy as np
-import torch
 
-from fedopt.core.errors import InputError, describe
-from fedopt.data.description import Description
-from fedopt.data.examples import PixelExamples
-from fedopt.data.inputs import Inputs
-from fedopt.data.source import DataSplits, Source
-from fedopt.data.sources.picture_source import picture_inputs
+from fedopt.core.errors import InputError
+from fedopt.data.sources.picture_set import Labelled, PictureSet
 
 FILES = (
     "train-images-idx3-ubyte.gz",
@@ -25,48 +24,35 @@ FILES = (
 )
 CHUNK_BYTES = 1 << 20
 LARGEST_BYTES = 1 << 31
+EMNIST_ARCHIVE = "gzip.zip"
+MERGED = digits + ascii_uppercase + "abdefghnqrt"  # the other small letters look like their capitals
+EMNIST_CLASSES = {
+    "balanced": MERGED,
+    "bymerge": MERGED,
+    "byclass": digits + ascii_uppercase + ascii_lowercase,
+    "letters": ascii_lowercase,
+    "digits": digits,
+    "mnist": digits,
+}
 
 
-class IdxSource(Source):
+class IdxSource(PictureSet):
     path: Path | None = None  # a folder with the four .gz files, in place of a download
 
-    seeded = False
-    url: ClassVar[str]
     checksums: ClassVar[tuple[str, ...]]  # SHA-256 of FILES
     classes: ClassVar[tuple[str, ...]]
     installed: ClassVar[Path | None] = None
 
-    def load(self, seed: int) -> DataSplits:
+    def read(self) -> tuple[Labelled, Labelled, Sequence[str]]:
         images, labels, test_images, test_labels = map(read_idx, self._files())
-        if (len(images), len(test_images)) != (len(labels), len(test_labels)):
-            raise InputError(f"{self.name}: the files of images and of labels differ in length")
-        train, test = (
-            PixelExamples(torch.from_numpy(x).unsqueeze(1), torch.from_numpy(y).long())
-            for x, y in ((images, labels), (test_images, test_labels))
-        )
-        shape = (1, *images.shape[1:])
-        description = Description(input_shape=shape, classes=self.classes, outputs=len(self.classes))
-        return DataSplits(train, test, description, labels.astype(np.int64))
-
-    def read_inputs(self, given: Any, description: Description) -> Inputs:
-        return picture_inputs(given, description)
+        return Labelled(images[:, None], labels), Labelled(test_images[:, None], test_labels), self.classes
 
     def _files(self) -> list[Path]:
         if self.path is not None:
             return [self.path.expanduser() / name for name in FILES]
         if self.installed is not None and all((self.installed / name).is_file() for name in FILES):
             return [self.installed / name for name in FILES]
-        import pooch
-
-        registry = dict(zip(FILES, self.checksums, strict=True))
-        cache = pooch.create(pooch.os_cache("fedopt") / self.name, self.url, registry=registry)
-        try:
-            return [Path(cache.fetch(name)) for name in FILES]
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"cannot download {self.name} from {self.url} ({describe(error)}). "
-                f"Put {', '.join(FILES)} in a folder and set data.path to it, or use data=digits."
-            ) from error
+        return self.download(dict(zip(FILES, self.checksums, strict=True)))
 
 
 class MNIST(IdxSource, name="mnist"):
@@ -99,9 +85,43 @@ class FashionMNIST(IdxSource, name="fashion-mnist"):
     installed = Path("/usr/share/datasets/fashion-mnist")
 
 
-def read_idx(path: Path) -> np.ndarray:
+class EMNIST(PictureSet, name="emnist"):
+    """Handwritten digits and letters of 28 x 28 pixels, downloaded once."""
+
+    path: Path | None = None  # gzip.zip, or a folder with it or its files, in place of a download
+    split: Literal["balanced", "bymerge", "byclass", "letters", "digits", "mnist"] = "balanced"
+
+    url = "https://biometrics.nist.gov/cs_links/EMNIST/"
+    checksum: ClassVar[str] = "fb9bb67e33772a9cc0b895e4ecf36d2cf35be8b709693c3564cea2a019fcda8e"
+
+    def read(self) -> tuple[Labelled, Labelled, Sequence[str]]:
+        path = (
+            self.download({EMNIST_ARCHIVE: self.checksum})[0] if self.path is None else self.path.expanduser()
+        )
+        path = next(filter(Path.exists, (path / "gzip", path / EMNIST_ARCHIVE)), path)
+        with ExitStack() as stack:
+            try:
+                folder = (
+                    path
+                    if path.is_dir()
+                    else zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), "gzip/")
+                )
+            except (OSError, zipfile.BadZipFile) as error:
+                raise InputError(f"cannot read {path} as EMNIST's {EMNIST_ARCHIVE}: {error}") from error
+            return self._side(folder, "train"), self._side(folder, "test"), tuple(EMNIST_CLASSES[self.split])
+
+    def _side(self, folder: Path | zipfile.Path, side: str) -> Labelled:
+        images, labels = (
+            read_idx(folder / f"emnist-{self.split}-{side}-{kind}-ubyte.gz")
+            for kind in ("images-idx3", "labels-idx1")
+        )
+        # The pictures are stored column by column, and `letters` counts from 1.
+        return Labelled(images[:, None].swapaxes(-1, -2), labels - np.uint8(self.split == "letters"))
+
+
+def read_idx(path: Path | zipfile.Path) -> np.ndarray:
     try:
-        with gzip.open(path) as file:
+        with path.open("rb") as packed, gzip.open(packed) as file:
             magic, axes = struct.unpack(">3sB", file.read(4))
             shape = struct.unpack(f">{axes}I", file.read(4 * axes))
             if magic != b"\0\0\x08" or math.prod(shape) > LARGEST_BYTES:
@@ -111,6 +131,6 @@ def read_idx(path: Path) -> np.ndarray:
             starts = range(0, len(values), CHUNK_BYTES)
             if sum(file.readinto(values[at : at + CHUNK_BYTES].data) for at in starts) < len(values):
                 raise ValueError("it ends early")
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+    except (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path}: {error}") from error
     return values.reshape(shape)

@@ -1,7 +1,7 @@
 """The settings of sources that hold pictures, and new pictures for a trained model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -16,9 +16,10 @@ from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.inputs import Inputs, array_inputs
 from fedopt.data.reading.picture_folders import list_pictures
-from fedopt.data.reading.pixels import Augmented, Pictures, ScaledPixels, decode_all
+from fedopt.data.reading.pixels import Pictures, ScaledPixels, decode_all
 from fedopt.data.reading.records import Records
 from fedopt.data.reading.site_schema import SiteSchema, describe_targets
+from fedopt.data.reading.transforms import transformed
 from fedopt.data.sources.file_source import FileSource, existing_path
 
 LARGEST_DEFAULT_SIDE = 64
@@ -30,8 +31,6 @@ class PictureSource(FileSource):
     size: Side | tuple[Side, Side] | None = None  # height and width; None: the typical ones, at most 64
     channels: Literal[1, 3] | None = None  # None: 1 if every picture is grey
     white: PositiveInt = 65535  # the value of white in pictures of over 8 bits
-    crop: int = Field(default=0, ge=0, le=1024)  # pad by so many pixels and crop at random, in training
-    flip: bool = False  # mirror half the pictures, in training
     memory_mb: NonNegativeFloat = 1024  # pictures that need more are read again for each batch
 
     def fitted_to(self, description: Description) -> Self:
@@ -82,8 +81,6 @@ class PictureSource(FileSource):
                 room -= needed
             else:
                 finalized.append(None if pictures is None else ScaledPixels(pictures))
-        if self.crop or self.flip:
-            finalized[0] = Augmented(finalized[0], self.crop, self.flip)
         return finalized
 
 
@@ -94,17 +91,21 @@ def holds_pictures(description: Description) -> bool:
 def picture_inputs(given: Any, description: Description, white: int = 65535) -> Inputs:
     """A picture file, a folder, PIL images, or an array of bytes or of floats in [0, 1]."""
     shape = description.input_shape
+
+    def decoded(sources: Sequence[Any]) -> Examples:
+        return transformed(ScaledPixels(Pictures(sources, shape, white)), description)
+
     if isinstance(given, Pictures):
-        return Inputs(ScaledPixels(replace(given, shape=shape, white=white)))
+        return Inputs(decoded(given.sources))
     if isinstance(given, str | PathLike) and Path(given).suffix.lower() != ".npy":
         root = existing_path(Path(given))
         given = [str(Path(given, *parts)) for parts in list_pictures(root)] if root.is_dir() else [given]
     sources = list(given) if isinstance(given, list | tuple) else [given]
     if sources and all(hasattr(each, "getexif") for each in sources):
-        return Inputs(ScaledPixels(Pictures(sources, shape, white)))
+        return Inputs(decoded(sources))
     if isinstance(given, list | tuple) and given and all(isinstance(each, str | PathLike) for each in given):
         files = [Path(each).expanduser() for each in given]
-        return Inputs(ScaledPixels(Pictures(files, shape, white)), {"file": list(map(str, given))})
+        return Inputs(decoded(files), {"file": list(map(str, given))})
     raw = array_inputs(given, Description()).examples
     images = raw.take(torch.arange(len(raw))).inputs
     if not isinstance(images, torch.Tensor):

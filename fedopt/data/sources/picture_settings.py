@@ -1,0 +1,70 @@
+"""The settings that every source of pictures has: cropping, flipping and normalisation."""
+
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field
+
+from fedopt.core.errors import SettingsError
+from fedopt.core.validation import validate
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples
+from fedopt.data.reading.transforms import Normalization, transformed
+from fedopt.data.source import DataSplits, Source
+
+IMAGENET = Normalization(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+class PictureSettings(Source):
+    crop: int = Field(default=0, ge=0, le=1024)  # pad by so many pixels and crop at random, in training
+    flip: bool = False  # mirror half the pictures, in training
+    normalize: Normalization | Literal["imagenet"] | bool | None = None  # True: by the training pictures
+
+    def fitted_to(self, description: Description) -> Self:
+        if self.normalize is not None or (stored := description.encoding.get("normalize")) is None:
+            return self
+        return self.model_copy(update={"normalize": validate(Normalization, stored, "data.normalize")})
+
+    def measure(self, train: Examples | None) -> Normalization:
+        """What `normalize: true` stands for."""
+        raise SettingsError(
+            "data.normalize: only the built-in picture sets are measured, since clients' own pictures are "
+            "not pooled. Give {mean: ..., std: ...}, or imagenet."
+        )
+
+    def with_normalization(self, description: Description, train: Examples | None = None) -> Description:
+        """The description, with the numbers by which training and prediction normalise."""
+        if not self.normalize:
+            return description
+        given = self.measure(train) if self.normalize is True else self.normalize
+        numbers = given if isinstance(given, Normalization) else IMAGENET
+        return description.model_copy(
+            update={"encoding": {**description.encoding, "normalize": numbers.dump()}}
+        )
+
+    def transform(self, examples: Any, description: Description) -> Any:
+        """Only training batches are cropped and flipped, so this serves test examples, or None, too."""
+        if self.normalize not in (None, True) and self.with_normalization(description) != description:
+            raise SettingsError("data.normalize: it must be the server's, as all clients train one model")
+        used = [key for key in ("crop", "flip", "normalize") if getattr(self, key)]
+        if not examples or not (used or "normalize" in description.encoding):
+            return examples
+        first = examples.take(torch.zeros(1, dtype=torch.int64)).inputs
+        shape = first.shape[1:] if isinstance(first, torch.Tensor) and first.is_floating_point() else ()
+        if len(shape) not in (2, 3) or (len(shape) == 3 and shape[2] <= 4 < shape[0]):
+            raise SettingsError(
+                f"data.{(*used, 'normalize')[0]}: it needs pictures, as floats of [channels, height, width]"
+            )
+        return transformed(examples, description, self.crop, self.flip)
+
+    def transform_all(self, data: DataSplits) -> DataSplits:
+        """For a source's `load` to end with."""
+        description, local = self.with_normalization(data.description, data.train), data.local_test
+        return replace(
+            data,
+            description=description,
+            train=self.transform(data.train, description),
+            test=self.transform(data.test, description),
+            local_test=local and replace(local, examples=self.transform(local.examples, description)),
+        )
