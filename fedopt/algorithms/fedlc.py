@@ -25,18 +25,22 @@ class FedLC(Algorithm, name="fedlc", replaceable=True):
     keeps_state: ClassVar[bool] = True
 
     def client_start(self, batches: Iterable[MiniBatch], context: Context) -> None:
-        for inputs, targets in () if context.state else batches:
-            if not context.state:
+        if context.state:
+            return
+        counts = None
+        for inputs, targets in batches:
+            if counts is None:  # one example's scores tell how many classes there are
                 inputs, first = map_tensors(lambda tensor: tensor[:1], (inputs, targets))
-                (row, *_) = class_scores(call(context.global_model, inputs), first, self.name)
-                context.state["counts"] = torch.zeros_like(row, dtype=context.layout.dtype)
-            counts, labels = context.state["counts"], targets.flatten().long()
+                rows = class_scores(call(context.global_model, inputs), first, self.name)
+                counts = torch.zeros_like(rows[0], dtype=context.layout.dtype)
+            labels = targets.flatten().long()
             counts.index_add_(0, labels.clamp(min=0), (labels != IGNORED).to(counts))
+        assert counts is not None
+        context.state["margins"] = self.tau * counts.clamp(min=ABSENT_COUNT).pow(-0.25)
 
     def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
         inputs, targets = batch
-        own = scores(call(model, inputs))
-        margins = self.tau * context.state["counts"].clamp(min=ABSENT_COUNT).pow(-0.25)
+        own, margins = scores(call(model, inputs)), context.state["margins"]
         if own.shape[:-1] != targets.shape:  # the class axis is second, as in segmentation
             margins = margins.view(-1, *[1] * (own.ndim - 2))
         return context.loss(own - margins, targets)

@@ -44,7 +44,9 @@ class Program:
     def example_bytes(self) -> int:
         """Roughly what a forward pass holds for each example."""
         copying = (node for node in self.graph.nodes if node.name not in _COPY_NOTHING)
-        made = [*self.graph.inputs, *(value for node in copying for value in node.outputs)]
+        # The inputs of a method's `client_loss` include whole models, which do not grow with the batch.
+        inputs = [value for value in self.graph.inputs if value.shape[:1] == self.graph.inputs[0].shape[:1]]
+        made = [*inputs, *(value for node in copying for value in node.outputs)]
         return sum(value.shape.numel() * value.dtype.itemsize for value in made) // made[0].shape[0]
 
     def forward(self, run: PassContext, values: list[Any]) -> Tape:

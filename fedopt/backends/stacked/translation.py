@@ -150,12 +150,15 @@ def _arithmetic(node: Node, in_place: bool) -> Operation | None:
         return views.Parts(node)
     if name in activations.KINDS:
         return activations.Activation(node)
-    if name in ("softmax", "log_softmax", "_safe_softmax", "mean") and first.shape:
-        (axes,) = node.bind("input", dim=None)[1:]
-        if isinstance(axes, int) and name != "mean":
-            return attention.Softmax(node, axes)
-        axes = [axes] if isinstance(axes, int) else axes
-        return layers.MeanOverAxes(node, axes) if axes and name == "mean" else None
+    if name in ("softmax", "log_softmax", "_safe_softmax") and first.shape:
+        (axis,) = node.bind("input", dim=None)[1:]
+        return attention.Softmax(node, axis) if isinstance(axis, int) else None
+    if name in layers.Reduction.NAMES and first.shape and first.shape.numel():
+        (axes,) = node.bind("input", dim=node.kwargs.get("axis"))[1:]
+        return layers.Reduction(node, [axes] if isinstance(axes, int) else axes or range(len(first.shape)))
+    if node.function is F.normalize and first.shape:
+        power, axis, eps = node.bind("input", p=2, dim=1, eps=1e-12)[1:]
+        return norms.UnitLength(node, axis, eps) if power == 2 and isinstance(axis, int) else None
     if len(node.args) != 2 or node.kwargs:
         return None
     if name in layers.WithNumber.NAMES and isinstance(rest[0], int | float):

@@ -35,6 +35,7 @@ KINDS = {
         lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x), {"alpha": 1.0}
     ),
     "hardtanh": _Derivative(aten.hardtanh_backward.default, {"min_val": -1.0, "max_val": 1.0}),
+    "softplus": _Derivative(aten.softplus_backward.default, {"beta": 1.0, "threshold": 20.0}),
     "relu6": _Derivative(lambda g, x: aten.hardtanh_backward.default(g, x, 0, 6), {}),
     "leaky_relu": _Derivative(
         lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False), {"negative_slope": 0.01}

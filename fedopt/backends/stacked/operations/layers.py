@@ -1,4 +1,4 @@
-"""Stacked forms of arithmetic, means, dropout and embeddings."""
+"""Stacked forms of arithmetic, sums, dropout and embeddings."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -57,20 +57,25 @@ class WithNumber(Operation):
         return [self._function(gradient, self._number) if self._scales else gradient]
 
 
-class MeanOverAxes(Operation):
+class Reduction(Operation):
+    """A sum or a mean over some axes."""
+
+    NAMES = ("sum", "mean")
     joins_vmap = returns_views = True
 
     def __init__(self, node: Node, axes: Sequence[int]) -> None:
         super().__init__(node.inputs, node.outputs)
         self._before, self._after = node.inputs[0].shape, node.outputs[0].shape
+        self._function = getattr(Tensor, node.name)
+        self._share = self._after.numel() / self._before.numel() if node.name == "mean" else 1
         self._axes = [axis % len(self._before) + 1 for axis in axes]
         self._keepdim_shape = [1 if axis in self._axes else size for axis, size in enumerate(self._before, 1)]
 
     def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
-        return None, x.mean(self._axes).view(-1, *self._after)
+        return None, self._function(x, self._axes).view(-1, *self._after)
 
     def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
-        gradient = gradient.reshape(-1, *self._keepdim_shape) * (self._after.numel() / self._before.numel())
+        gradient = gradient.reshape(-1, *self._keepdim_shape) * self._share
         return [gradient.expand(-1, *self._before)]
 
 

@@ -129,3 +129,23 @@ class LayerNorm(Operation):
             normal.mul_(gradient).sum(1) if self.needs[1] else None,
             gradient.sum(1) if self.needs[2] else None,
         ]
+
+
+class UnitLength(Operation):
+    """`F.normalize` in the Euclidean norm, as in contrastive losses."""
+
+    joins_vmap = True
+
+    def __init__(self, node: Node, axis: int, eps: float) -> None:
+        super().__init__(node.inputs, node.outputs)
+        self._axis, self._eps = axis + (axis >= 0), eps
+
+    def forward(self, run: PassContext, x: Tensor) -> tuple[Any, ...]:
+        lengths = torch.linalg.vector_norm(x, dim=self._axis, keepdim=True)
+        y = x / lengths.clamp(min=self._eps)
+        return (y, lengths), y
+
+    def backward(self, run: PassContext, saved: Any, gradient: Tensor) -> Gradients:
+        y, lengths = saved
+        along = (gradient * y).sum(self._axis, keepdim=True).mul_(lengths >= self._eps)
+        return [torch.addcmul(gradient, y, along, value=-1).div_(lengths.clamp(min=self._eps))]
