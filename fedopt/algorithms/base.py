@@ -20,6 +20,7 @@ from fedopt.training.work import LocalWork
 
 CLIENT_HOOKS = (
     "client_start",
+    "client_targets",
     "client_loss",
     "client_train",
     "client_finish",
@@ -74,6 +75,17 @@ class Algorithm(Part, kind="algorithm", default="auto"):
             batches: the client's examples once, in order and without augmentation. They are read on demand.
             context: as for `client_loss`.
         """
+
+    def client_targets(self, batch: MiniBatch, context: Context) -> Any:
+        """What `client_loss` gets in place of the targets, such as the labels and a teacher's scores.
+
+        Gradients are off. It returns tensors with a row for each example, alone or in a tuple or dict.
+
+        Args:
+            batch: one client's examples, which may be those of several steps.
+            context: as for `client_loss`.
+        """
+        return batch[1]
 
     def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
         """One client's loss on one batch, which the configured optimizer steps on.
