@@ -18,6 +18,7 @@ from fedopt.transport.credentials import AUTHORITY, CERTIFICATE, KEY, Credential
 
 SECONDS = 5
 FORBIDDEN = (401, 403, 405, 407)  # from a proxy; its other statuses may only mean that the server is away
+EXPIRED = 10
 WRONG_HOST = (62, 64)  # OpenSSL's codes for a name, and an address, that the certificate lacks
 
 
@@ -69,7 +70,7 @@ def diagnose(address: str, host: str, port: int, credentials: Credentials | None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if credentials is not None:
-        context.load_verify_locations(credentials.folder / AUTHORITY)
+        context.load_verify_locations(cadata=credentials.authority.decode())
         context.load_cert_chain(credentials.folder / CERTIFICATE, credentials.folder / KEY)
     first_hop = (proxy.url.hostname, proxy.url.port or 443) if proxy else (host, port)
     try:
@@ -87,6 +88,8 @@ def diagnose(address: str, host: str, port: int, credentials: Credentials | None
             cause = (
                 "uses TLS, and this client was started with --insecure. Give it --credentials DIR instead."
             )
+        elif error.verify_code == EXPIRED:
+            cause = "has a certificate that has expired. Its operator must renew it."
         elif error.verify_code in WRONG_HOST:
             cause = (
                 f"has a certificate that does not name the host '{host}'. "
@@ -95,7 +98,7 @@ def diagnose(address: str, host: str, port: int, credentials: Credentials | None
         else:
             cause = (
                 f"has a certificate that {credentials.folder / AUTHORITY} does not vouch for "
-                f"({error.verify_message}). Both need credentials from the same `fedopt certs` folder."
+                f"({error.verify_message}). That file must hold the root of the server's authority."
             )
         raise InputError(f"the server at {address} {cause}") from None
     except OSError as error:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -16,6 +17,7 @@ from fedopt.core.messages import Tensors
 from fedopt.transport.study import Study
 
 FORMAT = "1"
+FINAL = "final-round.txt"
 
 
 def default_folder() -> Path:
@@ -52,7 +54,9 @@ class AcceptedStudy:
                 ) from None
 
     def accept(self, study: Study) -> None:
-        if self.study is None and self._path is not None:
+        # Only a study that trains can be resumed, so no other outlasts a restart.
+        if self.study is None and self._path is not None and study.kind == "train":
+            self._path.parent.mkdir(mode=0o700, exist_ok=True)
             write_text(self._path, study.model_dump_json())
         self.study = study
 
@@ -62,11 +66,17 @@ class AcceptedStudy:
 
 
 class StateFiles:
-    """`StateVersions` in a folder, a file each."""
+    """What a client keeps of one study: `StateVersions` in a folder, a file each."""
 
     def __init__(self, folder: Path, name: str, run: str) -> None:
         self.folder = path_for(folder, name, run)
         self._used = self.folder.exists()  # most methods keep no state
+        self.tested = self.folder / "tested.safetensors"  # digests of its test examples
+
+    @cached_property
+    def record(self) -> AcceptedStudy:
+        """The settings that this state belongs to. A client that stays has no other record of them."""
+        return AcceptedStudy(self.folder / "study.json", forget=False)
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -79,13 +89,21 @@ class StateFiles:
             raise InputError(f"{path} was written by another release of fedopt")
         return tensors
 
-    def write(self, round: int, memory: Tensors, keep: Collection[int]) -> None:
+    def write(self, round: int, state: Tensors, keep: Collection[int]) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._used = True
-        write_tensors(self._path(round), memory, {"format": FORMAT})
+        write_tensors(self._path(round), state, {"format": FORMAT})
         for path in set(self.folder.glob("round-*")) - set(map(self._path, [round, *keep])):
             path.unlink(missing_ok=True)
         discard_unfinished(self.folder)
+
+    def mark_final(self, round: int) -> None:
+        if self._path(round).exists():
+            write_text(self.folder / FINAL, str(round))
+
+    def final(self) -> Tensors:
+        """The version that goes with the study's final model."""
+        return self.read(int(path.read_text())) if (path := self.folder / FINAL).exists() else {}
 
     def _path(self, round: int) -> Path:
         return self.folder / f"round-{round}.safetensors"

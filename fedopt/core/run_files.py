@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,12 @@ FORMAT = 1
 CONFIG, MANIFEST = "config.yaml", "run.json"
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
 METRICS, CLIENTS, PARTITION = "metrics.jsonl", "clients.jsonl", "partition.json"
+
+
+def new_run_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -43,6 +43,10 @@ class SiteExamples(NamedTuple):
 class Site(Protocol):
     """One party's own data."""
 
+    @property
+    def examples(self) -> int:
+        """How many it has, before any are held out."""
+
     def summary(self) -> Summary:
         """All that leaves the site. It is not asked for when the config declares the description."""
 

@@ -59,10 +59,12 @@ def read_reply(task: Task, client: int, tensors: Tensors) -> Reply:
     )
 
 
+def upload_specs(spec: ServerSpec) -> list[TensorSpec]:
+    return [TensorSpec(name, dtype_name(field.dtype), field.shape) for name, field in spec.stages[-1].items()]
+
+
 def largest_update(spec: ServerSpec) -> int:
-    fields = spec.stages[-1].items()
-    specs = [TensorSpec(name, dtype_name(dtype), shape) for name, (shape, dtype, _) in fields]
-    return packed_size(specs) + STATISTICS_BYTES
+    return packed_size(upload_specs(spec)) + STATISTICS_BYTES
 
 
 def frozen_tensors(problem: Problem) -> Tensors:

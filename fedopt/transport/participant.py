@@ -15,16 +15,16 @@ from fedopt.backends.effects.storage import MODULE_STATE, from_rows
 from fedopt.config.builder import build
 from fedopt.config.schema import Config
 from fedopt.core.errors import InputError, SettingsError
-from fedopt.core.layout import Weights
 from fedopt.core.messages import Failure, FailureKind, Task, Tensors
 from fedopt.data.description import Description
 from fedopt.data.federation import federate
 from fedopt.data.population import Population
-from fedopt.data.sites import Misfit, Summary, site_populations
+from fedopt.data.sites import Misfit, Site, Summary, site_populations
 from fedopt.training.dispatcher import Dispatcher
 from fedopt.training.personal import personal_weights
+from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.codec import ProtocolError
-from fedopt.transport.contents import frozen_digest, frozen_tensors, reply_tensors
+from fedopt.transport.contents import frozen_digest, frozen_tensors, reply_tensors, signature
 from fedopt.transport.server_setup import site_source
 from fedopt.transport.settings import ClientOptions
 
@@ -37,7 +37,7 @@ class StateVersions(Protocol):
     def read(self, round: int) -> Tensors:
         """Empty if there is no such version."""
 
-    def write(self, round: int, memory: Tensors, keep: Collection[int]) -> None:
+    def write(self, round: int, state: Tensors, keep: Collection[int]) -> None:
         """Add a version, and delete all others but those in `keep`."""
 
 
@@ -46,36 +46,40 @@ class ClientData:
 
     def __init__(self, config: Config, options: ClientOptions, name: str, tested: Path | None = None) -> None:
         """`tested` is the file of digests by which a restarted site holds out the same test examples."""
-        self.config, self._name, self._tested = config, name, tested
+        self.config, self.options, self.name, self._tested = config, options, name, tested
+        self.rules = options.policy.data_rules
         source = site_source(config)
         if mismatch := wrong_kind_of_client(source is not None, options.partition):
             raise SettingsError(mismatch)
-        self._site = None
-        if source and options.data:
-            self._site = source.open_site(options.data, name, config.seed, options.data_settings)
+        self.site: Site | None = None
+        if options.data is not None:
+            options.policy.check_source(source)
+            if source is not None:
+                self.site = source.open_site(options.data, name, config.seed, options.data_settings)
+                self.rules.require_examples(self.site.examples)
 
     @property
     def is_site(self) -> bool:
-        return self._site is not None
+        return self.site is not None
 
     def summary(self) -> Summary:
-        if self._site is None:
+        if self.site is None:
             raise InputError("the server asks for a summary, and this client has no data of its own")
-        return self._site.summary()
+        return self.site.summary()
 
     def share(
         self, description: Description, number: int
     ) -> tuple[Description, Population, Population | None]:
         """The description to build the model from, and the training and test examples of client `number`."""
         config = self.config
-        if self._site is None:
+        if self.site is None:
             federation = federate(config.data, config.partition, config.seed)
             if federation.description.dump() != description.dump() or number >= len(federation.train):
                 raise SettingsError(f"data: this client's {config.data.name} data is not the server's")
             test = None if federation.local_test is None else federation.local_test.only(number)
             # Its own description also has the class counts, which do not travel.
             return federation.description, federation.train.only(number), test
-        train, test = site_populations(self._site, description, config, self._name, number, self._tested)
+        train, test = site_populations(self.site, description, config, self.name, number, self._tested)
         return description, train, test
 
 
@@ -86,7 +90,8 @@ class Participant:
         """`alone`: no other thread of the process computes while it trains."""
         description, train, test = data.share(description, number)
         self.number, self.examples = number, len(train.order)
-        experiment = build(data.config, description, train.examples)
+        data.rules.require_examples(self.examples)
+        self.experiment = experiment = build(data.config, description, train.examples)
         self.problem = problem = experiment.problem
         self.has_test = test is not None and len(test.order) > 0
         self.cancelled = threading.Event()  # set it to make `handle` raise CancelledError
@@ -94,6 +99,11 @@ class Participant:
         self._train = train.to(problem.device, problem.input_dtype)
         self._test = None if test is None else test.to(problem.device, problem.input_dtype)
         self._start()
+
+    def ready(self) -> pb.Ready:
+        return pb.Ready(
+            signature=signature(self.problem), frozen_digest=self.frozen_digest, has_test=self.has_test
+        )
 
     def adopt_frozen(self, tensors: Tensors) -> None:
         """Take the server's frozen weights in place of those that were built here."""
@@ -126,13 +136,13 @@ class Participant:
             return Failure(self.number, reply.reason if harmless else public_reason(reply.error))
         if outcome.memory:
             if accepted and not memory:
-                log.warning("the memory of round %d is not in %s, so it starts afresh", accepted, versions)
+                log.warning("the state of round %d is not in %s, so it starts afresh", accepted, versions)
             versions.write(task.round, outcome.memory, [accepted, *keep])
         return reply_tensors(reply)
 
-    def model(self, weights: Weights, memory: Tensors) -> torch.nn.Module:
-        """The server's `weights`, with the personal tensors and the module state in the client's `memory`."""
-        model = self.problem.module_with(personal_weights(weights, memory, self.problem.layout))
+    def model(self, task: Task, memory: Tensors) -> torch.nn.Module:
+        """The task's weights, with the personal tensors and the module state in the client's `memory`."""
+        model = self.problem.module_with(personal_weights(task.weights, memory, self.problem.layout))
         if (state := from_rows(MODULE_STATE, memory, 1)[0]) is not None:
             ModuleState(model, self.problem).load(state)
         return model.eval()

@@ -20,7 +20,9 @@ from fedopt.core.errors import SettingsError, suggest
 from fedopt.core.parts import KINDS, Part, Settings
 from fedopt.core.usercode import load_function
 from fedopt.core.validation import validate
+from fedopt.data.rules import POLICY
 from fedopt.transport.contents import read_object
+from fedopt.transport.policy import Policy
 from fedopt.transport.server_setup import site_source
 
 # Each machine sets these for itself.
@@ -32,10 +34,12 @@ PLAIN_TEXT = {
         *("client", "site_column", "split_column", "split", "test_split", "subset", "sheet"),
         *("delimiter", "encoding", "group", "alphabet"),
     ),
+    "algorithm": ("head",),
     "loss": ("class_weights",),
     "schedule": ("monitor",),
 }
 HUGGING_FACE_NAMES = ("dataset", "tokenizer")  # sites need neither: the description holds the tokenizer
+PLAIN_SECTIONS = ("personal",)  # patterns of tensor names
 CODE_KINDS = ("model", "loss")
 # What a client acts on, and its own user may therefore set.
 CLIENT_SECTIONS = (
@@ -58,12 +62,13 @@ MERGED_LISTS = ("data.ignore", "data.categorical")  # a site's list adds to the 
 class ClientOptions:
     """What the user of a client has given, on the command line or in Flower's node config."""
 
-    data: Path | None = None
+    data: Any = None  # a Path, FILE.py:FUNCTION, or from Python the data or its function
     partition: int | None = None
-    model: str | None = None
-    loss: str | None = None
+    model: Any = None  # FILE.py:FUNCTION, or from Python the object itself
+    loss: Any = None
     device: str = "auto"
     overrides: Mapping[str, Any] = field(default_factory=dict)  # by dotted path
+    policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:
         for key in self.overrides:
@@ -80,26 +85,32 @@ class ClientOptions:
 
     @property
     def data_settings(self) -> dict[str, Any]:
-        """The `data` section as far as this site itself has given it."""
-        return dict(override({}, self.overrides).get("data", {}))
+        """The `data` section as far as this site itself has given it, with its policy's rules."""
+        return {**override({}, self.overrides).get("data", {}), POLICY: self.policy.data_rules}
 
     def check(self) -> None:
         """Check the device and the user's code, without waiting for a server."""
         validate(Config, {"device": self.device})
         choose_device(self.device)
         for reference in (self.model, self.loss):
-            if reference is not None and ".py:" in reference:
+            if isinstance(reference, str) and ".py:" in reference:
                 load_function(reference)
 
 
 def parse_overrides(words: Iterable[str], read: Callable[[str, str], Any]) -> dict[str, Any]:
     """KEY=VALUE words by dotted path, with each value from `read(key, text)`."""
-    overrides: dict[str, Any] = {}
+    pairs = []
     for word in words:
         key, equals, text = (part.strip() for part in word.partition("="))
         if not equals:
             raise SettingsError(f"--set: expected KEY=VALUE, not {word!r}")
-        value = read(key, text)
+        pairs.append((key, read(key, text)))
+    return merge_overrides(pairs)
+
+
+def merge_overrides(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for key, value in pairs:
         # A mapping refines the server's data, so that nothing else in it is lost.
         whole = key == "data" and isinstance(value, Mapping)
         for path, item in ((f"data.{k}", v) for k, v in value.items()) if whole else [(key, value)]:
@@ -132,6 +143,7 @@ def shared_settings(config: Config) -> str:
             settings[kind].pop("function", None)
     settings["server"] = {key: settings["server"][key] for key in ("clients_per_round", "quorum")}
     settings["needs_accuracy"] = config.client.reports_accuracy
+    settings["from_plugins"] = [label for _, label, part in _client_parts(config) if not part.is_built_in()]
     return json.dumps(settings)
 
 
@@ -140,10 +152,12 @@ def client_config(text: str, options: ClientOptions) -> Config:
     try:
         settings = {key: value for key, value in read_object(text).items() if key not in NOT_SHARED}
         accuracy = settings.pop("needs_accuracy", False) is True
+        from_plugins = given if isinstance(given := settings.pop("from_plugins", []), list) else []
         for kind in CODE_KINDS:
             settings[kind] = _with_local_code(kind, settings.get(kind), getattr(options, kind))
-        local = {**options.overrides, **({"data.path": str(options.data)} if options.data else {})}
-        if options.data and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:
+        path = {"data.path": str(options.data)} if isinstance(options.data, Path) else {}
+        local = {**options.overrides, **path}
+        if path and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:
             raise SettingsError("--data: the server's data comes from no file. Give --partition INDEX alone.")
         server_data = settings["data"] if isinstance(settings.get("data"), dict) else {}
         for key in local.keys() & MERGED_LISTS:
@@ -157,6 +171,7 @@ def client_config(text: str, options: ClientOptions) -> Config:
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"the server's settings are malformed: {error}") from None
     config = validate(Config, settings)
+    _check_plugins(config, from_plugins, options)
     config = config.model_copy(update={"client": config.client.reporting_accuracy(accuracy)})
     if any(key.startswith("client") for key in options.overrides):
         config.client.check(config)
@@ -165,7 +180,28 @@ def client_config(text: str, options: ClientOptions) -> Config:
     return config.model_copy(update={"data": config.data.suited_to(config.loss)})
 
 
-def _with_local_code(kind: str, given: Any, reference: str | None) -> Any:
+def _client_parts(config: Config) -> Iterator[tuple[str, str, Part]]:
+    """Each part that a client runs, after its section and its kind and name."""
+    for section in CLIENT_SECTIONS:
+        if isinstance(group := getattr(config, section), Settings):
+            parts = (part for part in group.walk() if isinstance(part, Part))
+            yield from ((section, f"{part.kind} {part.name}", part) for part in parts)
+
+
+def _check_plugins(config: Config, from_plugins: list[Any], options: ClientOptions) -> None:
+    """A plugin may take the name of a built-in part, so equal names do not make two parts the same."""
+    own_sections = {key.partition(".")[0] for key in options.overrides}
+    for section, label, part in _client_parts(config):
+        if part.is_built_in() and label in from_plugins:
+            raise SettingsError(
+                f"{section}: the server's {label} is its own, not the built-in one. "
+                "Load this site's copy with --plugin FILE.py."
+            )
+        if not (part.is_built_in() or label in from_plugins or section in own_sections):
+            raise SettingsError(f"{section}: the server's {label} is built in, and a plugin here replaces it")
+
+
+def _with_local_code(kind: str, given: Any, reference: Any) -> Any:
     """The site's own function, with the numbers that the server passes to its counterpart."""
     name = given.get("name") if isinstance(given, dict) else given
     if reference is None:
@@ -175,6 +211,8 @@ def _with_local_code(kind: str, given: Any, reference: str | None) -> Any:
                 f"Give this site's copy with --{kind} FILE.py:FUNCTION."
             )
         return given
+    if not isinstance(reference, str):
+        return validate(KINDS[kind], reference, kind)
     part = _mark_local(KINDS[kind].expand({"name": reference}))
     return {**given, **part} if isinstance(given, dict) and name == part["name"] else part
 
@@ -190,13 +228,15 @@ def _mark_local(value: Any) -> Any:
 def _check_group(group: type[Settings], given: Any, path: str) -> Any:
     if isinstance(given, str) and issubclass(group, Part):
         given = {"name": given}
+    if isinstance(given, Part):  # JSON holds no such object, so it is the site's own
+        return given
     if not isinstance(given, dict):
         return _check_value(Any, given, path)
     checked: dict[str, Any] = {}
-    plain: tuple[str, ...] = ()
+    plain: tuple[str, ...] = PLAIN_SECTIONS if group is Config else ()
     if issubclass(group, Part):
         group = _part(group, given, path)
-        checked["name"], plain = group.name, PLAIN_TEXT.get(group.kind, ()) if _built_in(group) else ()
+        checked["name"], plain = group.name, PLAIN_TEXT.get(group.kind, ()) if group.is_built_in() else ()
     for key, value in given.items():
         if key not in checked:
             annotation = group.model_fields[key].annotation if key in group.model_fields else Any
@@ -235,10 +275,6 @@ def _part(kind: type[Part], given: Any, path: str) -> type[Part]:
             "the server names. Load this site's copy with --plugin FILE.py."
         )
     return kind.registered()[name]
-
-
-def _built_in(part: type[Part]) -> bool:
-    return part.__module__.startswith("fedopt.")
 
 
 def _choices(annotation: Any) -> Iterator[Any]:

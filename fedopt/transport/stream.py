@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -13,11 +14,12 @@ from fedopt.core.messages import Tensors
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.codec import ProtocolError, TensorSpec, pack, packed_size, specs_of, unpack
 
-PROTOCOL = 2
+PROTOCOL = 3
 SERVICE = "fedopt.v1.Federation"
 CHUNK_BYTES = 1 << 20
 LARGEST_UP, LARGEST_DOWN = 1 << 24, 1 << 26  # bytes of one message; a description may hold a tokenizer
 MOST_TENSORS = 100_000
+LARGEST_REQUEST = 1 << 34  # bytes of the tensors that come with a Welcome, when a client has no model yet
 # For both ends. Pings keep a connection open through NAT, and find a peer that has vanished.
 GRPC_OPTIONS = (
     ("grpc.keepalive_time_ms", 20_000),
@@ -42,7 +44,7 @@ class Payload:
     """Tensors framed for sending, any number of times. It holds views of them, so they must not change."""
 
     def __init__(self, tensors: Tensors) -> None:
-        self._specs = _tensors_field(tuple(specs_of(tensors)))
+        self.specs = tuple(specs_of(tensors))
         self._chunks: list[list[bytes | memoryview]] = [
             [_data_field(sum(map(len, chunk))), *chunk] for chunk in pack(tensors, CHUNK_BYTES)
         ]
@@ -51,7 +53,7 @@ class Payload:
     def frames(self, message: pb.Up | pb.Down) -> Iterator[bytes]:
         """Serialized messages: `message` with the first chunk, then a chunk each."""
         # Serialized fields that follow one another read as one message.
-        rest = message.SerializeToString() + self._specs
+        rest = message.SerializeToString() + _tensors_field(self.specs)
         for chunk in self._chunks or [[]]:
             yield b"".join([*chunk, rest])
             rest = b""
@@ -119,6 +121,18 @@ class Stream(Generic[Incoming]):
         except DecodeError:
             raise ProtocolError("a message is malformed") from None
         return message, memoryview(message.data) or memoryview(frame)[_DATA_START:end]
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """gRPC wakes all of a process's loops through one socket, and those that find it empty raise in vain."""
+
+    def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not isinstance(context.get("exception"), BlockingIOError):
+            loop.default_exception_handler(context)
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(report)
+    return loop
 
 
 def declared_tensors(message: pb.Up | pb.Down, largest: int) -> tuple[list[TensorSpec], int]:

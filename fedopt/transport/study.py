@@ -11,6 +11,7 @@ from fedopt.config.schema import Config
 from fedopt.core.text import printable
 from fedopt.data.sites import Misfit
 from fedopt.transport.contents import read_object
+from fedopt.transport.policy import StudyKind
 from fedopt.transport.settings import ClientOptions, client_config
 
 
@@ -22,6 +23,7 @@ class StudyMismatch(Misfit):
 class Study(BaseModel):
     format: Literal[1] = 1
     run: str
+    kind: StudyKind = "train"
     settings: dict[str, Any]  # the server's, less those that may change when it resumes
 
     def require_run(self, run: str) -> None:
@@ -31,10 +33,18 @@ class Study(BaseModel):
             )
 
 
-def read_study(run: str, text: str, options: ClientOptions, accepted: Study | None) -> tuple[Config, Study]:
-    """The config and study in the server's settings, `text`. Any other than the `accepted` study raises."""
+def read_study(
+    run: str, text: str, options: ClientOptions, accepted: Study | None, kind: StudyKind = "train"
+) -> tuple[Config, Study]:
+    """The config and study in the server's settings, `text`.
+
+    It raises for any other than the `accepted` study, and for one that the site's policy forbids.
+    """
     if accepted is not None:
         accepted.require_run(run)
+        if accepted.kind != kind:
+            raise StudyMismatch(f"study {run:.8} was to {accepted.kind}, and the server now asks to {kind}")
+    options.policy.check_kind(kind)
     config = client_config(text, options)
     settings = {key: value for key, value in read_object(text).items() if key not in Config.incidental()}
     # A resumed server has these two sections filled in from its config.yaml, so they may differ.
@@ -47,10 +57,10 @@ def read_study(run: str, text: str, options: ClientOptions, accepted: Study | No
             raise StudyMismatch(
                 f"the server has changed `{key:.80}` since this client accepted study {run:.8}"
             )
-    return config, Study(run=run, settings=settings)
+    return config, Study(run=run, kind=kind, settings=settings)
 
 
-def describe_study(config: Config) -> str:
+def describe_study(config: Config, kind: StudyKind = "train") -> str:
     """What a study asks of a site, for its log."""
     fields = type(config.data).model_fields
     data = {
@@ -61,8 +71,10 @@ def describe_study(config: Config) -> str:
     protections = {"privacy": "none"} | {
         k: v for each in config.extensions for k, v in each.summary().items()
     }
-    return printable(
-        f"{config.rounds} rounds of {config.algorithm.name}, model {config.model.name}, "
-        f"{', '.join(map(' '.join, protections.items()))}, data {json.dumps(data, ensure_ascii=False)}",
-        longest=20_000,
-    )
+    work = {
+        "train": f"{config.rounds} rounds of {config.algorithm.name}, model {config.model.name}, "
+        + ", ".join(map(" ".join, protections.items())),
+        "describe": "statistics",
+        "evaluate": f"an evaluation of model {config.model.name}",
+    }
+    return printable(f"{work[kind]}, data {json.dumps(data, ensure_ascii=False)}", longest=20_000)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import grpc
+from cryptography import x509
 
 from fedopt.config.builder import Experiment
+from fedopt.core.errors import FedoptError
 from fedopt.transport import contents
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.stream import Payload
@@ -24,6 +27,20 @@ class RefusedError(Exception):
     def __init__(self, reason: str, code: grpc.StatusCode = INCOMPATIBLE) -> None:
         super().__init__(reason)
         self.code = code
+
+
+class DeclinedError(RefusedError):
+    """The refusal is the client's own. If it is `final`, the client will not come again."""
+
+    def __init__(self, reason: str, final: bool) -> None:
+        super().__init__(reason)
+        self.final = final
+
+
+class StudyStopped(FedoptError):
+    """By `fedopt stop`."""
+
+    exit_status = 0
 
 
 class JobSpec:
@@ -45,20 +62,35 @@ class RunEnd:
     error: BaseException | None = None
     model: Payload | None = None
     accepted_rounds: Mapping[int, int] = field(default_factory=dict)  # the last of each client
+    round: int = 0  # of `model`
 
 
 @dataclass(eq=False)
 class Connection:
-    """One gRPC call of a client. `fingerprint` is that of its certificate."""
+    """One gRPC call of a client."""
 
-    fingerprint: str | None
+    name: str
+    certificate: x509.Certificate | None
     wants_model: bool
     outbox: asyncio.Queue[Assignment | RunEnd | pb.Down] = field(default_factory=asyncio.Queue)
-    dismissed: asyncio.Future[RefusedError] = field(default_factory=asyncio.Future)
+    _dismissal: RefusedError | None = None
+    _limit: asyncio.Timeout | None = None
+
+    @asynccontextmanager
+    async def until_dismissed(self) -> AsyncIterator[None]:
+        """`dismiss` cancels the block, wherever it waits, and raises RefusedError from it."""
+        try:
+            async with asyncio.timeout(None) as self._limit:
+                yield
+        except TimeoutError as error:
+            raise self._dismissal or error from None
+        finally:
+            self._limit = None
 
     def dismiss(self, reason: str, code: grpc.StatusCode) -> None:
-        if not self.dismissed.done():
-            self.dismissed.set_result(RefusedError(reason, code))
+        if self._dismissal is None and self._limit is not None:
+            self._dismissal = RefusedError(reason, code)
+            self._limit.reschedule(0)
 
 
 @dataclass

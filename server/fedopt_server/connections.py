@@ -7,16 +7,21 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import grpc
 
 from fedopt.config.schema import Config
-from fedopt.core.errors import RunError
+from fedopt.core.errors import FedoptError, RunError
 from fedopt.data.sites import Summary
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.addresses import MOST_LISTED, listed
+from fedopt.transport.audit import SERVER_FILE, AuditLog
+from fedopt.transport.queries import Query, QueryAnswer
 from fedopt.transport.server_setup import site_source
+from fedopt.transport.settings import shared_settings
 from fedopt_server.assignments import Assignment, NoReply
+from fedopt_server.attendance import Attendance
 from fedopt_server.clients import Connection, JobSpec, RemoteClient, RunEnd
 from fedopt_server.registry import ClientRegistry
 from fedopt_server.roster import Roster
@@ -26,22 +31,38 @@ log = logging.getLogger(__name__)
 FIRST_PATIENCE = 600  # seconds, at least, for the first quorum: people start sites by hand
 LEAST_PATIENCE = 30  # time enough for a client to restart
 BRIEF_GATHERING = 15
+CALLING_SECONDS = 2  # in which every client that is running has found a new server
 LOST = NoReply("its connection was lost", by_absence=True)
 
 
 class Connections:
-    def __init__(self, config: Config, registry: ClientRegistry, roster: Roster | None) -> None:
-        self.config, self.registry, self.roster = config, registry, roster
+    def __init__(
+        self,
+        config: Config,
+        registry: ClientRegistry,
+        roster: Roster | None,
+        folder: Path | None = None,
+        query: Query | None = None,
+    ) -> None:
+        """`folder` gets the audit log. With a `query`, the study does not train."""
+        self.config, self.registry, self.roster, self.query = config, registry, roster, query
+        self.kind, self.settings = query.kind if query else "train", shared_settings(config)
+        self.attendance = Attendance(config.deployment, roster)
+        self.audit = AuditLog(folder and folder / SERVER_FILE)
+        self.interruption: FedoptError | None = None  # for the engine's thread to raise
         self.job: JobSpec | None = None
         self.end: RunEnd | None = None
-        # A resumed run checks its settings first, or a mistake in them would send its clients away.
-        self.accepting = not registry.population
+        # Not until a resumed run has checked its settings, or a mistake in them would send its clients away.
+        self.accepting = False
         self.progress = asyncio.Event()  # wakes calls that wait for one of the three above, or for a notice
-        known = filter(None, (config.deployment.clients, self.admitted))
+        known = filter(None, (config.deployment.clients, self.attendance.admitted))
         # Provisional, until `open` brings the run's own.
-        self.quorum = config.server.deployed_quorum(min(known, default=config.server.clients_per_round or 1))
+        most = min(known, default=config.server.clients_per_round or 1)
+        self.quorum = 1 if query else config.server.deployed_quorum(most)
         self.joined: set[str] = set()  # since the server started
         self.waiting: dict[str, Summary] = {}  # sites that came before there was a job spec
+        self.answers: dict[str, QueryAnswer] = {}
+        self.expiries: dict[str, float] = {}  # of each client's latest certificate, in seconds since 1970
         self.clients: dict[int, RemoteClient] = {}
         self.traffic = Counter(bytes_up=0, bytes_down=0)
         self._available: list[RemoteClient] | None = None  # cached until a client joins, leaves or is late
@@ -55,33 +76,40 @@ class Connections:
         self._deadline: asyncio.TimerHandle | None = None
 
     @property
-    def admitted(self) -> int | None:
-        return len(self.roster.entries) if self.roster else None
-
-    @property
-    def expected(self) -> int | None:
-        return self.config.deployment.clients or self.admitted
-
-    @property
     def patience(self) -> float:
         return self.config.deployment.patience or max(self.config.server.deadline, LEAST_PATIENCE)
 
-    def call_began(self, name: str, connection: Connection) -> None:
-        self._calls[name] += 1
+    def is_calling(self, name: str) -> bool:
+        return name in self._calls
+
+    def call_began(self, connection: Connection) -> None:
+        self._calls[name := connection.name] += 1
         self._open.add(connection)
+        if self.attendance.invites(name):
+            self.attendance.called.add(name)
+        if connection.certificate is not None:
+            self.expiries[name] = connection.certificate.not_valid_after_utc.timestamp()
         for other, notice in self._incompatible.items():
             if other != name and other not in self.waiting and other not in self.joined:
                 connection.outbox.put_nowait(notice)
 
-    def call_ended(self, name: str, connection: Connection, told_of_end: bool) -> None:
+    def call_ended(self, connection: Connection, told_of_end: bool) -> None:
         self._open.remove(connection)
-        self._calls -= Counter([name])
+        self._calls -= Counter([name := connection.name])
         if told_of_end:
             self._told_of_end.add(name)
         if name not in self._calls:
             self.waiting.pop(name, None)
             self._release(name)
         self._changed.set()
+
+    def refuse(self, name: str, reason: str, final: bool) -> bool:
+        """Returns whether that is news."""
+        if final:
+            self.waiting.pop(name, None)
+            self._release(name)
+            self._note_arrival(name, "has declined", logged=False)
+        return self.attendance.refuse(name, reason, final)
 
     def report_incompatible(self, name: str) -> None:
         """The others learn who is missing, but not why."""
@@ -94,8 +122,8 @@ class Connections:
 
     def absent(self, present: Collection[str]) -> list[str]:
         """The clients that the run expects and that are not in `present`."""
-        if self.roster is not None:
-            return sorted(self.roster.entries.keys() - present)
+        if (invited := self.attendance.invited) is not None:
+            return sorted(set(invited) - set(present))
         absent = sorted((self.registry.numbers.keys() | self._incompatible.keys()) - set(present))
         if site_source(self.config) is None:
             taken = {*self.registry.numbers.values(), *self.clients}
@@ -105,11 +133,18 @@ class Connections:
 
     def arrive(self, name: str, summary: Summary) -> None:
         self.waiting[name] = summary
+        self.attendance.admit(name)
         self._note_arrival(name, "is waiting")
+
+    def take_answer(self, name: str, answer: QueryAnswer) -> None:
+        self.answers[name] = answer
+        self.attendance.admit(name)
+        self._note_arrival(name, "has answered")
 
     def join(self, name: str, number: int, ready: pb.Ready, connection: Connection) -> RemoteClient:
         self._available = None
         self.joined.add(name)
+        self.attendance.admit(name)
         client = self.clients.setdefault(number, RemoteClient(name, number))
         if client.connection is not None:
             client.connection.dismiss(f"another process has joined as {name}", grpc.StatusCode.ALREADY_EXISTS)
@@ -141,13 +176,39 @@ class Connections:
         client.late, self._available = False, None
         self._changed.set()
 
-    async def open(self, job: JobSpec, quorum: int) -> None:
-        self.job, self.quorum, self.accepting = job, quorum, True
-        self._notify_calls()
+    def interrupt(self, error: FedoptError) -> None:
+        """End every wait for clients. Whoever waited raises `error`."""
+        if self.interruption is None and self.end is None:
+            self.interruption, self._available = error, None
+            for client in self.clients.values():
+                if client.assignment is not None:
+                    client.assignment.close(LOST)
+            self._changed.set()
 
-    async def gather_sites(self, expected: int | None) -> dict[str, Summary]:
+    def raise_if_interrupted(self) -> None:
+        if self.interruption is not None and self.end is None:
+            raise self.interruption
+
+    async def accept(self) -> None:
         self.accepting = True
         self._notify_calls()
+
+    async def open(self, job: JobSpec, quorum: int) -> None:
+        self.job, self.quorum = job, quorum
+        await self.accept()
+
+    async def gather_answers(self) -> dict[str, QueryAnswer | str]:
+        """Each site's answer to the query, or why there is none."""
+        await self.accept()
+        await self._gather(self.answers.__len__, self.attendance.expected, 1)
+        refusals = self.attendance.refusals
+        missing = {*(self.attendance.invited or ()), *self.attendance.called} - self.answers.keys()
+        return dict(
+            sorted((self.answers | {n: refusals.get(n, "it did not answer") for n in missing}).items())
+        )
+
+    async def gather_sites(self, expected: int | None) -> dict[str, Summary]:
+        await self.accept()
         enough = expected or self.config.server.clients_per_round or 1
         await self._gather(self.waiting.__len__, expected, enough)
         return dict(self.waiting)
@@ -157,6 +218,7 @@ class Connections:
 
     async def available(self, seconds: float) -> list[RemoteClient]:
         """The clients that can take a task, in order. It waits up to `seconds` for a quorum of them."""
+        self.raise_if_interrupted()
         self.enforce_roster()
         if len(self._responsive()) < (quorum := self.quorum):
             if not any(client.late for client in self.clients.values()):
@@ -181,7 +243,7 @@ class Connections:
         if self._deadline is not None:
             self._deadline.cancel()
         for assignment in assignments:
-            if (client := self.clients.get(assignment.client)) is None:
+            if (client := self.clients.get(assignment.client)) is None or self.interruption:
                 assignment.close(LOST)
                 continue
             client.assignment = assignment
@@ -241,40 +303,58 @@ class Connections:
 
     def enforce_roster(self) -> None:
         if self.roster is not None and self.roster.edited():
+            self.check_certificates()
+
+    def check_certificates(self) -> None:
+        """End the calls of clients whose certificate has expired or left the roster."""
+        if self.roster is None:
+            return
+        if self.roster.edited():
             self._available = None
             self.roster.refresh()
-            for client in list(self.clients.values()):
-                name, connection = client.name, client.connection
-                if connection and not self.roster.admits(name, connection.fingerprint):
-                    connection.dismiss(f"{name} has left the roster", grpc.StatusCode.PERMISSION_DENIED)
-                    self.leave(client, connection, NoReply("it has left the roster", by_absence=True))
+        for connection in self._open:
+            assert connection.certificate is not None
+            if reason := self.roster.refusal(connection.name, connection.certificate):
+                connection.dismiss(reason, grpc.StatusCode.PERMISSION_DENIED)
+                self.waiting.pop(connection.name, None)
+                for client in [each for each in self.clients.values() if each.connection is connection]:
+                    self.leave(client, connection, NoReply(reason, by_absence=True))
 
-    def _note_arrival(self, name: str, stage: str) -> bool:
+    def _note_arrival(self, name: str, stage: str, logged: bool = True) -> bool:
         self._changed.set()
         if (name, stage) in self._logged:
             return False
         self._logged.add((name, stage))
         self._last_arrival = asyncio.get_running_loop().time()
-        log.info("client %s %s", name, stage)
+        if logged:
+            log.info("client %s %s", name, stage)
         return True
 
     async def _gather(self, present: Callable[[], int], expected: int | None, enough: int) -> None:
         """Wait until `expected` clients are present, or a quorum is and none has arrived for a while.
 
-        That while is brief once `enough` are present.
+        That while is brief once `enough` are present. Nobody waits for a client that has declined.
         """
         settings, quorum, now = self.config.deployment, self.quorum, asyncio.get_running_loop().time
         patience = settings.patience or max(self.patience, FIRST_PATIENCE)
-        started, logged = now(), None
+        attendance, started, logged = self.attendance, now(), None
+        self.raise_if_interrupted()
         while (count := present()) < max(expected or float("inf"), quorum):
+            possible = attendance.still_expected(max(expected, quorum)) if expected else float("inf")
             pause = settings.gather
-            if pause is None:
-                brief = count >= max(enough, len(self._calls))
-                pause = BRIEF_GATHERING if brief else max(BRIEF_GATHERING, self.config.server.deadline)
-            left = (self._last_arrival + pause if count >= quorum else started + patience) - now()
-            if left <= 0:
+            if count >= possible:  # all are heard from, unless a client that the study did not name is coming
+                limit = self._last_arrival + (CALLING_SECONDS if attendance.invited is None else 0)
+            elif count >= quorum:
+                if pause is None:
+                    calling = self._calls.keys() & attendance.called - attendance.declined
+                    brief = count >= max(min(enough, possible), len(calling))
+                    pause = BRIEF_GATHERING if brief else max(BRIEF_GATHERING, self.config.server.deadline)
+                limit = self._last_arrival + pause
+            else:
+                limit = started + patience
+            if (left := limit - now()) <= 0:
                 if count < quorum:
-                    raise self._no_quorum(count, patience)
+                    raise self._no_quorum(count, None if count >= possible else patience)
                 return
             if not await self._next_change(min(left, BRIEF_GATHERING)) and left > 2 * BRIEF_GATHERING:
                 if logged != count and count >= quorum:
@@ -297,11 +377,15 @@ class Connections:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._changed.wait()
+        self.raise_if_interrupted()
         return self._changed.is_set()
 
-    def _no_quorum(self, count: int, seconds: float) -> RunError:
+    def _no_quorum(self, count: int, seconds: float | None) -> RunError:
+        """`seconds` is how long it waited in vain, if anyone could still have come."""
         absent = self.absent([client.name for client in self._responsive()] if self.job else self.waiting)
+        problem = f"{count} client(s) {'are connected and answering' if seconds else 'can take part'}"
+        problem = "no site has answered" if self.query else f"{problem}, and server.quorum is {self.quorum}"
         return RunError(
-            f"after {seconds:g} s (deployment.patience), {count} client(s) are connected and answering, "
-            f"and server.quorum is {self.quorum}{f'. Missing: {listed(absent)}' if absent else ''}"
+            f"{f'after {seconds:g} s (deployment.patience), ' if seconds else ''}{problem}"
+            f"{f'. Missing: {listed(absent)}' if absent else ''}{self.attendance.reasons()}"
         )

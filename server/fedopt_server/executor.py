@@ -19,6 +19,7 @@ from fedopt.core.messages import Failure, Reply, Task, TaskKind, Tensors
 from fedopt.core.threads import Workers, keep_freed_memory
 from fedopt.executors.base import Executor, RepeatRoundError
 from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.audit import REPLIES
 from fedopt.transport.contents import METRIC_SUMS_BYTES, largest_update, read_reply, task_tensors
 from fedopt.transport.stream import Payload
 from fedopt_server.assignments import TRANSFERS, Assignment, NoReply
@@ -51,6 +52,7 @@ class DeployedExecutor(Executor):
 
     def available(self, round: int) -> Sequence[int]:
         connections, seconds = self._connections, self._patience_left()
+        connections.raise_if_interrupted()
         clients = connections.still_available() or self._network.run(connections.available(seconds))
         if len(connections.registry.numbers) > len(self._names):
             connections.registry.write(self._folder)
@@ -62,18 +64,27 @@ class DeployedExecutor(Executor):
         return self._connections.testers()
 
     def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
-        delivered, absent = 0, []
+        received: dict[str, int] = {}
+        missing: dict[str, str] = {}
+        absent = []
         for client, reply in self._assign(task, clients.tolist()):
+            self._connections.raise_if_interrupted()
             if isinstance(reply, NoReply):
+                missing[self.name(client)] = reply.reason
                 if reply.by_absence:
                     absent.append(f"client {self.name(client)}: {reply.reason}")
                 yield Failure(client, reply.reason)
             else:
-                delivered += 1
+                received[self.name(client)] = sum(tensor.nbytes for tensor in reply.values())
                 yield read_reply(task, client, reply)
+        if not self._config.hides_clients:
+            what = REPLIES[task.kind]
+            self._connections.audit.record(
+                "asked", what=what, round=task.round, received=received, missing=missing
+            )
         # Whether a round that hides its clients counts must not depend on who answered.
         may_repeat = task.kind == TaskKind.TRAIN and not self._config.hides_clients
-        if may_repeat and absent and delivered < self._connections.quorum:
+        if may_repeat and absent and len(received) < self._connections.quorum:
             self._no_quorum_since = self._no_quorum_since or time.monotonic()
             if self._patience_left() > 0:
                 log.warning("round %d lacks a quorum and starts again: %s", task.round, absent[0])
@@ -129,7 +140,7 @@ class DeployedExecutor(Executor):
                 round=task.round,
                 kind=task.kind,
                 wait_for_turn=take_turns,
-                memory=self.accepted_rounds.get(client, 0),
+                accepted=self.accepted_rounds.get(client, 0),
                 keep=[rounds.get(client, 0) for rounds in self._checkpointed],
             )
             assignments.append(Assignment(client, header, payload, largest, self._folder, due, Future()))

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from fedopt.core.errors import InputError
 from fedopt.transport.addresses import split_address
 from fedopt.transport.credentials import Credentials
-from fedopt.transport.stream import GRPC_OPTIONS, LARGEST_UP, SERVICE
+from fedopt.transport.stream import GRPC_OPTIONS, LARGEST_UP, SERVICE, new_event_loop
 from fedopt_server.connections import Connections
 from fedopt_server.service import Service
 
@@ -40,7 +40,7 @@ class GrpcServer:
         host = listen.rpartition(":")[0]
         split_address(listen, "--listen")
         _allow_many_files()
-        self._connections, self._loop = connections, asyncio.new_event_loop()
+        self._connections, self._loop = connections, new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="fedopt-network", daemon=True)
         self._thread.start()
         try:
@@ -97,6 +97,7 @@ class GrpcServer:
     def _end_thread(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+        self._loop.close()
 
 
 def _allow_many_files() -> None:

@@ -16,7 +16,8 @@ def greeting(name, protocol=PROTOCOL):
 
 
 def close_amid_calls(config):
-    network = GrpcServer(Connections(config, ClientRegistry(), None), "127.0.0.1:0", None)
+    network = GrpcServer(connections := Connections(config, ClientRegistry(), None), "127.0.0.1:0", None)
+    network.run(connections.accept())
     with ExitStack() as puppets, closing(network):
         _silent, refused, *waiting = (puppets.enter_context(Puppet(network.address)) for _ in range(8))
         for number, puppet in enumerate(waiting):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 PLUGIN = Path(__file__).with_name("plugin.py")
 PRELOAD = [
-    *("pytest", "fedopt.cli", "fedopt_server.serve", "fedopt_server.certificates", "fedopt_client.client"),
+    *("pytest", "fedopt.cli", "fedopt_server.serve", "fedopt_server.certificates", "fedopt_client.api"),
     "fedopt.runs.simulation",
 ]
 SECONDS = 90

@@ -65,9 +65,7 @@ def test_a_roster_survives_editors_and_a_bad_edit(tmp_path):
     assert roster.entries == {"St Mary": None, "b": "ab" * 32}
     (tmp_path / "roster.txt").write_text("a, b\n")
     roster.refresh()
-    assert (
-        roster.admits("b", "ab" * 32) and not roster.admits("b", "cd" * 32) and not roster.admits("a", None)
-    )
+    assert roster.entries == {"St Mary": None, "b": "ab" * 32}
 
 
 def test_only_the_rosters_certificates_get_in(lab):

@@ -46,7 +46,7 @@ def test_one_of_two_sites_is_no_quorum_and_the_last_line_names_the_absent(lab):
 
     server = lab.server(*STUDY, "deployment.gather=0", "server.quorum=1")
     all_exit(server, site(lab, "north"))
-    assert server.log.splitlines()[-1] == "Never counted, so not in the model: south"
+    assert server.log.splitlines()[-1].endswith(" Never counted, so not in the model: south")
 
 
 def test_two_of_three_partitions_are_a_quorum(lab):

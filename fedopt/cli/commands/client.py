@@ -8,7 +8,8 @@ import typer
 
 from fedopt.cli.app import app, import_torch
 from fedopt.cli.commands.server import Folder, Insecure, tune_libraries
-from fedopt.core.errors import InputError, SettingsError
+from fedopt.cli.logs import Format, LogFormat, service_log
+from fedopt.core.text import without_controls
 
 CODE = "FILE.py:FUNCTION"
 
@@ -19,11 +20,19 @@ def client(
     name: Annotated[str, typer.Option(help="This client's name: the one in its certificate.")],
     credentials: Folder = None,
     insecure: Insecure = False,
-    data: Annotated[Path | None, typer.Option(metavar="PATH", help="This site's own data.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="This site's own data.")] = None,
     partition: Annotated[
         int | None,
         typer.Option(metavar="INDEX", min=0, max=2**31, help="Take this share of the config's data, from 0."),
     ] = None,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What a study may ask of this site, in YAML.")
+    ] = None,
+    stay: Annotated[bool, typer.Option("--stay", help="Serve study after study. It needs --policy.")] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Show what the study would take from this site, and send none of it."),
+    ] = False,
     model: Annotated[str | None, typer.Option(metavar=CODE, help="This site's copy of the model.")] = None,
     loss: Annotated[str | None, typer.Option(metavar=CODE, help="This site's copy of the loss.")] = None,
     plugin: Annotated[
@@ -39,50 +48,56 @@ def client(
     state: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Where memory between rounds is kept. Default: ~/.local/state/fedopt."
+            metavar="DIR", help="Where state between rounds is kept. Default: ~/.local/state/fedopt."
         ),
+    ] = None,
+    audit: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The audit log. Default: NAME-audit.jsonl in --state.")
     ] = None,
     new_study: Annotated[
         bool, typer.Option("--new-study", help="Leave the unfinished study that --state remembers.")
     ] = False,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the final model here, as safetensors.")
+        Path | None, typer.Option(metavar="FILE", help="Write the final model here, for `fedopt predict`.")
     ] = None,
     patience: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="How long to try while the server is away.")
     ] = 600,
+    log_format: LogFormat = Format.TEXT,
 ) -> None:
-    """Hold one site's data and train for a server, until its run ends."""
-    import asyncio
+    """Hold one site's data and work for a server, until its study ends."""
+    with service_log(log_format):
+        tune_libraries()
+        import_torch()
 
-    from fedopt.config.files import read_arguments
-    from fedopt.transport.credentials import Credentials
+        from fedopt.config.files import read_arguments
+        from fedopt.transport.settings import parse_overrides
+        from fedopt_client.api import join
 
-    tls = Credentials.chosen(credentials, insecure)
-    if data is None and partition is None:
-        raise SettingsError("give --data PATH, or --partition INDEX for a share of a built-in data set")
-    if data is not None and not (data := data.expanduser()).exists():
-        raise InputError(f"--data: {data} does not exist")
+        def read(key: str, text: str) -> object:
+            return functools.reduce(operator.getitem, key.split("."), read_arguments([f"{key}={text}"]))
 
-    def read(key: str, text: str) -> object:
-        return functools.reduce(operator.getitem, key.split("."), read_arguments([f"{key}={text}"]))
-
-    tune_libraries()
-    import_torch()
-
-    from fedopt.core.usercode import load_file
-    from fedopt.transport.settings import ClientOptions, parse_overrides
-    from fedopt.transport.study import StudyMismatch
-    from fedopt_client.client import Client
-
-    for file in plugin or []:
-        load_file(file)
-    options = ClientOptions(data, partition, model, loss, device, parse_overrides(settings or [], read))
-    options.check()
-    gc.freeze()
-    try:
-        asyncio.run(
-            Client(server, name, tls, options, state, patience, save and save.expanduser(), new_study).run()
+        gc.freeze()
+        report = join(
+            server,
+            name,
+            credentials=credentials,
+            insecure=insecure,
+            data=data,
+            partition=partition,
+            model=model,
+            loss=loss,
+            plugins=plugin or (),
+            settings=parse_overrides(settings or [], read),
+            policy=policy,
+            stay=stay,
+            dry_run=dry_run,
+            device=device,
+            state=state,
+            audit=audit,
+            new_study=new_study,
+            save=save,
+            patience=patience,
         )
-    except StudyMismatch as error:
-        raise InputError(f"{error}. To take part in that, start the client with --new-study.") from None
+    if report is not None:
+        print(without_controls(report))

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fedopt.cli.app import Out, Resume, Words, app, import_torch, run_folder, run_settings
+from fedopt.cli.logs import Format, LogFormat, service_log
 
 Folder = Annotated[
     Path | None, typer.Option("--credentials", metavar="DIR", help="This party's folder from `fedopt certs`.")
@@ -30,19 +31,24 @@ def server(
     insecure: Insecure = False,
     out: Out = None,
     resume: Resume = False,
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve the study's status to Prometheus here.")
+    ] = None,
+    log_format: LogFormat = Format.TEXT,
 ) -> None:
     """Train with clients that connect over gRPC."""
-    from fedopt.transport.credentials import Credentials
+    with service_log(log_format):
+        from fedopt.transport.credentials import Credentials
 
-    tls = Credentials.chosen(credentials, insecure)
-    folder = run_folder(out, resume)
-    settings = run_settings(words, folder, resume)
-    tune_libraries()
-    import_torch()
+        tls = Credentials.chosen(credentials, insecure)
+        folder = run_folder(out, resume)
+        settings = run_settings(words, folder, resume)
+        tune_libraries()
+        import_torch()
 
-    from fedopt.config.resolve import resolve
-    from fedopt_server.serve import serve
+        from fedopt.config.resolve import resolve
+        from fedopt_server.serve import serve
 
-    config = resolve(settings, folder if resume else None)
-    gc.freeze()  # a collection that walks all of torch takes as long as many rounds
-    serve(config, listen, tls, folder, resume)
+        config = resolve(settings, folder if resume else None)
+        gc.freeze()  # a collection that walks all of torch takes as long as many rounds
+        serve(config, listen, tls, folder, resume, prometheus=prometheus)

@@ -1,0 +1,98 @@
+"""What a study would take from this site, worked out here without sending any of it."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from typing import Any
+
+import yaml
+
+from fedopt.config.builder import load_federation
+from fedopt.core.errors import InputError
+from fedopt.core.messages import Tensors
+from fedopt.data.description import Description
+from fedopt.data.sites import SiteSource, Summary
+from fedopt.transport import contents
+from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.audit import ANSWERS, REPLIES
+from fedopt.transport.participant import ClientData, Participant
+from fedopt.transport.settings import ClientOptions
+from fedopt.transport.stream import Payload
+from fedopt.transport.study import describe_study, read_study
+from fedopt_client.audit import disclosure, shapes
+from fedopt_client.welcome import read_plan, read_query, study_kind, summary_message
+
+
+def dry_run(
+    name: str, options: ClientOptions, welcome: pb.Welcome, tensors: Tensors, plan: pb.Plan | None
+) -> str:
+    """The report. It raises as a client would, if the site refuses the study."""
+    kind = study_kind(welcome)
+    config, _ = read_study(welcome.run, welcome.settings, options, None, kind)
+    data = ClientData(config, options, name)
+    if kind == "train":
+        items = _training(data, welcome, plan, options.partition or 0)
+    else:
+        from fedopt.transport.answers import answer_query
+
+        answer = answer_query(read_query(welcome, tensors), data, None, {})
+        message = pb.Up(answer=pb.Answer(json=json.dumps(answer.content)))
+        items = [_item("Once", disclosure(message, Payload(answer.tensors), ANSWERS[kind]))]
+    return "\n\n".join(
+        [
+            f"Study {welcome.run:.8} asks for {describe_study(config, kind)}",
+            "This site would take part, and send what follows. It has sent only its name.",
+            *items,
+        ]
+    )
+
+
+def _training(data: ClientData, welcome: pb.Welcome, plan: pb.Plan | None, partition: int) -> list[str]:
+    message = summary_message(data, welcome)
+    items = [_item("Once", disclosure(pb.Up(summary=message), None))]
+    if plan is None:
+        try:
+            description = _own_description(data, json.loads(message.json))
+        except InputError as error:
+            return [*items, f"Updates of a model whose shape depends on the other sites' data ({error})."]
+        if welcome.wants_summary:
+            items.append(
+                "The sites have not agreed on an encoding yet, so these shapes are from this one alone."
+            )
+    else:
+        description = read_plan(plan)
+    participant = Participant(data, description, plan.number if plan else partition)
+    items.append(_item("Once", disclosure(pb.Up(ready=participant.ready()), None)))
+    spec = participant.experiment.server
+    update = {
+        "what": REPLIES["train"],
+        "bytes": spec.upload_bytes,
+        "tensors": shapes(contents.upload_specs(spec)),
+    }
+    items.append(
+        _item(f"Each round, from {participant.examples} examples, with that count and their loss", update)
+    )
+    if participant.has_test:
+        items.append("At each evaluation: metrics of its held-out examples, with small counts hidden.")
+    return items
+
+
+def _own_description(data: ClientData, summary: Summary) -> Description:
+    source = data.config.data
+    if data.site is None or not isinstance(source, SiteSource):
+        return load_federation(data.config)[1].description
+    return source.declared() or source.agree({data.name: summary})
+
+
+def _item(when: str, sent: dict[str, Any] | None) -> str:
+    assert sent is not None
+    details = {key: sent[key] for key in ("content", "tensors") if key in sent}
+    lines = textwrap.indent(_outline(details), "  ")
+    return f"{when}: {sent['what']}, {sent['bytes']:,} bytes\n{lines}".rstrip()
+
+
+def _outline(value: dict[str, Any]) -> str:
+    return (
+        yaml.safe_dump(value, default_flow_style=None, sort_keys=False, allow_unicode=True) if value else ""
+    )

@@ -1,0 +1,104 @@
+"""A site's policy: what any study may ask of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, StrictInt, model_validator
+
+from fedopt.config.files import parse
+from fedopt.core.errors import SettingsError
+from fedopt.core.parts import Settings
+from fedopt.core.validation import validate
+from fedopt.data.rules import DataRules, PolicyRefusal
+from fedopt.data.source import Source
+from fedopt.data.sources.table.normalize import name_key
+from fedopt.data.sources.table.settings import Texts
+
+StudyKind = Literal["train", "describe", "evaluate"]
+StudyKinds = Annotated[
+    tuple[StudyKind, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+]
+
+
+class _Rules(Settings):
+    @model_validator(mode="before")
+    @classmethod
+    def _no_blanks(cls, given: Any) -> Any:
+        # Taken as unset, a rule whose value was forgotten would allow everything.
+        for key, value in given.items() if isinstance(given, Mapping) else ():
+            if value is None:
+                raise ValueError(f"`{key}` has no value. Give it one, or leave the key out")
+        return given
+
+
+class Columns(_Rules):
+    allow: Texts | None = None
+    deny: Texts = ()
+
+
+class PrivacyBudget(_Rules):
+    epsilon: PositiveFloat
+    delta: float = Field(default=1e-5, gt=0, lt=1)
+
+
+class SecureAggregation(_Rules):
+    min_clients: int = Field(default=3, ge=2)
+
+
+class Policy(_Rules):
+    columns: Columns = Columns()
+    labels: Texts | None = None
+    min_examples: StrictInt = Field(default=0, ge=0)
+    studies: StudyKinds | None = None
+    privacy: PrivacyBudget | None = None
+    secure_aggregation: SecureAggregation | bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        denied = set(map(name_key, self.columns.deny))
+        for name in (*(self.labels or ()), *(self.columns.allow or ())):
+            if name_key(name) in denied:
+                raise ValueError(f"the column '{name}' is both allowed and denied")
+        return self
+
+    @classmethod
+    def read(cls, given: bytes | Mapping[str, Any], origin: str) -> Policy:
+        """From YAML or a mapping. `origin` names it in messages."""
+        rules = parse(given, origin) if isinstance(given, bytes) else given
+        try:
+            return validate(cls, {} if rules is None else rules)
+        except SettingsError as error:
+            raise SettingsError(f"{origin}: {str(error).removeprefix('settings: ')}") from None
+
+    @property
+    def data_rules(self) -> DataRules:
+        return DataRules(self.columns.allow, self.columns.deny, self.labels, self.min_examples)
+
+    def check_kind(self, kind: StudyKind) -> None:
+        """Raise PolicyRefusal if no study of this kind can meet the policy."""
+        demands = {
+            "a privacy budget at the site": self.privacy,
+            "secure aggregation": self.secure_aggregation,
+        }
+        for demand in filter(demands.__getitem__, demands):
+            raise PolicyRefusal(f"its policy demands {demand}, which this release of fedopt cannot give")
+        if self.studies is not None and kind not in self.studies:
+            raise PolicyRefusal(f"its policy does not allow studies that {kind}")
+
+    def check_source(self, source: Source | None) -> None:
+        """Refuse what would read the site's data past the rules on columns and labels.
+
+        Only the `table` source enforces those. `source` is None if the study splits one data set.
+        """
+        if source is not None and source.name == "table":
+            return
+        if self.data_rules.limits_columns:
+            raise PolicyRefusal("its policy names columns, so it takes only studies of its own table")
+        if self.labels is not None and (label := getattr(source, "label", None)) not in self.labels:
+            raise PolicyRefusal(
+                f"its policy does not allow the label {label!r:.80}"
+                if label
+                else "its policy lists labels, and the study names none under data.label"
+            )
