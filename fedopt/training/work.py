@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from fedopt.training.batches import Batches, Batching, batches_per_epoch
 from fedopt.training.settings import ClientSettings
 from fedopt.training.spec import TrainingSpec
 from fedopt.training.stepping import Adjust, Stepping, TakeStep, undone
+from fedopt.training.targets import Targets
 
 
 @dataclass
@@ -48,9 +49,11 @@ class LocalWork:
     cancelled: threading.Event
     restart: Callable[[], None]  # gives every client the model that it began the round with
     start_losses: Callable[[], Tensor]  # that model's mean loss on each client's examples, in evaluation mode
+    targets: Targets | None = None
+    at_once: int = 0  # how many of a client's examples a pass without gradients may take, beyond a batch
     stats: Tensors = field(default_factory=dict)
 
-    @property
+    @cached_property
     def examples(self) -> Tensor:
         return torch.from_numpy(self.population.sizes(self.clients))
 
@@ -132,7 +135,7 @@ class LocalWork:
 
     def first_batches(self) -> list[Batch]:
         """The batches of the round's first step, which together cover all clients."""
-        return next(iter(self._batches(self.steps, self.settings.shuffle)))
+        return next(self._read(self._batches(self.steps, self.settings.shuffle)))
 
     def read_weights(self) -> Weights:
         """A copy of each client's model as it now is, a row each."""
@@ -191,7 +194,8 @@ class LocalWork:
 
     def _run_client_train(self, client_train: Callable[..., Any]) -> None:
         (context,) = self.stack.contexts
-        batches = _OwnBatches(self._batches(self.steps, self.settings.shuffle), context, self.cancelled)
+        steps = partial(self._read, self._batches(self.steps, self.settings.shuffle))
+        batches = _OwnBatches(steps, int(self.steps[0]), context)
         with self.stack.module(0) as model, self._seeded("own loop", 0), torch.enable_grad():
             loss = client_train(model, batches, context)
         if loss is None:
@@ -202,7 +206,7 @@ class LocalWork:
     def _in_order(self, row: int) -> Iterator[Sample]:
         examples, share = self.population.examples, self.population.share(self.clients[row])
         size = len(share) if isinstance(self.settings.batch_size, str) else self.settings.batch_size
-        for index in torch.from_numpy(share).split(max(size, examples.uniform * self.batching.prefetch)):
+        for index in torch.from_numpy(share).split(max(size, self.at_once)):
             yield examples.take(index)
 
     def _seeded(self, purpose: str, row: int) -> AbstractContextManager[None]:
@@ -263,9 +267,7 @@ class LocalWork:
         batches, shares = self._one_epoch(count)
         total = torch.zeros_like(self.stack.gradients)
         with undone(self.stack, count):
-            for share, parts in zip(shares, batches, strict=True):
-                if self.cancelled.is_set():
-                    raise CancelledError
+            for share, parts in zip(shares, self._read(batches), strict=True):
                 for batch in parts:
                     self.stack.accumulate(batch, share[batch.rows], total)
         return total
@@ -285,12 +287,16 @@ class LocalWork:
             problem.layout.dtype,
         )
 
+    def _read(self, batches: Batches) -> Iterator[list[Batch]]:
+        for parts in self.targets.replaced(batches, self.stack.contexts) if self.targets else batches:
+            if self.cancelled.is_set():
+                raise CancelledError
+            yield parts
+
     def _loop(self, batches: Batches, take_step: TakeStep) -> None:
         with_accuracy = self.stack.with_scores = self.settings.reports_accuracy
         values: dict[str, list[Tensor]] = {"loss": [], **({"accuracy": []} if with_accuracy else {})}
-        for number, parts in enumerate(batches, 1):
-            if self.cancelled.is_set():
-                raise CancelledError
+        for number, parts in enumerate(self._read(batches), 1):
             for batch, result in zip(parts, take_step(number, parts), strict=True):
                 values["loss"].append(result.loss)
                 if with_accuracy:
@@ -307,17 +313,15 @@ class LocalWork:
 class _OwnBatches:
     """One client's, for `client_train`."""
 
-    batches: Batches
+    steps: Callable[[], Iterator[list[Batch]]]
+    count: int
     context: Context
-    cancelled: threading.Event
 
     def __len__(self) -> int:
-        return len(self.batches.sizes)
+        return self.count
 
     def __iter__(self) -> Iterator[MiniBatch]:
-        for (batch,) in self.batches:
-            if self.cancelled.is_set():
-                raise CancelledError
+        for (batch,) in self.steps():
             yield self.context.start_batch(batch.client(0))
 
 

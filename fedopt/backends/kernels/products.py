@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 MIN_MULTIPLICATIONS = 3 << 19  # in a smaller product, oneDNN's set-up costs more than it saves
+MIN_BATCHED = 1 << 20  # the same for its batched product, which has less to set up
 # oneDNN first copies a factor that has gaps, or a transposed left factor. That pays if the product then
 # uses each element at least so many times.
 MIN_USES_TO_COPY, MIN_USES_TO_TRANSPOSE = 64, 128
@@ -47,10 +48,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, or two stacks of them."""
     if flags.bf16:
         return (rounded(left) @ rounded(right)).to(left.dtype)
-    large = left.numel() * right.shape[-1] >= MIN_MULTIPLICATIONS
-    if large and left.ndim == 3 and _onednn_batched(left, right):
+    multiplications = left.numel() * right.shape[-1]
+    if multiplications >= MIN_BATCHED and left.ndim == 3 and _onednn_batched(left, right):
         return with_onednn(torch.bmm, left, right)
-    if not (large and _onednn_per_matrix(left, right)):
+    if not (multiplications >= MIN_MULTIPLICATIONS and _onednn_per_matrix(left, right)):
         return torch.bmm(left, right) if left.ndim == 3 else torch.mm(left, right)
     if left.ndim == 2:
         # With gaps between its rows, oneDNN takes a reference kernel that is a hundred times slower.

@@ -25,8 +25,7 @@ class Program:
     """For one batch shape. Threads share it."""
 
     def __init__(self, graph: Graph, with_winograd: bool, may_be_dense: Collection[str]) -> None:
-        simplify(graph)
-        translation = Translation(graph, with_winograd, may_be_dense)
+        translation = self._translate(graph, with_winograd, may_be_dense)
         self.graph, self._operations = graph, translation.operations
         self.dense, self.orders = translation.dense, translation.orders
         self.draws = any(node.name in DROPOUTS for node in graph.nodes)
@@ -40,6 +39,10 @@ class Program:
         # Autograd's bookkeeping is a twentieth of a small step even when it is off.
         needed = any(operation.uses_autograd for operation in self._operations)
         self.dispatch = nullcontext if needed else skip_autograd_dispatch
+
+    def _translate(self, graph: Graph, with_winograd: bool, may_be_dense: Collection[str]) -> Translation:
+        simplify(graph)
+        return Translation(graph, with_winograd, may_be_dense)
 
     def example_bytes(self) -> int:
         """Roughly what a forward pass holds for each example."""

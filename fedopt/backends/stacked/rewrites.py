@@ -13,14 +13,15 @@ from fedopt.backends.stacked.narrowing import narrow_to_the_position_read
 from fedopt.backends.stacked.operations import conv_pool, views
 
 
-def simplify(graph: Graph) -> None:
-    """Apply every rewrite to `graph`, in place."""
+def simplify(graph: Graph, fuse: bool = True) -> None:
+    """Apply every rewrite to `graph`, in place. Without `fuse`, each layer stays a call of its own."""
     _drop_unused(graph)
     graph.nodes = list(map(_for_any_strides, graph.nodes))
     _merge_slices(graph)
     narrow_to_the_position_read(graph)
     _pool_before_relu(graph)
-    _fuse_convolution_and_pooling(graph)
+    if fuse:
+        _fuse_convolution_and_pooling(graph)
 
 
 def _drop_unused(graph: Graph) -> None:
