@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,13 +20,15 @@ from fedopt.core.messages import Field, Tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.federation import Federation, federate
+from fedopt.data.source import DataSplits
+from fedopt.engine.evaluation import Evaluation
 from fedopt.engine.rounds import Engine
 from fedopt.engine.server_model import ServerModel
 from fedopt.engine.spec import ServerSpec
 from fedopt.engine.strategy import RoundStrategy
 from fedopt.executors.base import Executor
-from fedopt.losses import metrics
 from fedopt.losses.standard import default_loss
+from fedopt.metrics.metric_set import MetricSet
 from fedopt.models.copying import move
 from fedopt.training.evaluator import Evaluator
 from fedopt.training.personal import personal_names
@@ -49,6 +52,9 @@ class Experiment:
             config.client.schedule,
             config.rounds,
             config.evaluate_every,
+            config.evaluate_clients,
+            config.keeps_own,
+            config.finetune is not None,
         )
 
     @cached_property
@@ -72,8 +78,13 @@ class Experiment:
             self.server.transforms,
             config.stack,
             expects_sums=bool(self.server.weighting and not (own_update or config.compression)),
-            screen_metrics=partial(metrics.without_small_counts, data=config.data) if at_sites else None,
+            screen_metrics=partial(MetricSet.without_small_counts, data=config.data) if at_sites else None,
+            client_weights=algorithm.hook("client_weights"),
+            client_model=algorithm.hook("client_model"),
+            finetune=config.finetune and config.finetune.over(config.client),
         )
+        if at_sites:
+            self.problem.metrics.check_sites()
         for extension in config.extensions:
             spec = extension.wrap_training(spec, self.problem, population)
         return spec
@@ -84,21 +95,26 @@ class Experiment:
         test: Examples | None = None,
         validation: Examples | None = None,
         spare: Examples | None = None,
+        unseen: np.ndarray | None = None,
     ) -> Engine:
-        """The server holds `test` and `validation`. Without them it fits statistics to any `spare` inputs."""
+        """The server holds `test` and `validation`. Without them it fits statistics to any `spare` inputs.
+
+        `unseen` are the clients that never train, as numbered before a method arranged the data.
+        """
         config, problem = self.config, self.problem
         if not executor.simulated:
             check_deployable(config)
         for extension in config.extensions:
             executor = extension.wrap_executor(executor, problem)
-        strategy = RoundStrategy.of(
-            problem, self.server, executor, config.server.cohort_size(executor.population)
-        )
+        cohort, resting = config.cohort_size(executor.population), config.unseen(executor.population)
+        strategy = RoundStrategy.of(problem, self.server, executor, cohort, resting)
         for extension in config.extensions:
             strategy = extension.wrap_strategy(strategy)
         start = read_weights(config, problem) if config.server.warm_start else None
-        model = ServerModel(problem, self.server, start, validation or test or spare, bool(validation))
-        return Engine(strategy, model, Evaluator(problem, config.stack), test, validation)
+        validated = bool(validation or problem.description.validation)
+        model = ServerModel(problem, self.server, start, validation or test or spare, validated)
+        evaluator, unseen = Evaluator(problem, config.stack), resting if unseen is None else unseen
+        return Engine(strategy, model, Evaluation(strategy, evaluator, unseen, test, validation))
 
     def payload(self) -> dict[str, int]:
         """The bytes of the tensors that one client sends and receives in a round."""
@@ -137,7 +153,18 @@ def build(config: Config, description: Description, examples: Examples | None = 
     plugins = {part.kind: part for part in parts if part and not type(part).__module__.startswith("fedopt.")}
     client_loss = None if algorithm.hook("client_train") else algorithm.hook("client_loss")
     return Experiment(
-        config, Problem(description, model, layout, loss, device, config.seed, client_loss, plugins)
+        config,
+        Problem(
+            description,
+            model,
+            layout,
+            loss,
+            device,
+            config.seed,
+            client_loss,
+            plugins,
+            named_metrics=config.metrics,
+        ),
     )
 
 
@@ -149,16 +176,37 @@ def check_deployable(config: Config) -> None:
         )
 
 
+def with_validation(config: Config, description: Description, examples: int | None) -> Description:
+    """What sites agreed on, with the share that each holds back. They have `examples` together, if known."""
+    share = config.data.validation
+    if share is None:
+        share = 0 if examples is None else config.algorithm.validation_share(config, examples)
+    return description.model_copy(update={"validation": share})
+
+
+def federation_of(config: Config, data: DataSplits | None = None) -> Federation:
+    """All the data, split among clients. `data` is what the source loads, if it is at hand."""
+    share = partial(config.algorithm.validation_share, config)
+    return federate(config.data, config.partition, config.seed, data, share)
+
+
 def load_federation(config: Config, loaded: Federation | None = None) -> tuple[Config, Federation]:
     """Where one process holds all the data. The config comes back with its partition and cohort filled in."""
-    federation = loaded or federate(config.data, config.partition, config.seed)
+    federation = loaded or federation_of(config)
+    data = config.data.model_copy(update={"validation": federation.validation_share})
+    config = config.model_copy(update={"partition": federation.partition, "data": data})
     server, before = config.server, len(federation.train)
     federation = config.algorithm.arrange(federation)
     if (count := len(federation.train)) < before:  # a sweep gives every method the same cohort
         sizes = {key: size for key in ("clients_per_round", "quorum") if (size := getattr(server, key))}
         server = server.model_copy(update={key: min(size, count) for key, size in sizes.items()})
-    server = server.model_copy(update={"clients_per_round": server.cohort_size(count)})
-    config = config.model_copy(update={"partition": federation.partition, "server": server})
+        if config.finetune:
+            raise SettingsError(
+                f"finetune: under {config.algorithm.name} clients have no examples to tune on"
+            )
+    config = config.model_copy(update={"server": server})
+    server = server.model_copy(update={"clients_per_round": config.cohort_size(count)})
+    config = config.model_copy(update={"server": server})
     for extension in config.extensions:
         config, federation = extension.screen(config, federation)
     return config, federation

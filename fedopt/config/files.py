@@ -12,10 +12,15 @@ from fedopt.config.dialect import Dumper, Loader
 from fedopt.core.errors import SettingsError
 
 LARGEST_FILE = 4 << 20
-_EXCLUSIVE = {"client.epochs": "steps", "client.steps": "epochs"}  # overriding one unsets the other
+# Overriding one unsets the other.
+_EXCLUSIVE = {
+    f"{side}.{key}": other
+    for side in ("client", "finetune")
+    for key, other in (("epochs", "steps"), ("steps", "epochs"))
+}
 # By the end of the dotted path, because a study holds the same settings further in.
 _PATH_KEY = re.compile(r"(^|\.)((data|trackers)\.(\w+_)?(path|dir)|plugins|server\.warm_start)$")
-_CODE_KEY = re.compile(r"(^|\.)(model|loss)(\.name|\.function)?$")
+_CODE_KEY = re.compile(r"(^|\.)((model|loss)(\.name|\.function)?|metrics(\.[^.]+){0,2})$")
 _CODE = re.compile(r"(.+\.py)(:\w+)")
 
 
@@ -84,7 +89,9 @@ def anchor(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def visit(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return {inner: visit(f"{key}.{inner}", item) for inner, item in value.items()}
-        if type(value) is list and not key.endswith(("data.clients", "data.test")):  # data from Python
+        if type(value) is list and not key.endswith(
+            ("data.clients", "data.test", "data.local_test")
+        ):  # data from Python
             return [visit(key, item) for item in value]
         if not names_a_file(key, value):
             return value
@@ -123,7 +130,7 @@ def override(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
         section[key] = _unshared(overrides[path])
         if (
             path in _EXCLUSIVE
-            and f"client.{_EXCLUSIVE[path]}" not in overrides
+            and f"{parents[0]}.{_EXCLUSIVE[path]}" not in overrides
             and overrides[path] is not None
         ):
             section.pop(_EXCLUSIVE[path], None)

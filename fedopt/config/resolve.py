@@ -27,12 +27,14 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
         load_file(str(plugin))
     algorithm = validate(Algorithm, given.get("algorithm", {}), "algorithm")
     check_limits(algorithm, "algorithm.")  # its preset computes with them
-    settings = _over(_over(algorithm.preset(given), private_preset(algorithm, given)), given)
     stored = None
     if resumed is not None and all(
         (resumed.expanduser() / name).is_file() for name in ("run.json", "config.yaml")
     ):
         stored = read_file(resumed / "config.yaml")
+        if isinstance(earlier := stored.get("algorithm"), Mapping) and earlier.get("name") == algorithm.name:
+            algorithm = algorithm.resuming(earlier)  # its preset may depend on the release that began the run
+    settings = _over(_over(algorithm.preset(given), private_preset(algorithm, given)), given)
     data = validate(Source, settings.get("data", {}), "data")
     model = _model(settings.get("model", {}), data, stored and stored.get("model"))
     parts = {"algorithm": algorithm, "plugins": plugins, "data": data, "model": model}
@@ -45,6 +47,8 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
     config = config.model_copy(update={"client": client})
     for extension in config.extensions:
         config = extension.configure(config)
+    if config.personalised and config.data.validate_at == "auto":  # the server's model would say nothing
+        config = config.model_copy(update={"data": config.data.model_copy(update={"validate_at": "clients"})})
     for group in config.walk():
         group.check(config)
     return config if config.server.warm_start is None else continued(config)
@@ -70,4 +74,6 @@ def _over(preset: Any, given: Any) -> Any:
         preset = {"name": preset}
     if not (isinstance(preset, Mapping) and isinstance(given, Mapping)) or "name" in given:
         return given
+    if given.keys() & {"epochs", "steps"}:  # either replaces the other
+        preset = {key: value for key, value in preset.items() if key not in ("epochs", "steps")}
     return {**preset, **{key: _over(preset.get(key), value) for key, value in given.items()}}

@@ -1,6 +1,7 @@
 """Starting from a saved model."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,12 +36,16 @@ def continued(config: Config) -> Config:
         earlier = validate(Source, data, "data")
         unset = type(source).model_fields.keys() - source.model_fields_set
         kept = {key: data[key] for key in (*ENCODING, "classes") if key in unset and key in data}
+        if source.validation is None and source.name != "python":  # it must not validate on what has trained
+            kept["validation"] = earlier.validation or description.validation
         if source.seed is None:
             if source.name != "python":  # data passed in Python may be entirely new
-                _check_held_out(config, earlier, (stored.get("partition") or {}).get("local_test", 0))
+                _check_held_out(config, earlier, stored.get("partition") or {}, description)
             by_position = earlier.holdout == "by-position" or data.get("split_seed") is not None
             kept["holdout"] = "by-position" if by_position else earlier.holdout
             kept["seed"] = earlier.seed_or(stored.get("seed", 0))
+            if "find_people" in unset:
+                kept["find_people"] = data.get("find_people", "by-name")
         if path.name == MODEL and source.name != "table":  # a bare model may be trained on new classes
             kept.pop("classes", None)
             description = description.model_copy(update={"classes": ()})
@@ -60,12 +65,17 @@ def _run_folder(config: Config) -> Path | None:
     return folder if (folder / MANIFEST).exists() and (folder / CONFIG).exists() else None
 
 
-def _check_held_out(config: Config, earlier: Source, local_test: float) -> None:
+def _check_held_out(
+    config: Config, earlier: Source, partition: dict[str, Any], description: Description
+) -> None:
     source, keyed = config.data, isinstance(earlier, SiteSource) and earlier.holdout == "by-identity"
     shares = {
         "data.test_fraction": (earlier.held_fraction, source.held_fraction),
-        "data.validation": (earlier.validation, source.validation),
-        "partition.local_test": (local_test, config.partition.local_test if config.partition else 0),
+        "data.validation": (earlier.validation or description.validation, source.validation or 0),
+        **{
+            f"partition.{key}": (partition.get(key, 0), getattr(config.partition, key, 0))
+            for key in ("local_test", "unseen")
+        },
     }
     # A smaller held-out set is a subset of a larger one only if both are drawn by key.
     changed: list[tuple[str, object, object]] = [

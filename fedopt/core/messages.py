@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +30,10 @@ class Field(NamedTuple):
     # By `server.aggregator`; a plain sum over clients; or none, with a row for each of `Aggregate.clients`.
     reduction: Literal["aggregator", "sum", "each"] = "aggregator"
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class TaskKind(StrEnum):
     """The reply to TRAIN is `Updates`. To any other it is an `Answer`, empty if the client has none."""
@@ -37,6 +43,7 @@ class TaskKind(StrEnum):
     VALIDATE = "validate"  # the same on its validation examples
     TRAIN_LOSS = "train-loss"  # `loss`: the mean on its training examples, without training
     COUNT = "count"  # `examples`: how many it trains on
+    KEY_EXCHANGE = "key-exchange"  # a stage of secure aggregation; it has no weights
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,12 @@ class Task:
     kind: TaskKind = TaskKind.TRAIN
     # Set if only the weighted sum is wanted. It never reaches a deployed client, which replies alone.
     weighting: Weighting | None = None
+    # By client: what it alone gets, beside the broadcast.
+    addressed: Mapping[int, Tensors] = field(default_factory=dict)
+    reply_bytes: int | None = None  # of each reply's tensors, where the kind of task does not settle that
+
+    def for_client(self, client: int) -> Task:
+        return replace(self, broadcast=self.broadcast | self.addressed.get(client, {}), addressed={})
 
     def to(self, device: torch.device) -> Task:
         broadcast = {name: tensor.to(device) for name, tensor in self.broadcast.items()}
@@ -86,9 +99,18 @@ class Answer:
     tensors: Tensors
 
 
+@dataclass(frozen=True)
+class Answers:
+    """The replies of several simulated clients to an evaluation, as the tensors of a `ClientSums`."""
+
+    clients: np.ndarray
+    tensors: Tensors
+
+
 class FailureKind(Enum):
     ERROR = auto()  # the client's code raised, or its reply was malformed or late
     UNUSABLE_DATA = auto()  # it has too few examples; the reason quotes none of them
+    REFUSED = auto()  # the client will not do it; the reason quotes no data
     NOT_FINITE = auto()
     DROPPED_OUT = auto()  # simulated only
 
@@ -109,7 +131,7 @@ class Failure:
         return Failure, (self.client, self.reason, self.kind, error)
 
 
-Reply = Updates | Answer | Failure
+Reply = Updates | Answer | Answers | Failure
 
 
 def client_weights(weighting: Weighting, examples: Tensor) -> Tensor:

@@ -55,9 +55,9 @@ class Source(Part, kind="data", default="digits"):
     """Where the examples come from. Implement `load`; the other methods have defaults."""
 
     # The share of the training examples that is held back. None: the algorithm decides.
-    validation: float | None = Field(default=0, ge=0, lt=1)
+    validation: float | None = Field(default=None, ge=0, lt=1)
     # Who holds them. auto: the clients if they are the data's own, and otherwise the server.
-    validate_at: Annotated[Literal["auto", "server", "clients"], Formerly("server")] = "server"
+    validate_at: Annotated[Literal["auto", "server", "clients"], Formerly("server")] = "auto"
     train_examples: PositiveInt | None = None  # use at most so many, drawn at random
     test_examples: PositiveInt | None = None
     seed: Annotated[NonNegativeInt | None, Formerly(None)] = None  # draws the data; None: the run's seed

@@ -1,13 +1,32 @@
 """The contract of a section of the settings that changes several stages of a run."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fedopt.backends.problem import Problem
+from fedopt.core.identity import Identity
+from fedopt.core.messages import Task, Tensors
 from fedopt.core.parts import Settings
 from fedopt.data.federation import Federation
+from fedopt.engine.spec import ServerSpec
 from fedopt.engine.strategy import RoundStrategy
 from fedopt.executors.base import Executor
 from fedopt.training.spec import TrainingSpec
+from fedopt.training.trainer import Outcome
+
+Handler = Callable[[Task, int, Tensors], Outcome]  # as `Dispatcher.handle`
+
+
+@dataclass(frozen=True)
+class Site:
+    """A deployed client, as an extension sees it."""
+
+    run: str
+    identity: Identity
+    server: ServerSpec
+    folder: Path | None  # the client's --state
 
 
 class Extension(Settings):
@@ -39,6 +58,10 @@ class Extension(Settings):
 
     def wrap_strategy(self, strategy: RoundStrategy) -> RoundStrategy:
         return strategy
+
+    def wrap_client(self, handle: Handler, site: Site) -> Handler:
+        """At a deployed client, around all that it answers."""
+        return handle
 
     def summary(self) -> dict[str, str]:
         """Lines for the start-up summary and for a site's log, by label."""

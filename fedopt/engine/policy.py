@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import operator
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedopt.core.errors import DivergedError, RunError
 from fedopt.core.messages import FailureKind
 from fedopt.core.text import printable
+from fedopt.engine.client_figures import ClientFigures
 from fedopt.engine.settings import ServerSettings
 from fedopt.engine.validator import UpdateValidator
 from fedopt.executors.base import Executor
@@ -23,7 +24,8 @@ NAMED_IN_MESSAGES = 5
 @dataclass(frozen=True)
 class RoundRecord:
     row: dict[str, Any]  # a line of metrics.jsonl
-    clients: dict[str, Any]  # a line of clients.jsonl: who counted, who did not, and their own metrics
+    clients: dict[str, Any]  # a line of clients.jsonl: who counted, and who did not
+    figures: dict[str, ClientFigures] = field(default_factory=dict)  # the rest of that line, by split
 
 
 class ReportingPolicy:

@@ -29,6 +29,9 @@ class ServerSettings(Training):
     aggregator: Aggregator = Field(default={}, validate_default=True)
     averaging: Annotated[Averaging | None, Switch] = None
     early_stopping: Annotated[EarlyStopping | None, Switch] = None
+    # These two do nothing without validation data.
+    keep_best: bool = False  # end with the model that did best on it
+    calibrate: bool = False  # end with the temperature that does best on it
     warm_start: Path | None = None  # a .safetensors file or a run folder
     deadline: Annotated[PositiveFloat, Incidental(in_sweep_key=True)] = 600
     quorum: Annotated[PositiveInt | None, Formerly(1), Incidental(sent=True, in_sweep_key=True)] = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,6 +21,14 @@ class ServerSpec:
     client_schedule: Schedule  # the server watches for its plateaus
     rounds: int
     evaluate_every: int
+    evaluate_clients: int | None = None  # the most whose held-out examples are scored
+    keeps_own: bool = False  # whether clients are evaluated with weights that they keep
+    finetunes: bool = False
+
+    @property
+    def personalised(self) -> bool:
+        """Whether clients are evaluated with other models than the server's."""
+        return self.keeps_own or self.finetunes
 
     @cached_property
     def stages(self) -> list[dict[str, Field]]:
@@ -39,4 +46,4 @@ class ServerSpec:
 
     @cached_property
     def upload_bytes(self) -> int:
-        return sum(math.prod(field.shape) * field.dtype.itemsize for field in self.stages[-1].values())
+        return sum(field.nbytes for field in self.stages[-1].values())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 
@@ -36,14 +38,23 @@ class RoundStrategy:
     sample: Callable[[Task, Sequence[int]], np.ndarray]  # a cohort for the task, of the available clients
     combiner: Combiner
     policy: ReportingPolicy
+    unseen: np.ndarray  # the clients that never train
 
     @classmethod
-    def of(cls, problem: Problem, spec: ServerSpec, executor: Executor, cohort_size: int) -> RoundStrategy:
+    def of(
+        cls,
+        problem: Problem,
+        spec: ServerSpec,
+        executor: Executor,
+        cohort_size: int,
+        unseen: Sequence[int] | np.ndarray = (),
+    ) -> RoundStrategy:
         """As the `server` section says."""
-        settings, population = spec.settings, executor.population
+        settings, population = spec.settings, executor.population - len(unseen)
         if cohort_size > population:
             raise SettingsError(
                 f"server.clients_per_round: {cohort_size} is more than the {population} clients"
+                + (" that train" if len(unseen) else "")
             )
         settings.aggregator.check_run(problem, cohort_size)
         if (settings.quorum or 1) > cohort_size:
@@ -57,13 +68,18 @@ class RoundStrategy:
             return settings.sampler.cohort(task.round, available, cohort_size, problem.seed, queries)
 
         combiner, policy = Combiner(problem, spec, executor.parallel_map), ReportingPolicy(settings, executor)
-        return cls(problem, spec, executor, cohort_size, sample, combiner, policy)
+        return cls(problem, spec, executor, cohort_size, sample, combiner, policy, np.asarray(unseen))
+
+    @property
+    def population(self) -> int:
+        """How many clients train."""
+        return self.executor.population - len(self.unseen)
 
     def collect(self, task: Task, on_updates: Callable[[Updates], None] | None = None) -> Collected:
         """Have a cohort train. `on_updates` is shown each client's accepted update."""
         if (aggregate := self.combiner.recall(task.round)) is not None:
             return Collected(aggregate)
-        cohort = self.sample(task, self.executor.available(task.round))
+        cohort = self.sample(task, self._available(task.round))
         task = replace(task, weighting=None if on_updates else self.combiner.weighting)
         aggregation = self.combiner.start(task, cohort)
         replies = UpdateValidator(self.problem, self.spec, task, cohort.tolist())
@@ -78,3 +94,16 @@ class RoundStrategy:
         aggregate = aggregation.finish()
         accepted = aggregate.clients or sorted(replies.accepted)
         return Collected(aggregate, self.policy.train_loss(replies), accepted, replies.refused)
+
+    def _available(self, round: int) -> Sequence[int]:
+        available = self.executor.available(round)
+        if not len(self.unseen):
+            return available
+        if available == range(self.executor.population):
+            return self._seen
+        return np.setdiff1d(np.array(available, np.int64), self.unseen).tolist()  # type: ignore[no-any-return]
+
+    @cached_property
+    def _seen(self) -> Sequence[int]:
+        """As an array, which a sampler need not convert in every round."""
+        return cast(Sequence[int], np.delete(np.arange(self.executor.population), self.unseen))

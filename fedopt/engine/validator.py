@@ -52,9 +52,14 @@ class UpdateValidator:
         except ValueError as error:
             self.refuse(reply.clients, str(error), error=error)
             return None
+        counts, finite, clients = updates.examples.tolist(), _finite(updates), set(updates.clients)
+        in_order = all(finite) and min(counts) > 0 and max(counts) <= MOST_EXAMPLES
+        if in_order and len(clients) == len(counts) and clients <= self._awaited:
+            self._awaited -= clients
+            return updates
         rows = []
         for row, (client, examples, is_finite) in enumerate(
-            zip(updates.clients, updates.examples.tolist(), _finite(updates), strict=True)
+            zip(updates.clients, counts, finite, strict=True)
         ):
             if not 0 < examples <= MOST_EXAMPLES:
                 self.refuse([client], f"it claims {examples} examples")
@@ -63,8 +68,6 @@ class UpdateValidator:
             elif client in self._awaited:
                 self._awaited.remove(client)
                 rows.append(row)
-        if len(rows) == len(updates.clients):
-            return updates
         if updates.summed:
             reason = "it came in a sum with a refused update"
             self.failures += (Failure(updates.clients[row], reason) for row in rows)
@@ -96,9 +99,9 @@ class UpdateValidator:
         if updates.summed:
             stages[-1] = stages[-1] | {"counters": stages[-1]["counters"]._replace(dtype=torch.float64)}
         stats = ["loss", *(["accuracy"] if self._spec.settings.aggregator.needs_accuracy else [])]
-        _check(updates.tensors, stages.pop(), 1 if updates.summed else count)
-        _check(updates.stats, dict.fromkeys(stats, Field((), problem.layout.dtype)), count)
-        _check({"examples": updates.examples}, {"examples": Field((), torch.int64)}, count)
+        check_fields(updates.tensors, stages.pop(), 1 if updates.summed else count)
+        check_fields(updates.stats, dict.fromkeys(stats, Field((), problem.layout.dtype)), count)
+        check_fields({"examples": updates.examples}, {"examples": Field((), torch.int64)}, count)
         # Counters are averaged in float64, which not every device has.
         tensors = {
             name: t.to("cpu" if name == "counters" else problem.device) for name, t in updates.tensors.items()
@@ -118,15 +121,18 @@ def _finite(updates: Updates) -> list[bool]:
         if tensor.numel() and tensor.is_floating_point():
             wide = torch.promote_types(tensor.dtype, torch.float32)
             columns.append(tensor.reshape(len(tensor), -1).sum(1, dtype=wide).tolist() * repeats)
+    if math.isfinite(sum(map(sum, columns))):
+        return [True] * len(updates.clients)
     return [all(map(math.isfinite, row)) for row in zip(*columns, strict=True)]
 
 
-def _check(tensors: Tensors, fields: dict[str, Field], rows: int) -> None:
+def check_fields(tensors: Tensors, fields: dict[str, Field], rows: int | None = None) -> None:
+    """Raise ValueError unless `tensors` are the `fields`, with a leading axis of `rows` if that is given."""
     if tensors.keys() != fields.keys():
         raise ValueError(f"its update holds {sorted(tensors)}, not {sorted(fields)}")
     for name, (shape, dtype, _) in fields.items():
-        tensor = tensors[name]
-        if tensor.shape != (rows, *shape) or tensor.dtype != dtype:
+        tensor, expected = tensors[name], tuple(shape) if rows is None else (rows, *shape)
+        if tensor.shape != expected or tensor.dtype != dtype:
             raise ValueError(
-                f"its '{name}' is {list(tensor.shape)} {tensor.dtype}, not {[rows, *shape]} {dtype}"
+                f"its '{name}' is {list(tensor.shape)} {tensor.dtype}, not {[*expected]} {dtype}"
             )

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from pydantic import NonNegativeFloat
+from torch import nn
 
 from fedopt.backends.problem import Problem
 from fedopt.core.messages import Reply, Task, Tensors
@@ -31,6 +32,9 @@ class Executor(ABC):
 
     def name(self, client: int) -> str:
         return str(client)
+
+    def names(self, clients: Sequence[int]) -> list[str]:
+        return list(map(self.name, clients))
 
     def available(self, round: int) -> Sequence[int]:
         """Who can be sampled, in rising order. It may wait for them, or raise RunError."""
@@ -56,6 +60,13 @@ class Executor(ABC):
 
     def finish_round(self) -> None:  # noqa: B027
         """The round has been evaluated too."""
+
+    def client_models(self, task: Task) -> Callable[[str], nn.Module] | None:
+        """From a client's name to the model that it would evaluate for `task`, if that is known here.
+
+        The function outlasts later rounds and `close`.
+        """
+        return None
 
     def traffic(self) -> dict[str, int]:
         """Entries for the round's row, such as `bytes_up`, counted since the last call."""

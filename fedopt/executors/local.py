@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import PositiveInt
+from torch import nn
 
 from fedopt.backends.effects.snapshot import Snapshot
 from fedopt.backends.effects.state import SharedState, UnexpectedEffectError
@@ -18,6 +20,7 @@ from fedopt.core.errors import InputError
 from fedopt.core.messages import Reply, Task, TaskKind, Tensors, Updates
 from fedopt.core.threads import Workers
 from fedopt.data.federation import Federation
+from fedopt.data.population import Numbered
 from fedopt.executors.base import Executor, ExecutorConfig, RepeatRoundError
 from fedopt.executors.forks import Forks, can_fork
 from fedopt.training.client_state import ClientStateStore
@@ -63,7 +66,9 @@ class LocalExecutor(Executor):
         self._problem, self._spec, self._federation, self._only = problem, spec, federation, only
         self.population = len(federation.train)
         # A method may pool the training examples, and leave the clients their tests.
-        self._named = max(filter(None, (federation.train, federation.local_test)), key=len)
+        self._named = max(filter(None, federation.at_clients), key=len)
+        held = [np.diff(own.offsets) for own in (federation.local_test, federation.local_validation) if own]
+        self._testers = np.flatnonzero(sum(held))
         self._forks: Forks | None = None
         self._memory = ClientStateStore(settings.memory_mib)
         self._threads = Workers(
@@ -72,7 +77,12 @@ class LocalExecutor(Executor):
         workers = self._threads.count
         try:
             self._dispatcher = Dispatcher(
-                problem, spec, federation.train, federation.local_test, -(-cohort // workers)
+                problem,
+                spec,
+                federation.train,
+                federation.local_test,
+                -(-cohort // workers),
+                federation.local_validation,
             )
             self._trainer = self._dispatcher.trainer
             self._refuse_shared_state()
@@ -96,35 +106,61 @@ class LocalExecutor(Executor):
     def name(self, client: int) -> str:
         return self._named.name(client)
 
-    def testers(self) -> Sequence[int] | np.ndarray:
-        held = self._federation.local_test
-        return () if held is None else np.flatnonzero(np.diff(held.offsets))
+    def names(self, clients: Sequence[int]) -> list[str]:
+        names = self._named.names
+        return list(map(str if names is None or isinstance(names, Numbered) else names.__getitem__, clients))
+
+    def testers(self) -> np.ndarray:
+        return self._testers
 
     def sizes(self, clients: np.ndarray) -> np.ndarray:
         return self._federation.train.sizes(clients)
 
     def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
+        recall: Recall = self._memory.read
         if task.kind == TaskKind.TRAIN:
             self._follow_changes()
-        for outcome in self.run(task, clients, self._memory.read):
+        else:
+            recall = partial(self._memory.read, prefixes=self._dispatcher.personalizer.reads)
+        for outcome in self.run(task, clients, recall):
             if isinstance(outcome.reply, Updates):
                 self._memory.stage(outcome.reply.clients, outcome.memory)
             yield outcome.reply
 
     def run(self, task: Task, clients: np.ndarray, recall: Recall) -> Iterator[Outcome]:
-        """Clients train in stacks where they can. Any other task is done client by client."""
-        left = set(clients.tolist())
-        if task.kind == TaskKind.TRAIN and not self._trainer.backend.serial:
-            yield from self._train_in_stacks(task, clients, recall, left)
-        jobs = ((client, recall([client])) for client in sorted(left))
-        yield from self.parallel_map(lambda job: self._dispatcher.handle(task, *job), jobs)
+        """Clients work in stacks where they can."""
+        if task.kind == TaskKind.TRAIN:
+            left = set(clients.tolist())
+            if not self._trainer.backend.serial:
+                yield from self._train_in_stacks(task, clients, recall, left)
+            for client in sorted(left):
+                yield self._dispatcher.handle(task, client, recall([client]))
+        else:
+            try:
+                yield from self._answer(task, clients, recall)
+            except UnexpectedEffectError as effect:
+                self._dispatcher.personalizer.serialize(effect)
+                yield from self._answer(task, clients, recall)
         self._refuse_shared_state()
+
+    def client_models(self, task: Task) -> Callable[[str], nn.Module]:
+        personalizer, names = self._dispatcher.personalizer, self._named.names
+        memory, names = self._memory.snapshot(personalizer.reads), names or Numbered(len(self._named))
+
+        def model_of(name: str) -> nn.Module:
+            if name not in names:
+                some = ", ".join(map(repr, names[:5]))
+                raise InputError(f"the run has no client {name!r:.80}. The first are {some}.")
+            client = names.index(name)
+            return personalizer.module(task, client, memory.read([client]))
+
+        return model_of
 
     def commit(self, round: int, accepted: Collection[int]) -> None:
         self._memory.commit(accepted)
 
     def parallel_map(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
-        return map(work, jobs) if self._trainer.backend.serial else self._threads.map(work, jobs)
+        return map(work, jobs) if self._dispatcher.serial else self._threads.map(work, jobs)
 
     def use_folder(self, path: Path) -> None:
         self._memory.use_folder(path)
@@ -148,7 +184,7 @@ class LocalExecutor(Executor):
 
     def _follow_changes(self) -> None:
         """What a callback has changed must reach every worker."""
-        changed = self._trainer.refresh()
+        changed = self._dispatcher.refresh()
         if places := self._data.changed():
             changed, self._data = self._data.title(places[0]), self._data_settings()
         if changed and not self._only:
@@ -157,6 +193,13 @@ class LocalExecutor(Executor):
             )
         if changed:
             self._close_forks()  # new ones inherit the change
+
+    def _answer(self, task: Task, clients: np.ndarray, recall: Recall) -> list[Outcome]:
+        groups = self._dispatcher.groups(task, clients, self._threads.count)
+        jobs = ((group, recall(group.tolist())) for group in groups)
+        return list(
+            chain.from_iterable(self.parallel_map(lambda job: self._dispatcher.answer(task, *job), jobs))
+        )
 
     def _train_in_stacks(
         self, task: Task, clients: np.ndarray, recall: Recall, left: set[int]

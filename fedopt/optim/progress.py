@@ -1,14 +1,14 @@
 """Watching a metric of the run until it stops improving."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt, field_validator
 
 from fedopt.core.messages import Tensors
 from fedopt.core.parts import Settings
-
-LOWER_IS_BETTER = ("loss", "rmse", "mae")
+from fedopt.metrics.base import Metric, lower_is_better
 
 
 class Patience(Settings):
@@ -36,9 +36,13 @@ class Patience(Settings):
             "plateaus": torch.tensor(0),
         }
 
-    def observe(self, value: float, state: Tensors) -> bool:
-        """Record the metric's `value` at one check in `state`, and say whether it is the best so far."""
-        value = value if self.monitor.endswith(LOWER_IS_BETTER) else -value
+    def cost(self, value: float, metrics: Sequence[Metric] = ()) -> float:
+        """The figure's `value`, turned so that less is better. `metrics` is the run's setting."""
+        return value if lower_is_better(self.monitor, metrics) else -value
+
+    def observe(self, value: float, state: Tensors, metrics: Sequence[Metric] = ()) -> bool:
+        """Record the figure's `value` at one check in `state`, and say whether it is the best so far."""
+        value = self.cost(value, metrics)
         best = float(state["best"])
         waited = 0 if value < best - self.tolerance else int(state["waited"]) + 1
         state["waited"].fill_(waited % self.patience)

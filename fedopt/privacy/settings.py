@@ -41,6 +41,11 @@ class Privacy(PrivacyTerms, Extension):
             raise SettingsError(
                 f"privacy: it protects each client, and {config.algorithm.name} moves examples between them"
             )
+        if data.validation and data.validate_at == "clients" and not self.diagnostics:
+            raise SettingsError(
+                "data.validate_at: privacy does not cover figures on the clients' own examples. "
+                "Remove it, or set privacy.diagnostics=true for a study."
+            )
         server = config.server
         if type(server.sampler) is not Uniform:
             raise SettingsError(
@@ -69,7 +74,12 @@ class Privacy(PrivacyTerms, Extension):
         return self.secret
 
     def configure(self, config: Any) -> Any:
-        changes = {} if self.covers == "updates" else {"data": config.data.isolated()}
+        data = config.data if self.covers == "updates" else config.data.isolated()
+        # No share is chosen from the number of examples, and none is held where its figures would be hidden.
+        held = {"validation": data.validation or 0}
+        if data.validate_at == "auto" and not self.diagnostics:
+            held["validate_at"] = "server"
+        changes = {"data": data.model_copy(update=held)}
         if isinstance(config.algorithm, Auto):  # the shared rate comes from statistics without noise
             changes["algorithm"] = config.algorithm.model_copy(update={"shared_rate": False})
         return config.model_copy(update=changes)

@@ -33,7 +33,8 @@ def made_private(strategy: RoundStrategy, privacy: PrivacyTerms) -> RoundStrateg
     def sample(task: Task, available: Sequence[int]) -> np.ndarray:
         """Each client is drawn by itself, at the same rate whoever else is there. The absent add nothing."""
         drawn = np.flatnonzero(randomness.tickets(task.round, population) < strategy.cohort_size)
-        return np.array([client for client in drawn.tolist() if client in available], dtype=np.int64)
+        everyone = isinstance(available, range) and len(available) == population
+        return drawn if everyone else drawn[np.isin(drawn, available)]
 
     combiner = NoisyMean(strategy, privacy, randomness)
     refuse_undeclared(privacy, strategy.problem.description)
@@ -72,9 +73,9 @@ class PrivatePolicy(ReportingPolicy):
         if self._privacy.clip_quantile is not None:
             row["clip"] = self._mean.used_clip
         if not self._privacy.secret:
-            return RoundRecord(row, record.clients)
+            return replace(record, row=row)
         # Counts and bytes tell how many took part, and a round's length who, and with how much data.
-        public = {"round", "epsilon", "clip"}
+        public = {"round", "epsilon", "clip", "best_round", "temperature"}
         row = {
             k: v if k in public or k.startswith(("test_", "validation_")) else None for k, v in row.items()
         }

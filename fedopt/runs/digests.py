@@ -64,6 +64,10 @@ def of_data(federation: Federation) -> dict[str, str]:
         splits["local test"] = held.examples
     elif held is not None:
         digests["split"] = checksum([torch.tensor(np.sort(held.order), dtype=torch.int64)])
+    if federation.local_validation is not None:
+        digests["data/local validation"] = checksum(
+            [torch.tensor(federation.local_validation.order, dtype=torch.int64)]
+        )
     for split, examples in splits.items():
         if examples:
             digests |= {f"data/{split}/{kind}": value for kind, value in _of_examples(examples)}

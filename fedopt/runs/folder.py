@@ -22,6 +22,7 @@ from fedopt.core.run_files import (
     CLIENTS,
     CONFIG,
     FORMAT,
+    INITIAL,
     MANIFEST,
     METRICS,
     MODEL,
@@ -51,7 +52,9 @@ class RunFolder:
         self._writing: Future[None] | None = None
         ours = (self.path / MANIFEST).exists()
         clashes = [
-            name for name in (CONFIG, MODEL, CHECKPOINT, METRICS, CLIENTS) if (self.path / name).exists()
+            name
+            for name in (CONFIG, MODEL, CHECKPOINT, METRICS, CLIENTS, INITIAL)
+            if (self.path / name).exists()
         ]
         if (ours and not resume) or (clashes and not ours):
             self.close()
@@ -59,11 +62,16 @@ class RunFolder:
             raise InputError(f"{self.path} already holds {held} choose another --out.")
 
     def begin(
-        self, experiment: Experiment, facts: Mapping[str, Any], restore: Callable[[Tensors], None]
+        self,
+        experiment: Experiment,
+        facts: Mapping[str, Any],
+        restore: Callable[[Tensors], None],
+        scored: Mapping[str, Any],
     ) -> list[dict[str, Any]]:
         """Start, or `restore` the checkpoint and return the history up to it. A refusal changes no file.
 
         `facts` go into run.json. Like the model's tensors and the data's description, they must not change.
+        `scored` says which model and data each figure is of.
         """
         from fedopt.runs import digests
 
@@ -96,6 +104,7 @@ class RunFolder:
             "format": FORMAT,
             "versions": _versions(),
             "payload": experiment.payload(),
+            "scored": scored,
             **identity,
         }
         self._write_manifest(checkpointed)
@@ -107,6 +116,13 @@ class RunFolder:
                 log.seek(0, os.SEEK_END)
             self._checksums[name] = zlib.crc32(content)
         return history
+
+    def write_initial(self, row: Mapping[str, Any]) -> None:
+        write_text(self.path / INITIAL, _to_json(row) + "\n")
+
+    def read_initial(self) -> dict[str, Any] | None:
+        """None for a run that an earlier release began."""
+        return next(iter(read_rows(self.path / INITIAL)), None) if (self.path / INITIAL).exists() else None
 
     def append(self, row: Mapping[str, Any], clients: Mapping[str, Any]) -> None:
         for name, line in ((METRICS, row), (CLIENTS, clients)):

@@ -8,32 +8,22 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from fedopt.config.builder import Experiment
-from fedopt.config.schema import Config
 from fedopt.core.errors import DivergedError, RunError, WriteError, describe, is_users_failure
 from fedopt.core.run_files import MODEL
 from fedopt.core.text import without_controls
-from fedopt.data.description import Description
 from fedopt.engine.rounds import Engine
 from fedopt.runs import display
 from fedopt.runs.folder import RunFolder
+from fedopt.runs.result import ClientRecords
+from fedopt.runs.result import Result as Result
 from fedopt.trackers.base import Callback
-
-
-@dataclass(frozen=True)
-class Result:
-    model: nn.Module  # in evaluation mode
-    history: list[dict[str, Any]]  # the rows of metrics.jsonl
-    config: Config
-    description: Description
-    folder: Path | None
 
 
 class Session:
@@ -44,13 +34,17 @@ class Session:
     ) -> None:
         self._experiment, self.engine, self.folder = experiment, engine, folder
         self.history: list[dict[str, Any]] = []
+        self.initial: dict[str, Any] | None = None  # the figures before round 1
         if folder is not None:
             engine.use_folder(folder.path)
             facts = {"clients": engine.executor.population, **facts}
-            self.history = folder.begin(experiment, facts, engine.restore)
+            self.history = folder.begin(experiment, facts, engine.restore, engine.evaluation.scored())
+            self.initial = folder.read_initial() if engine.round else None
         self._path = folder.path if folder else None
         self._good = engine.model.published
         self._checkpointed_at = time.monotonic()
+        self._records = ClientRecords(self._path, engine.round)
+        self._last_client_models: Callable[[str], nn.Module] | None = None  # once the executor may be closed
         self._saved_round: int | None = None
         self._callbacks: list[Callback] = []
 
@@ -75,11 +69,14 @@ class Session:
                     self._callbacks.append(stack.enter_context(bar))
                 yield
         finally:
+            self._last_client_models = self._client_models()
             self.save()
             if progress and not engine.finished and not isinstance(sys.exception(), Exception):
                 _say(f"Stopped after round {len(self.history)}.{self._where()}")
         if progress and engine.finished:
             kept = f"\nThe model is in {path / MODEL}" if path else ""
+            if start := display.headline(self.initial or {}):
+                _say(f"Before round 1: {start}")
             _say(f"Done after {engine.round} rounds: {display.headline(self.history[-1])}{kept}")
 
     def step(self, whole: bool = False) -> dict[str, Any]:
@@ -102,7 +99,9 @@ class Session:
 
     def result(self) -> Result:
         config, problem = self._experiment.config, self._experiment.problem
-        return Result(self.model(), list(self.history), config, problem.description, self._path)
+        models = self._last_client_models or self._client_models()
+        described = self.model(), list(self.history), config, problem.description, self._path
+        return Result(*described, self.initial, self._records.copy(), models)
 
     def save(self) -> None:
         if self.folder is None or self._saved_round == len(self.history):
@@ -115,12 +114,25 @@ class Session:
             self.engine.strategy.combiner.stopped()
             self._saved_round = len(self.history)
 
+    def _client_models(self) -> Callable[[str], nn.Module] | None:
+        engine = self.engine
+        if not engine.strategy.policy.shows_single_clients:
+            return None
+        models = engine.executor.client_models(engine.evaluation_task(len(self.history), self._good))
+        return models and partial(_with_torch_defaults, models)
+
     def _run_round(self, whole: bool) -> None:
         engine, folder = self.engine, self.folder
         with _interrupts_held(lambda: whole or not engine.consistent or engine.round > len(self.history)):
+            if not engine.round:
+                self.initial = engine.evaluate_start()
+                if folder is not None:
+                    folder.write_initial(self.initial)
             record = engine.run_round()
             if folder is not None:
-                folder.append(record.row, record.clients)
+                figures = {split: own.dump() for split, own in record.figures.items()}
+                folder.append(record.row, record.clients | figures)
+            self._records.add(engine.round, record.figures)
             self._good = engine.model.published
             self.history.append(record.row)
         pause = self._experiment.config.checkpoint_seconds
@@ -161,6 +173,11 @@ def torch_defaults() -> Iterator[None]:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+def _with_torch_defaults(models: Callable[[str], nn.Module], name: str) -> nn.Module:
+    with torch_defaults():
+        return models(name)
 
 
 def _say(text: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,12 +33,15 @@ from fedopt.runs.folder import RunFolder
 from fedopt.runs.session import Result, Session, torch_defaults
 from fedopt.trackers.base import Callback
 
+log = logging.getLogger(__name__)
+
 
 def simulate(
     config: str | os.PathLike[str] | None = None,
     *,
     clients: Any = None,
     test: Any = None,
+    local_test: Any = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     callbacks: Sequence[Callback] = (),
@@ -51,7 +55,8 @@ def simulate(
     Args:
         config: a YAML file, whose top-level keys the keywords replace.
         clients: each client's data, as `(inputs, targets)` or a torch Dataset, in place of `data=`.
-        test: test data in the same form.
+        test: the server's test data, in the same form as one client's.
+        local_test: each client's own test data, a list or dict like `clients`.
         out: the run folder. Without it nothing is written.
         resume: carry on with the run in `out`, or start it if there is none.
         callbacks: functions that get each round's row of the history.
@@ -61,6 +66,7 @@ def simulate(
         config,
         clients=clients,
         test=test,
+        local_test=local_test,
         out=out,
         resume=resume,
         callbacks=callbacks,
@@ -84,6 +90,7 @@ class Simulation:
         *,
         clients: Any = None,
         test: Any = None,
+        local_test: Any = None,
         out: str | os.PathLike[str] | None = None,
         resume: bool = False,
         callbacks: Sequence[Callback] = (),
@@ -95,7 +102,8 @@ class Simulation:
             raise SettingsError("resume: name the run's folder with `out`")
         forget_edited()
         folder = None if out is None else Path(out)
-        resolved = resolve(_settings(config, clients, test, settings), folder if resume else None)
+        tests = {key: own for key, own in (("test", test), ("local_test", local_test)) if own is not None}
+        resolved = resolve(_settings(config, clients, tests, settings), folder if resume else None)
         with _threads(torch.get_num_threads()), ExitStack() as stack:
             self._session = _open(stack, resolved, folder, resume)
             self._threads = torch.get_num_threads()  # as its workers share out the cores
@@ -217,7 +225,9 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _settings(file: str | os.PathLike[str] | None, clients: Any, test: Any, settings: dict[str, Any]) -> Any:
+def _settings(
+    file: str | os.PathLike[str] | None, clients: Any, tests: dict[str, Any], settings: dict[str, Any]
+) -> Any:
     if file is not None:
         settings = {**read_file(Path(file)), **settings}
     data = Source.expand(settings.get("data", {}))
@@ -226,11 +236,13 @@ def _settings(file: str | os.PathLike[str] | None, clients: Any, test: Any, sett
             if file is None:
                 raise SettingsError("data: give `clients` or `data`, not both")
             data = {}
-        settings["data"] = {**data, "name": "python", "clients": clients, "test": test}
-    elif test is not None:
+        settings["data"] = {**data, "name": "python", "clients": clients, **tests}
+    elif tests:
         if not isinstance(data, Mapping) or data.get("name") != "python":
-            raise SettingsError("test: it goes with data from Python; a named data set brings its own")
-        settings["data"] = {**data, "test": test}
+            raise SettingsError(
+                f"{min(tests)}: it goes with data from Python; a named data set brings its own"
+            )
+        settings["data"] = {**data, **tests}
     return settings
 
 
@@ -253,12 +265,19 @@ def _open(
         placed = federation.to(problem.device, problem.input_dtype)
         spec, cohort = (
             experiment.training(population, _is_folder_of_sites(config)),
-            config.server.cohort_size(population),
+            config.cohort_size(population),
         )
         executor = stack.enter_context(
             closing(config.executor.open(problem, spec, placed, cohort, config.device))
         )
-        engine = experiment.engine(executor, placed.test, placed.validation, placed.train.examples)
+        engine = experiment.engine(
+            executor, placed.test, placed.validation, placed.train.examples, federation.unseen
+        )
+        if config.personalised and federation.local_test is None and not config.hides_clients:
+            log.warning(
+                "the clients' own models are never tested, and test figures are of the server's model. "
+                "Give the clients tests with partition.local_test=0.2, or local_test= in Python."
+            )
     except SystemExit as error:
         if is_users_failure(error):
             raise InputError(f"your code ended the run before it began: {describe(error)}") from error

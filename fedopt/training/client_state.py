@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import tempfile
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
@@ -41,13 +43,24 @@ class ClientStateStore:
         """Keep the files in a run folder, so that `state` only has to point into them. Call it first."""
         self._folder = run / FOLDER
 
-    def read(self, clients: Sequence[int]) -> Tensors:
-        """A row for each client: zeros for newcomers, and nothing at all if every one is new."""
+    def read(self, clients: Sequence[int], prefixes: tuple[str, ...] = ("",)) -> Tensors:
+        """A row for each client: zeros for newcomers, and nothing at all if every one is new.
+
+        Only the names that begin with one of the `prefixes` are read.
+        """
         return {
             name: column.rows(clients)
             for name, column in self._columns.items()
-            if any(client in column.committed for client in clients)
+            if name.startswith(prefixes) and any(client in column.committed for client in clients)
         }
+
+    def snapshot(self, prefixes: tuple[str, ...]) -> ClientStateStore:
+        """A store to read the present values from, also after later rounds and `close`. It copies none."""
+        kept = ClientStateStore()
+        kept._columns = {
+            name: own.snapshot() for name, own in self._columns.items() if name.startswith(prefixes)
+        }
+        return kept
 
     def stage(self, clients: Sequence[int], memory: Tensors) -> None:
         for name, rows in memory.items():
@@ -99,7 +112,6 @@ class ClientStateStore:
             column = self._columns.popitem()[1]
             for location in (*column.committed.values(), *column.staged.values()):
                 self._drop(column, location)
-            column.close()
 
     def _column(self, name: str, rows: Tensor) -> _Column:
         if name not in self._columns:
@@ -137,17 +149,31 @@ class _Column:
         self._free: list[int] = []
         self._retired: list[int] = []  # free once no checkpoint points to them
         self._pinned: deque[set[int]] = deque(maxlen=CHECKPOINTS_ALIVE)
+        self._snapshots: weakref.WeakSet[_Column] = weakref.WeakSet()
+        self._original: _Column | None = None  # of a snapshot, whose file it reads
+
+    def snapshot(self) -> _Column:
+        kept = _Column(self.shape, self.dtype, self._path)
+        kept.committed, kept._original = dict(self.committed), self
+        kept.checksums = {
+            slot: self.checksums[slot] for slot in kept.committed.values() if isinstance(slot, int)
+        }
+        self._snapshots.add(kept)
+        return kept
 
     def rows(self, clients: Sequence[int]) -> Tensor:
-        rows = torch.empty(len(clients), *self.shape, dtype=self.dtype)
-        for client, row in zip(clients, rows, strict=True):
-            location = self.committed.get(client)
-            if location is None:
-                row.zero_()
-            elif isinstance(location, Tensor):
-                row.copy_(location)
-            else:
-                self._at(location).readinto(_bytes(row))  # type: ignore[attr-defined]
+        locations = list(map(self.committed.get, clients))
+        in_memory = {place: own for place, own in enumerate(locations) if isinstance(own, Tensor)}
+        if clients and len(in_memory) == len(clients):
+            return torch.stack(list(in_memory.values()))
+        rows = torch.zeros(len(clients), *self.shape, dtype=self.dtype)
+        if in_memory:
+            rows[list(in_memory)] = torch.stack(list(in_memory.values()))
+        for place, slot in enumerate(locations):
+            if isinstance(slot, int):
+                (self._original or self)._at(slot).readinto(content := _bytes(rows[place]))  # type: ignore[attr-defined]
+                if self._original and zlib.crc32(content) != self.checksums[slot]:
+                    raise RunError(f"{self._path} has changed: the run has been resumed since this result")
         return rows
 
     def write(self, row: Tensor) -> int:
@@ -164,7 +190,8 @@ class _Column:
         return slot
 
     def release(self, slot: int) -> None:
-        (self._retired if any(slot in slots for slots in self._pinned) else self._free).append(slot)
+        held = (*self._pinned, *(snapshot.checksums for snapshot in self._snapshots))
+        (self._retired if any(slot in slots for slots in held) else self._free).append(slot)
 
     def pin(self, slots: Collection[int]) -> None:
         self._pinned.append(set(slots))
@@ -185,16 +212,13 @@ class _Column:
         self._free = sorted(set(range(self._slots)) - set(slots.values()))
         self.pin(slots.values())
 
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
     def _at(self, slot: int) -> BinaryIO:
         if self._file is None:
             if self._path is not None:
                 self._path.parent.mkdir(exist_ok=True)
                 self._path.touch()
             self._file = self._path.open("rb+") if self._path else tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, _close, self._file)  # once no snapshot needs it either
         self._file.seek(slot * self.size)
         return self._file
 
@@ -204,6 +228,11 @@ def sync(run: Path) -> None:
     for path in (run / FOLDER).glob("*.bin"):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
+
+
+def _close(file: BinaryIO) -> None:
+    with suppress(OSError):  # `write` has reported it
+        file.close()
 
 
 def _bytes(row: Tensor) -> memoryview:

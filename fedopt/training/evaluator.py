@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Generator
+from contextlib import closing, nullcontext
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,18 +16,24 @@ from fedopt.backends.effects.snapshot import Snapshot
 from fedopt.backends.effects.state import ModuleState, observe, shared_state, trial
 from fedopt.backends.effects.storage import MODULE_STATE, from_rows
 from fedopt.backends.problem import Problem
-from fedopt.backends.stacked.check import full_precision
-from fedopt.backends.stacked.scorer import Scorer
+from fedopt.backends.stacked.check import TOLERANCE, close, full_precision
+from fedopt.backends.stacked.scorer import MOST_SCORES, Scorer
 from fedopt.core import seeds
 from fedopt.core.layout import Weights
 from fedopt.core.messages import Tensors
-from fedopt.data.examples import Examples, tensors_in
-from fedopt.losses import metrics
+from fedopt.data.examples import Examples, Sample, map_tensors, tensors_in
+from fedopt.data.population import Population
+from fedopt.metrics.metric_set import MetricSet
+from fedopt.metrics.sums import ClientSums, merge
 from fedopt.models.copying import clone
+from fedopt.training.personal import ClientModels
 
 BATCH_BYTES = 1 << 20
 CHUNK = 1024  # examples. No batch spans two chunks, so batches do not depend on how threads share the work
-WORTH_STACKING = 256  # examples
+WORTH_STACKING = 256  # examples. Clients with fewer are scored together
+FEWEST_TOGETHER = 8  # clients. Fewer are scored one by one, to the same bits as at deployed sites
+GROUP_EXAMPLES = 6 * CHUNK
+GROUP_BYTES = 64 << 20  # of the weights of a group whose clients have models of their own
 
 
 class Evaluator:
@@ -39,30 +47,96 @@ class Evaluator:
 
     @torch.no_grad()
     def metric_sums(
-        self, weights: Weights, examples: Examples, index: np.ndarray, memory: Tensors | None = None
+        self,
+        weights: Weights,
+        examples: Examples,
+        index: np.ndarray,
+        memory: Tensors | None = None,
+        metrics: MetricSet | None = None,
     ) -> Tensors:
         """The sums behind each metric, over the examples at `index`. There must be at least one.
 
-        `memory` is that of the client whose examples they are.
+        `memory` is that of the client whose examples they are. `metrics` replace the problem's.
         """
-        with self._lock:
-            if self._shared is None or self._shared.changed():
-                self._try(examples)
-        problem, rows, (state,) = (
-            self._problem,
-            torch.from_numpy(index),
-            from_rows(MODULE_STATE, memory or {}, 1),
-        )
+        self._prepare(examples)
+        metrics, rows = metrics or self._problem.metrics, torch.from_numpy(index)
+        (state,) = from_rows(MODULE_STATE, memory or {}, 1)
         if self._scorer is not None and len(rows) >= WORTH_STACKING and state is None:
             batches = (examples.take(batch) for batch in rows.split(self._scorer.batch_size))
             if (scored := self._scorer.score(weights, batches)) is not None:
-                return problem.loss.metric_sums(*scored, len(rows))
-        with self._lock if self._effects.shared else nullcontext():
-            return metrics.merge(self._by_module(weights, examples, rows, state))
+                return metrics.sums(*scored, len(rows))
+        with (
+            self._lock if self._effects.shared else nullcontext(),
+            closing(self._by_module(weights, examples, rows, state)) as scored_batches,
+        ):
+            return merge(metrics.sums(*batch) for batch in scored_batches)
+
+    def groups(
+        self, held: Population, clients: np.ndarray, own_models: bool, workers: int
+    ) -> list[np.ndarray]:
+        """Large clients one by one, and small ones of similar size together, for `sums_by_client`."""
+        sizes, layout = held.sizes(clients), self._problem.layout
+        if (small := sizes < WORTH_STACKING).sum() < FEWEST_TOGETHER:
+            return list(clients[:, None])
+        order = np.flatnonzero(small)[np.argsort(sizes[small], kind="stable")]
+        most = max(1, GROUP_BYTES // (layout.size * layout.dtype.itemsize)) if own_models else len(order)
+        ends = np.cumsum(sizes[order])
+        count = max(-(-int(ends[-1]) // GROUP_EXAMPLES), min(workers, len(order) // (4 * FEWEST_TOGETHER)))
+        groups = np.split(clients[order], np.searchsorted(ends, ends[-1] * np.arange(1, count) / count))
+        parts = (part for own in groups if len(own) for part in np.array_split(own, -(-len(own) // most)))
+        return [*clients[~small, None], *parts]
+
+    @torch.no_grad()
+    def sums_by_client(
+        self, weights: Weights, held: Population, own: ClientModels, metrics: MetricSet
+    ) -> ClientSums | None:
+        """The sums of many small clients from one pass. None if they must be scored one by one."""
+        sizes, examples = held.sizes(own.clients), held.examples
+        if len(sizes) < FEWEST_TOGETHER or sizes.max() >= WORTH_STACKING or MODULE_STATE in own.memory:
+            return None
+        self._prepare(examples)
+        if not self._independent():
+            return None
+        # A row for each client, padded with its last example.
+        places = np.arange(sizes.max())
+        padded = held.order[held.starts(own.clients)[:, None] + np.minimum(places, sizes[:, None] - 1)]
+        real = places < sizes[:, None]
+        if own.tensors:
+            scored = self._score_each(weights, own.tensors, examples, padded, real)
+        else:
+            scored = self._score_all(weights, examples, torch.from_numpy(padded[real]))
+        return scored and metrics.sums_by_client(*scored, sizes)
+
+    def _score_all(self, weights: Weights, examples: Examples, rows: Tensor) -> tuple[Tensor, Sample]:
+        if self._scorer is not None:
+            batches = (examples.take(batch) for batch in rows.split(self._scorer.batch_size))
+            if (scored := self._scorer.score(weights, batches)) is not None:
+                return scored
+        parts = [
+            (scores, *sample[1:]) for scores, sample, _ in self._by_module(weights, examples, rows, None)
+        ]
+        scores, *labels = map_tensors(lambda *tensors: torch.cat(tensors), *parts)
+        return scores, Sample(None, *labels)
+
+    def _score_each(
+        self, weights: Weights, own: Tensors, examples: Examples, padded: np.ndarray, real: np.ndarray
+    ) -> tuple[Tensor, Sample] | None:
+        if self._scorer is None:
+            return None
+        width, parts = max(1, 4 * self._scorer.batch_size // len(padded)), []
+        for index in torch.from_numpy(padded).split(width, 1):
+            parts.append(examples.take(index.flatten()).map(lambda t: t.unflatten(0, (len(padded), -1))))
+        if (scores := self._scorer.score_each(weights, own, [part.inputs for part in parts])) is None:
+            return None
+        labels = map_tensors(lambda *tensors: torch.cat(tensors, 1), *(part[1:] for part in parts))
+        kept = torch.from_numpy(np.flatnonzero(real)).to(scores.device)
+        scores, labels = map_tensors(lambda t: t.flatten(0, 1).index_select(0, kept), (scores, labels))
+        return scores, Sample(None, *labels)
 
     def _by_module(
         self, weights: Weights, examples: Examples, rows: Tensor, state: Tensor | None
-    ) -> Iterator[Tensors]:
+    ) -> Generator[tuple[Any, Sample, int], None, None]:
+        """Each batch's outputs, examples and size."""
         problem, own = self._problem, self._thread
         if not hasattr(own, "model"):
             own.model = clone(problem.model, share_frozen=True).eval()
@@ -75,10 +149,14 @@ class Evaluator:
             for batch in chunk.split(max(8, size)):
                 sample = examples.take(batch)
                 seed = seeds.derive(problem.seed, "evaluation", int(batch[0]))
+                # The reader's metrics and loss run within it too.
                 with seeds.seeded(seed, problem.device) if self._effects.draws else nullcontext():
-                    outputs = problem.loss.forward(own.model, sample.inputs, sample.targets)
-                    sums = problem.loss.metric_sums(outputs, sample, len(batch))
-                yield sums
+                    yield problem.loss.forward(own.model, sample.inputs, sample.targets), sample, len(batch)
+
+    def _prepare(self, examples: Examples) -> None:
+        with self._lock:
+            if self._shared is None or self._shared.changed():
+                self._try(examples)
 
     def _try(self, examples: Examples) -> None:
         problem, outputs = self._problem, []
@@ -97,4 +175,22 @@ class Evaluator:
             if usable:  # on the initial weights
                 step(clone(problem.model, share_frozen=True))
             self._scorer = Scorer.derive(problem, sample.inputs, outputs[-1]) if usable else None
+            plain = steady and examples.uniform and isinstance(outputs[0], Tensor)
+            self._independent = cache(lambda: plain and _scores_examples_apart(problem, sample))
         self._shared, self._thread = shared_state(problem, keep=0), threading.local()
+
+
+def _scores_examples_apart(problem: Problem, sample: Sample) -> bool:
+    """Whether an example's scores are few, and the same whatever else is in its batch."""
+    model, rng = clone(problem.model, share_frozen=True).eval(), torch.Generator().manual_seed(0)
+    weights = problem.layout.read(model, problem.device)
+    noise = torch.randn(problem.layout.size, generator=rng).to(weights.parameters)
+    weights.parameters.add_(noise, alpha=0.02)  # a layer that starts at zero would hide what comes before it
+    problem.layout.write(weights, model)
+    whole, part = (
+        problem.loss.forward(model, *sample.map(lambda tensor, n=count: tensor[:n].clone())[:2])
+        for count in (4, 2)
+    )
+    if whole.shape[:1] != (4,) or whole[0].numel() > MOST_SCORES or whole.dtype not in TOLERANCE:
+        return False
+    return part.shape == whole[:2].shape and close(part, whole[:2], TOLERANCE[whole.dtype][0])

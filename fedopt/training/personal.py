@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,6 +16,27 @@ from fedopt.core.torch_internals import BatchNormBase
 from fedopt.data.examples import Examples
 
 FITTING_BATCHES, FITTING_BATCH_SIZE = 8, 64
+IN_MEMORY = ("has_trained", *(f"own_{name}" for name in Weights._fields))
+
+
+class ClientModels(NamedTuple):
+    """The models of some clients, as their differences from the server's."""
+
+    clients: np.ndarray
+    tensors: Tensors  # by name, with a row for each client
+    memory: Tensors  # has their modules' state, if there is any
+
+    def weights(self, row: int, server: Weights, problem: Problem) -> Weights:
+        if not self.tensors:
+            return server
+        own = Weights(*(vector.clone() for vector in server))
+        views = problem.layout.views(own)
+        for name, rows in self.tensors.items():
+            views[name].copy_(rows[row])
+        return own
+
+    def memory_of(self, row: int) -> Tensors:
+        return {name: rows[row : row + 1] for name, rows in self.memory.items()}
 
 
 def personal_names(patterns: Collection[str], model: nn.Module, layout: Layout) -> set[str]:

@@ -14,6 +14,7 @@ from fedopt.backends.problem import Problem
 from fedopt.compression.base import Transform
 from fedopt.core.messages import Field, Tensors
 from fedopt.data.population import Population
+from fedopt.metrics.metric_set import MetricSet
 from fedopt.training.settings import ClientSettings
 
 # A row for each client, or a function that gives those rows or, from a weight for each client, their sum.
@@ -36,4 +37,7 @@ class TrainingSpec:
     effort: np.ndarray | None = None  # by client: the share of its steps that it takes
     keeps_state: bool = True  # whether what a module or a context holds outlasts the round
     checks: tuple[Callable[[Problem, Population, Effects], None], ...] = ()  # they raise to refuse the model
-    screen_metrics: Callable[[Tensors], Tensors] | None = None  # what a site lets out of its test metrics
+    screen_metrics: Callable[[MetricSet, Tensors], Tensors] | None = None  # what a site lets out of its sums
+    client_weights: Callable[..., Any] | None = None
+    client_model: Callable[..., Any] | None = None
+    finetune: ClientSettings | None = None  # how a client tunes a copy before it is evaluated

@@ -14,6 +14,7 @@ from fedopt.backends.stacked.check import TOLERANCE, close, vmap_must_not_loop
 from fedopt.backends.stacked.programs import Programs
 from fedopt.backends.stacked.stack import TracedStack
 from fedopt.core.layout import Weights
+from fedopt.core.messages import Tensors
 from fedopt.data.examples import Sample, map_tensors, tensors_in
 
 ACTIVATION_BYTES = 4 << 20
@@ -67,3 +68,28 @@ class Scorer:
             parts.append((scores.flatten(0, 1), *labels))
         scores, targets, sample_weights = map_tensors(lambda *tensors: torch.cat(tensors), *parts)
         return scores, Sample(None, targets, sample_weights)
+
+    def score_each(self, weights: Weights, own: Tensors, batches: Iterable[Any]) -> Tensor | None:
+        """The scores of several clients' models, as `[clients, examples, ...]`, or None as for `score`.
+
+        Args:
+            weights: what the clients share.
+            own: by name, the tensors in which they differ, with a row for each client.
+            batches: inputs of `[clients, batch, ...]`.
+        """
+        count = len(next(iter(own.values())))
+        if getattr(self._thread, "capacity", 0) < count:
+            self._thread.clients, self._thread.capacity = (
+                TracedStack(self._problem, self._programs, count),
+                count,
+            )
+        stack: TracedStack = self._thread.clients
+        stack.load(weights, count)
+        for name, view in stack.views(own).items():
+            view.copy_(own[name])
+        try:
+            parts = [stack.scores(inputs, count) for inputs in batches]
+        except RuntimeError:
+            return None
+        found = [part for part in parts if part is not None]
+        return torch.cat(found, 1) if len(found) == len(parts) else None

@@ -56,14 +56,14 @@ class RayExecutor(LocalExecutor):
         self.summary = f"{backend} in each of {size} worker(s) on {self._pool.cluster}"
 
     def run(self, task: Task, clients: np.ndarray, recall: Recall) -> Iterator[Outcome]:
-        workers, sizes = self._pool.size, self._federation.train.sizes(clients)
+        workers, work = self._pool.size, np.ones_like(clients)
         if task.kind == TaskKind.TRAIN:
             summed = task.weighting and not self._spec.transforms
             reply_bytes = 0 if summed else len(clients) * sum(vector.nbytes for vector in task.weights)
             count = workers * (1 + reply_bytes // (workers * SHARE_BYTES))
+            work = self.sizes(clients) if self._spec.settings.epochs else work
         else:
             count = max(workers, len(clients) // ANSWERED_TOGETHER)
-        work = sizes if self._spec.settings.epochs else np.ones_like(sizes)
         jobs = ((share, recall(share)) for share in deal(clients, work, count))
         return chain.from_iterable(self._pool.map(partial(RayWorker.run, task=task), jobs))
 
