@@ -79,6 +79,7 @@ class Experiment:
             config.stack,
             expects_sums=bool(self.server.weighting and not (own_update or config.compression)),
             screen_metrics=partial(MetricSet.without_small_counts, data=config.data) if at_sites else None,
+            client_targets=algorithm.hook("client_targets"),
             client_weights=algorithm.hook("client_weights"),
             client_model=algorithm.hook("client_model"),
             finetune=config.finetune and config.finetune.over(config.client),

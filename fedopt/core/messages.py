@@ -43,6 +43,7 @@ class TaskKind(StrEnum):
     VALIDATE = "validate"  # the same on its validation examples
     TRAIN_LOSS = "train-loss"  # `loss`: the mean on its training examples, without training
     COUNT = "count"  # `examples`: how many it trains on
+    NOISY_COUNT = "noisy-count"  # `examples`: how many it trains on, with noise
     KEY_EXCHANGE = "key-exchange"  # a stage of secure aggregation; it has no weights
 
 

@@ -26,7 +26,11 @@ class Site:
     run: str
     identity: Identity
     server: ServerSpec
-    folder: Path | None  # the client's --state
+    folder: Path | None  # the client's --state, the same for all its studies
+    name: str
+    config: Any  # the whole `Config`, as the client has taken it
+    budget: tuple[float, float] | None = None  # its policy's epsilon and delta
+    least_cohort: int = 0  # its policy's `secure_aggregation.min_clients`
 
 
 class Extension(Settings):

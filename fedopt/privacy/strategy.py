@@ -69,7 +69,8 @@ class PrivatePolicy(ReportingPolicy):
         return super().train_loss(replies) if self._privacy.diagnostics and replies.accepted else None
 
     def disclose(self, record: RoundRecord) -> RoundRecord:
-        row = record.row | {"epsilon": self._mean.accountant.epsilon(record.row["round"])}
+        round = record.row["round"]
+        row = record.row | {"epsilon": self._mean.accountant.epsilon(round) if round else 0.0}
         if self._privacy.clip_quantile is not None:
             row["clip"] = self._mean.used_clip
         if not self._privacy.secret:

@@ -43,6 +43,7 @@ class Dispatcher:
         self.personalizer = Personalizer(problem, spec, train, len(train))
         self._trainers += [tuner.trainer] if (tuner := self.personalizer.tuner) else []
         self._evaluator = Evaluator(problem, spec.stack)
+        self._answerer = spec.answerer and spec.answerer(problem, train, test)
         self._handlers: dict[TaskKind, Handler] = {
             TaskKind.EVALUATE: self._evaluate,
             TaskKind.VALIDATE: self._evaluate,
@@ -86,8 +87,10 @@ class Dispatcher:
 
     def groups(self, task: Task, clients: np.ndarray, workers: int) -> list[np.ndarray]:
         """For a task other than training: the clients that have an answer, in groups to `answer` together."""
-        if task.kind not in self._held:
+        if self._answerer:
             return list(clients[:, None])
+        if task.kind not in self._held:
+            return list(clients[:, None]) if task.kind in self._handlers else []
         if (held := self._held[task.kind]) is None or not len(clients := clients[held.sizes(clients) > 0]):
             return []
         if tuner := self.personalizer.tuner:
@@ -98,6 +101,8 @@ class Dispatcher:
 
     def answer(self, task: Task, clients: np.ndarray, memory: Tensors) -> list[Outcome]:
         """For one of `groups`, in any thread. It may raise UnexpectedEffectError."""
+        if self._answerer:
+            return [Outcome(Answer(client := int(clients[0]), self._answerer(task, client, memory)), {})]
         return [Outcome(reply, {}) for reply in self._handlers[task.kind](task, clients, memory)]
 
     @cached_property

@@ -12,13 +12,14 @@ from torch import Tensor
 from fedopt.backends.effects.state import Effects
 from fedopt.backends.problem import Problem
 from fedopt.compression.base import Transform
-from fedopt.core.messages import Field, Tensors
+from fedopt.core.messages import Field, Task, Tensors
 from fedopt.data.population import Population
 from fedopt.metrics.metric_set import MetricSet
 from fedopt.training.settings import ClientSettings
 
 # A row for each client, or a function that gives those rows or, from a weight for each client, their sum.
 Upload = Tensor | Callable[[Tensor | None], Tensor]
+Answerer = Callable[[Task, int, Tensors], Tensors]  # from a task, a client and its memory
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class TrainingSpec:
     keeps_state: bool = True  # whether what a module or a context holds outlasts the round
     checks: tuple[Callable[[Problem, Population, Effects], None], ...] = ()  # they raise to refuse the model
     screen_metrics: Callable[[MetricSet, Tensors], Tensors] | None = None  # what a site lets out of its sums
+    client_targets: Callable[..., Any] | None = None
     client_weights: Callable[..., Any] | None = None
     client_model: Callable[..., Any] | None = None
+    # Answers every task but training in the dispatcher's place, built from the training and test examples.
+    answerer: Callable[[Problem, Population, Population | None], Answerer] | None = None
     finetune: ClientSettings | None = None  # how a client tunes a copy before it is evaluated
