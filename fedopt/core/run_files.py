@@ -14,7 +14,6 @@ FORMAT = 1
 CONFIG, MANIFEST = "config.yaml", "run.json"
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
 METRICS, CLIENTS, PARTITION = "metrics.jsonl", "clients.jsonl", "partition.json"
-INITIAL = "initial.json"
 
 
 def new_run_folder() -> Path:

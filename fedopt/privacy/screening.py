@@ -41,8 +41,7 @@ def screen(privacy: PrivacyTerms, config: Any, federation: Federation) -> tuple[
         if privacy.guards_schema:
             description = _for_own_model(config, data, description, federation.train.examples)
         # The config is part of the result.
-        blank = dict.fromkeys(("clients", "pooled", "local_test"))
-        config = config.model_copy(update={"data": data.model_copy(update=blank)})
+        config = config.model_copy(update={"data": data.model_copy(update={"clients": None, "pooled": None})})
     return config, replace(federation, description=description)
 
 

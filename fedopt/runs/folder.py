@@ -22,7 +22,6 @@ from fedopt.core.run_files import (
     CLIENTS,
     CONFIG,
     FORMAT,
-    INITIAL,
     MANIFEST,
     METRICS,
     MODEL,
@@ -37,6 +36,9 @@ if TYPE_CHECKING:  # reports read runs, and do not wait for torch
 
     from fedopt.config.builder import Experiment
     from fedopt.core.messages import Tensors
+
+
+INITIAL = "initial.json"
 
 
 class RunFolder:
