@@ -1,10 +1,8 @@
 """The command group, and the arguments that several commands share."""
 
 import gc
-import itertools
 import logging
 import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +10,7 @@ import typer
 
 from fedopt.cli.interrupts import importing
 from fedopt.core.errors import OUR_PACKAGES, FedoptError, SettingsError, describe, is_users_failure
+from fedopt.core.run_files import new_run_folder
 from fedopt.core.text import without_controls
 
 app = typer.Typer(
@@ -71,9 +70,7 @@ def run_folder(out: Path | None, resume: bool) -> Path:
         return out
     if resume:
         raise SettingsError("--resume needs --out, the folder of the run")
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not (path := Path("runs", name)).exists())
+    return new_run_folder()
 
 
 def run_settings(words: list[str] | None, out: Path, resume: bool) -> dict[str, object]:
