@@ -74,6 +74,13 @@ def predict(run: Run, inputs: Any, *, model: Any = None, device: str = "auto") -
     return frame.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else frame
 
 
+def interpreting_loss(loss: Loss | None, description: Description, single: bool) -> Loss:
+    """The run's `loss`, or else the usual one for the data and for a `single` score or several."""
+    classes = description.classes
+    usual = "squared" if not classes else "logistic" if single and len(classes) == 2 else "cross-entropy"
+    return (loss or validate(Loss, usual)).bind(description, torch.device("cpu"))
+
+
 def _scores(model: nn.Module, examples: Examples, device: torch.device) -> Iterator[Tensor]:
     model.to(device)
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
@@ -101,8 +108,7 @@ def _scores(model: nn.Module, examples: Examples, device: torch.device) -> Itera
 def _interpret(batch: Tensor, trained: _TrainedRun) -> tuple[np.ndarray, np.ndarray | None]:
     """A batch's predictions and probabilities."""
     classes, single = trained.description.classes, batch[0].numel() == 1
-    usual = "squared" if not classes else "logistic" if single and len(classes) == 2 else "cross-entropy"
-    loss = (trained.loss or validate(Loss, usual)).bind(trained.description, torch.device("cpu"))
+    loss = interpreting_loss(trained.loss, trained.description, single)
     if batch.ndim > 2 and classes:  # a label for each position, too many to give probabilities
         last = batch.shape[-1] == len(classes) or batch.shape[1] != len(classes)
         return loss.predictions(batch if last else batch.movedim(1, -1)).numpy(), None

@@ -47,9 +47,6 @@ class Roster:
         else:
             log.info("the roster now admits %s", listed(self.entries) or "nobody")
 
-    def admits(self, name: str, certificate: str | None) -> bool:
-        return name in self.entries and self.entries[name] in (None, certificate)
-
     def refusal(self, name: str, certificate: x509.Certificate) -> str | None:
         """Why a client may not join or stay, if so. A certificate near its end is logged, once a day."""
         if name not in self.entries or not is_pinned(self.entries[name], certificate):

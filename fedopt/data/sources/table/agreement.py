@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from fedopt.core.errors import InputError, SettingsError, suggest
 from fedopt.data.description import Description
+from fedopt.data.findings import Spread, warn_of_odd_numbers
 from fedopt.data.holdout import MOVED_ROWS
 from fedopt.data.sites import Misfit
 from fedopt.data.sources.table.normalize import (
@@ -68,9 +69,8 @@ def parse_summary(settings: TableSettings, site: str, given: Any) -> SiteSummary
 def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Description:
     """With no summaries, the description that the settings declare."""
     sites = dict(sorted(summaries.items()))
-    found = {
-        name: _feature(settings, name, columns) for name, columns in _columns_by_site(settings, sites).items()
-    }
+    by_site = _columns_by_site(settings, sites)
+    found = {name: _feature(settings, name, columns) for name, columns in by_site.items()}
     features = tuple(feature for feature in found.values() if feature is not None)
     if not features:
         raise InputError(
@@ -78,6 +78,8 @@ def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Desc
             "people or more; for smaller sites, declare the columns under data.features"
         )
     label, classes = _label(settings, sites)
+    labels = {} if classes else {label.name: {site: summary.label for site, summary in sites.items()}}
+    warn_of_odd_numbers((name, _spreads(columns)) for name, columns in (by_site | labels).items())
     weights = [summary.weight for summary in sites.values() if summary.weight]
     mean_weight = pooled_scale(weights).mean if weights else 1
     if not mean_weight > 0:
@@ -191,6 +193,11 @@ def _feature(settings: TableSettings, name: str, columns: Mapping[str, ColumnSum
         " or list it under data.categorical (each deployed site with its own --set)" if text else "",
     )
     return None
+
+
+def _spreads(columns: Mapping[str, ColumnSummary]) -> dict[str, Spread]:
+    moments = {site: column.moments for site, column in columns.items() if column.moments}
+    return {site: Spread(own.count, own.mean, own.variance) for site, own in moments.items()}
 
 
 def _holds_numbers(name: str, columns: Mapping[str, ColumnSummary]) -> bool:

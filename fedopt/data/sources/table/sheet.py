@@ -6,6 +6,7 @@ import copy
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.normalize import LONGEST_NAME, name_key
 from fedopt.data.sources.table.numerals import decimal_marks, joined
 from fedopt.data.sources.table.request import ReadRequest
+from fedopt.data.sources.table.settings import TableSettings
 
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # as pandas and R save an index
 
@@ -104,6 +106,12 @@ class Sheet:
         kept = np.zeros(len(self._all[0]), bool)
         kept[sheet.rows] = True
         sheet._kept = pa.array(kept)
+        return sheet
+
+    def read_as(self, settings: TableSettings) -> Sheet:
+        """The same cells, taken for numbers, categories and gaps by other `settings`."""
+        sheet = copy.copy(self)
+        sheet.request, sheet._columns = replace(self.request, settings=settings), {}
         return sheet
 
     def without_blank_rows(self, locate: Callable[[int], str]) -> Sheet:

@@ -13,8 +13,10 @@ import pyarrow as pa
 
 from fedopt.data.description import Description
 from fedopt.data.examples import TensorExamples
+from fedopt.data.findings import Spread
 from fedopt.data.holdout import held_out
 from fedopt.data.population import stable_argsort
+from fedopt.data.profile import SiteProfile
 from fedopt.data.sites import SiteExamples
 from fedopt.data.sources.table import disclosure
 from fedopt.data.sources.table.column import Column
@@ -24,6 +26,7 @@ from fedopt.data.sources.table.disclosure import SummaryScope
 from fedopt.data.sources.table.encoding import encode, encode_weights
 from fedopt.data.sources.table.normalize import is_number, name_key, quoted_list, sort_key, value_key
 from fedopt.data.sources.table.people import named_once
+from fedopt.data.sources.table.profile import TableProfiler
 from fedopt.data.sources.table.reading import frame_sheet, read_sheet
 from fedopt.data.sources.table.request import ReadRequest
 from fedopt.data.sources.table.rows import draw_by_position, person_column, person_numbers, row_keys
@@ -74,6 +77,7 @@ class TableSite:
         self._consent = Consent(self.sheet, own)
         self._compared: list[str] | None = None  # the columns that rows' keys are hashed from
         self._drop_rows(_totals_row(self.sheet), "for being totals")
+        self._profiler = partial(TableProfiler, self.sheet, self._consent, own)
         label = self.sheet.column(settings.label)
         if self._kind(label) == "text" and not label.high_cardinality:
             self._warn_of_merged_values(label, "data.classes")
@@ -108,6 +112,27 @@ class TableSite:
             withholds=self._consent.withholds,
         )
         return summary.dump()
+
+    def profile(self, state: Path | None = None) -> SiteProfile:
+        """What `fedopt describe` is told. `state` is a folder of the site's that outlasts the study."""
+        profiler = self._profiler()
+        rows = None if state is None else profiler.unless_few_are_new(state)
+        return profiler.profile([column.name for column in self._features()], rows)
+
+    def profiles(self) -> dict[str, SiteProfile]:
+        """By site, for a file that has a `site_column`."""
+        profiler, names = self._profiler(), [column.name for column in self._features()]
+        owners, sites = _owners(profiler.sheet, self._settings.site_column or "")
+        return {site: profiler.profile(names, owners == number) for number, site in enumerate(sites)}
+
+    def spreads(self, name: str) -> dict[str, Spread]:
+        """Of a column of numbers, by site."""
+        (owners, sites), values = self.owners, self.sheet.column(name).numbers
+        owners, values = owners[~np.isnan(values)], values[~np.isnan(values)]
+        counts = np.bincount(owners, minlength=len(sites))
+        means = np.bincount(owners, values, len(sites)) / counts.clip(1)
+        variances = np.bincount(owners, np.square(values - means[owners]), len(sites)) / counts.clip(1)
+        return dict(zip(sites, map(Spread, counts.tolist(), means.tolist(), variances.tolist()), strict=True))
 
     def split(self, description: Description) -> SiteExamples:
         schema, settings = Schema.of(description), self._settings
@@ -144,12 +169,7 @@ class TableSite:
         """Each row's site, and the sites' names in order."""
         if self._name is not None or self._settings.site_column is None:
             return np.zeros(len(self.sheet), np.int64), [self._name or ""]
-        column = self.sheet.column(self._settings.site_column)
-        names = sorted(column.coded.spellings)
-        owners, _ = column.lookup({value_key(name): number for number, name in enumerate(names)})
-        if (owners < 0).any():
-            raise column.error(int(owners.argmin()), "names no site", "Fill it in")
-        return owners, names
+        return _owners(self.sheet, self._settings.site_column)
 
     @cached_property
     def held(self) -> np.ndarray:
@@ -364,6 +384,15 @@ class TableSite:
         return LabelSummary(
             kind=kind, moments=moments, categories=names, discrete=self._discrete, counts=counts
         )
+
+
+def _owners(sheet: Sheet, site_column: str) -> tuple[np.ndarray, list[str]]:
+    column = sheet.column(site_column)
+    names = sorted(column.coded.spellings)
+    owners, _ = column.lookup({value_key(name): number for number, name in enumerate(names)})
+    if (owners < 0).any():
+        raise column.error(int(owners.argmin()), "names no site", "Fill it in")
+    return owners, names
 
 
 def _totals_row(sheet: Sheet) -> np.ndarray:

@@ -8,18 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from fedopt.core.errors import InputError, SettingsError
+from fedopt.data.findings import warn_of_odd_numbers
 from fedopt.data.joined import join, join_arrays
 from fedopt.data.population import Population
 from fedopt.data.source import DataSplits
 from fedopt.data.sources.table.normalize import quoted_list
 from fedopt.data.sources.table.reading import SUFFIXES
+from fedopt.data.sources.table.schema import Schema
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.data.sources.table.site import TableSite
+
+MOST_COMPARED = 100  # more sites are people or devices, of which some always differ
 
 log = logging.getLogger(__name__)
 
 
-def load_splits(table: TableSettings, seed: int) -> DataSplits:
+def open_sites(table: TableSettings, seed: int) -> dict[str, TableSite]:
+    """By name: the tables of a folder, or the one file."""
     if table.path is None:
         raise SettingsError("data.path: name the table, or a folder of one table a site")
     if not table.path.exists():
@@ -33,7 +38,18 @@ def load_splits(table: TableSettings, seed: int) -> DataSplits:
     sites = {name: TableSite(table, path, name if folder else None, seed) for name, path in files.items()}
     if not any(len(site.sheet) for site in sites.values()):
         raise InputError(f"{table.path} has no rows to train on")
+    return sites
+
+
+def load_splits(table: TableSettings, seed: int) -> DataSplits:
+    sites, folder = open_sites(table, seed), table.path is not None and table.path.is_dir()
     description = table.declared() or table.agree({name: site.summary() for name, site in sites.items()})
+    if table.site_column is not None and not table.declared():
+        (site,), features = sites.values(), Schema.of(description).features
+        if len(site.owners[1]) <= MOST_COMPARED:
+            warn_of_odd_numbers(
+                (each.name, site.spreads(each.name)) for each in features if not each.categories
+            )
     trains, tests, labels, keys = zip(*(site.split(description) for site in sites.values()), strict=True)
     train, own_test = join(trains), join([test for test in tests if test]) if any(tests) else None
     labels, keys = join_arrays(labels), join_arrays(keys)

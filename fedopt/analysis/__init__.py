@@ -1,0 +1,1 @@
+"""What is done with data and finished models other than training: describe, evaluate, export."""
