@@ -87,12 +87,15 @@ class SavedModel:
         recipe = validate(Model, self.settings.get("model", {}), "model")
         with torch.random.fork_rng(devices=[]):
             model = recipe.build(description.model_copy(update={"outputs": outputs}))
+        self.load_into(model)
+        return model.cpu().eval()
+
+    def load_into(self, model: nn.Module) -> None:
         try:
             if self.tensors:
                 model.load_state_dict(self.tensors)
         except RuntimeError as error:
             raise InputError(f"{self.origin} does not fit this model: {error!s:.600}") from None
-        return model.cpu().eval()
 
 
 def write_saved_model(path: Path, model: nn.Module, config: Config, description: Description) -> None:

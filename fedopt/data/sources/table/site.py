@@ -66,11 +66,9 @@ class TableSite:
         place = str(table) if isinstance(table, Path) else "the DataFrame"
         self._origin = place if name is None else f"site {name!r} ({place})"
         untrusted = own is not None and "label" not in own
-        if isinstance(table, Path):
-            read = partial(read_sheet, table)
-        else:  # a named index, such as the patient's, is a column too
-            indexed = any(table.index.names) and not set(table.index.names) & set(table.columns)
-            read = partial(frame_sheet, table.reset_index() if indexed else table)
+        read = (
+            partial(read_sheet, table) if isinstance(table, Path) else partial(frame_sheet, _unindexed(table))
+        )
         self.sheet = permitted_sheet(
             read, ReadRequest(settings, self._origin, [settings.label], untrusted), own
         )
@@ -384,6 +382,12 @@ class TableSite:
         return LabelSummary(
             kind=kind, moments=moments, categories=names, discrete=self._discrete, counts=counts
         )
+
+
+def _unindexed(frame: Any) -> Any:
+    """A DataFrame's named index, such as the patient's, is a column too."""
+    names = getattr(getattr(frame, "index", None), "names", ())
+    return frame.reset_index() if any(names) and not set(names) & set(frame.columns) else frame
 
 
 def _owners(sheet: Sheet, site_column: str) -> tuple[np.ndarray, list[str]]:

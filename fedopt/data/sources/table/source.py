@@ -78,6 +78,12 @@ class TableSource(TableSettings, name="table"):
             raise InputError(f"{self.test_path} has no rows to test on")
         return TensorExamples(*encode(sheet, description, [np.arange(len(sheet))]))
 
+    def read_labelled(self, given: Any, description: Description) -> dict[str, Examples]:
+        """All rows of a table or a folder of them, by site. A table without sites has an empty name."""
+        from fedopt.data.sources.table.splits import labelled_rows
+
+        return labelled_rows(self, given, description)
+
     def read_inputs(self, given: Any, description: Description) -> Inputs:
         from fedopt.data.sources.table.encoding import encode_features
         from fedopt.data.sources.table.reading import frame_sheet, read_sheet

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fedopt.core.errors import InputError, SettingsError
+from fedopt.data.description import Description
+from fedopt.data.examples import Examples, TensorExamples
 from fedopt.data.findings import warn_of_odd_numbers
 from fedopt.data.joined import join, join_arrays
-from fedopt.data.population import Population
+from fedopt.data.population import Population, stable_argsort
 from fedopt.data.source import DataSplits
-from fedopt.data.sources.table.normalize import quoted_list
+from fedopt.data.sources.table.encoding import encode
+from fedopt.data.sources.table.normalize import name_key, quoted_list
 from fedopt.data.sources.table.reading import SUFFIXES
 from fedopt.data.sources.table.schema import Schema
 from fedopt.data.sources.table.settings import TableSettings
@@ -66,6 +70,21 @@ def load_splits(table: TableSettings, seed: int) -> DataSplits:
     held = np.concatenate([site.held for site in sites.values()])
     local_test = Population.by_owner(own_test, owners[held], names) if own_test else None
     return DataSplits(train, test, description, labels, owners[~held], names, local_test, keys)
+
+
+def labelled_rows(table: TableSettings, given: Any, description: Description) -> dict[str, Examples]:
+    if isinstance(given, Path) and given.is_dir():
+        sites = {name: TableSite(table, path, name, 0) for name, path in _site_files(given, None).items()}
+    else:
+        sites = {"": TableSite(table, given, None, 0)}
+    found: dict[str, Examples] = {}
+    for name, site in sites.items():
+        owners, names = np.zeros(len(site.sheet), np.int64), [name]
+        if table.site_column is not None and name_key(table.site_column) in site.sheet.names:
+            owners, names = site.owners
+        rows = np.split(stable_argsort(owners), np.bincount(owners, minlength=len(names)).cumsum()[:-1])
+        found |= zip(names, map(TensorExamples, encode(site.sheet, description, rows)), strict=False)
+    return found
 
 
 def own_file(path: Path) -> Path:
