@@ -35,8 +35,8 @@ class Cell(Settings):
     kind: Literal["value", "bin", "gaps", "other"]
     count: Count
     value: Number | Name | None = None
-    low: Number = 0
-    high: Number = 0
+    low: Number = 0.0
+    high: Number = 0.0
     exact: bool = True  # False: it also counts rows that are too few for a cell of their own
 
     @model_validator(mode="after")
