@@ -25,15 +25,20 @@ class FedNTD(Algorithm, name="fedntd", replaceable=True):
     def check(self, config: Any) -> None:
         self.refuse_personal(config, "it distils from the server's model, which would lack those tensors")
 
-    def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
+    def client_targets(self, batch: MiniBatch, context: Context) -> tuple[Tensor, ...]:
+        """The labels, a mask that takes their classes out, and the server's softmax with its logarithm."""
         inputs, targets = batch
+        scores = class_scores(call(context.global_model, inputs), targets, self.name)
+        labels, classes = targets.reshape(-1, 1), torch.arange(scores.shape[1], device=scores.device)
+        mask = (labels == classes).to(scores) * (torch.finfo(scores.dtype).min / 2)
+        logs = (scores / self.temperature + mask).log_softmax(1)
+        teacher = logs.exp() * (labels != IGNORED)
+        return targets, *(rows.unflatten(0, (len(targets), -1)) for rows in (mask, teacher, logs))
+
+    def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
+        inputs, (targets, mask, teacher, logs) = batch
         outputs = call(model, inputs)
-        own, servers = (
-            class_scores(each, targets, self.name) for each in (outputs, call(context.global_model, inputs))
-        )
-        labels, places = targets.reshape(-1, 1), torch.arange(own.shape[1] - 1, device=own.device)
-        others = places + (places >= labels)
-        own, servers = ((rows.gather(1, others) / self.temperature).log_softmax(1) for rows in (own, servers))
-        known = labels != IGNORED
-        divergence = (servers.exp() * known * (servers - own)).sum() / known.sum().clamp(min=1)
-        return context.loss(outputs, targets) + self.beta * self.temperature**2 * divergence
+        scores = class_scores(outputs, targets, self.name).reshape(mask.shape)
+        divergence = (teacher * (logs - (scores / self.temperature + mask).log_softmax(2))).sum()
+        labelled = len(targets) if targets.ndim == 1 else (targets != IGNORED).sum().clamp(min=1)
+        return context.loss(outputs, targets) + self.beta * self.temperature**2 * divergence / labelled

@@ -33,14 +33,21 @@ class Moon(WithHead, name="moon", replaceable=True):
         """A newcomer's last model is the server's, which makes the term constant."""
         context.state = context.state or _changing(context.global_model, context)
 
-    def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
+    def client_targets(self, batch: MiniBatch, context: Context) -> tuple[Any, Tensor]:
+        """The targets, and the direction whose product with a unit feature is p - s."""
         (inputs, targets), server, head = batch, context.global_model, self.head_names(context.layout)
-        outputs, features = _with_features(model, head, partial(call, model, inputs))
-        _, near = _with_features(server, head, partial(call, server, inputs))
         last = {f"model.{name}": tensor for name, tensor in context.state.items()}
+        _, near = _with_features(server, head, partial(call, server, inputs))
         _, far = _with_features(server, head, partial(functional_call, _Called(server), last, (inputs,)))
-        gap = (F.normalize(features) * (F.normalize(far) - F.normalize(near))).sum(1)
-        return context.loss(outputs, targets) + self.mu * F.softplus(gap / self.temperature).mean()
+        return targets, (F.normalize(far) - F.normalize(near)) / self.temperature
+
+    def client_loss(self, model: nn.Module, batch: MiniBatch, context: Context) -> Tensor:
+        inputs, (targets, away) = batch
+        outputs, features = _with_features(
+            model, self.head_names(context.layout), partial(call, model, inputs)
+        )
+        contrast = F.softplus((F.normalize(features) * away).sum(1)).mean()
+        return context.loss(outputs, targets) + self.mu * contrast
 
     def client_finish(self, model: nn.Module, context: Context) -> None:
         context.state = _changing(model, context)

@@ -78,13 +78,13 @@ class AutogradStack(ModelStack):
         super().__init__(problem, capacity)
         self._switch, self._effects = switch, effects
         self._problem, self._randomness = problem, randomness
-        self._replicas: list[_Replica] = []
+        self._replicas: list[Replica] = []
         self._states: list[ModuleState] = []
 
     def load(self, start: Weights, count: int) -> None:
         super().load(start, count)
         for row in range(len(self._replicas), count):
-            self._replicas.append(_Replica(self._problem, self._weights.rows(row), self._gradients[row]))
+            self._replicas.append(Replica(self._problem, self._weights.rows(row), self._gradients[row]))
             if self._effects.has_code:
                 self._states.append(
                     ModuleState(self._replicas[-1].model, self._problem, self._effects.scratch)
@@ -97,13 +97,8 @@ class AutogradStack(ModelStack):
     def dump_module_state(self) -> list[Tensor | None]:
         return [state.dump() for state in self._states[: self._count]]
 
-    @contextmanager
-    def module(self, row: int) -> Iterator[nn.Module]:
-        replica = self._replicas[row]
-        replica.lend_weights()
-        with modes_restored(replica.model):
-            yield replica.model
-        replica.take_weights_back(stepped=True)
+    def module(self, row: int) -> AbstractContextManager[nn.Module]:
+        return self._replicas[row].lent()
 
     def freeze(self, names: frozenset[str]) -> None:
         if names != self._frozen:
@@ -112,12 +107,12 @@ class AutogradStack(ModelStack):
         super().freeze(names)
 
     def backward(self, batch: Batch) -> Pass:
-        return self._pass(batch, _Replica.store)
+        return self._pass(batch, Replica.store)
 
     def descend(self, batch: Batch, lr: float) -> Pass:
-        return self._pass(batch, partial(_Replica.descend, lr=lr))
+        return self._pass(batch, partial(Replica.descend, lr=lr))
 
-    def _pass(self, batch: Batch, use: Callable[[_Replica, Gradients], None]) -> Pass:
+    def _pass(self, batch: Batch, use: Callable[[Replica, Gradients], None]) -> Pass:
         with_scores = len(batch.sizes) == 1 or self.with_scores
         run = partial(with_onednn, self._run) if self._switch and flags.alone else self._run
         losses, predictions, unused = [], [], []
@@ -136,7 +131,7 @@ class AutogradStack(ModelStack):
         joined = torch.cat(predictions) if len(predictions) > 1 else next(iter(predictions), None)
         return Pass(torch.cat(losses).to(self._gradients.dtype), joined, if_alike(unused))
 
-    def _run(self, replica: _Replica, batch: Batch, place: int) -> tuple[Tensor, Any]:
+    def _run(self, replica: Replica, batch: Batch, place: int) -> tuple[Tensor, Any]:
         seed, context = int(batch.seeds[place]), self.contexts[batch.rows][place] if self.contexts else None
         replica.lend_weights()
         with torch.enable_grad(), self._seeded(seed, "both"):
@@ -159,24 +154,36 @@ class AutogradStack(ModelStack):
         return seeds.seeded(seed, self._problem.device)
 
 
-class _Replica:
+class Replica:
     """A copy of the module that works on one row of the flat vectors."""
 
     def __init__(self, problem: Problem, weights: Weights, gradient: Tensor) -> None:
         self.model = clone(problem.model, share_frozen=True)
-        slots, tensors = problem.layout.parameters, named_tensors(self.model)
+        self._layout, tensors = problem.layout, named_tensors(self.model)
+        slots = problem.layout.parameters
         self._names = [slot.name for slot in slots]
         self._parameters = [tensors[name] for name in self._names]
         self._gradient_views = [slot.view(gradient) for slot in slots]
-        views = problem.layout.views(weights)
-        self._views = [views[slot.name] for slot in slots]
+        self.point_at(weights)
+        # cuDNN needs a recurrent layer's weights in a block of their own.
+        self._packed = () if problem.device.type == "cpu" else nn.RNNBase
+        _keep_channels_last(self.model)
+
+    def point_at(self, weights: Weights) -> None:
+        views = self._layout.views(weights)
+        self._views = [views[name] for name in self._names]
         # Held as owner and attribute, because a forward pass may rebind a buffer.
         self._places = [
             (owner_of(self.model, name), name.split(".")[-1], view) for name, view in views.items()
         ]
-        # cuDNN needs a recurrent layer's weights in a block of their own.
-        self._packed = () if problem.device.type == "cpu" else nn.RNNBase
-        _keep_channels_last(self.model)
+
+    @contextmanager
+    def lent(self) -> Iterator[nn.Module]:
+        """The module, for a method's own code. Changes to its weights count once the block ends."""
+        self.lend_weights()
+        with modes_restored(self.model):
+            yield self.model
+        self.take_weights_back(stepped=True)
 
     def freeze(self, names: frozenset[str]) -> None:
         for name, parameter in zip(self._names, self._parameters, strict=True):

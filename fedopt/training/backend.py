@@ -23,9 +23,11 @@ from fedopt.training import sizing
 from fedopt.training.batches import Batching
 from fedopt.training.spec import TrainingSpec
 from fedopt.training.stacks import Costs
+from fedopt.training.targets import Targets
 from fedopt.training.trial import TrialStep
 
 PREFETCH_BYTES = 4 << 20
+FORWARD_BYTES = 4 << 20  # of one client's activations
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Backend:
     batching: Batching
     make_stack: Callable[[int], ModelStack]  # for a capacity
     effects: Effects
+    targets: Targets | None = None  # if the method has its own
     costs: Costs = field(default_factory=Costs)
+    at_once: int = 0  # how many of a client's examples a pass without gradients may take, beyond a batch
     serial: bool = False  # clients must train one after another in this process, as in a plain loop
 
     def plain(self, problem: Problem) -> ModelStack:
@@ -44,7 +48,14 @@ class Backend:
 
     def as_serial(self, problem: Problem, reason: str) -> Backend:
         summary = f"plain autograd, one client after another, because {reason}"
-        return Backend(summary, 1, self.batching, lambda _: self.plain(problem), self.effects, serial=True)
+        return replace(
+            self,
+            summary=summary,
+            capacity=1,
+            make_stack=lambda _: self.plain(problem),
+            costs=Costs(),
+            serial=True,
+        )
 
 
 def choose_backend(problem: Problem, spec: TrainingSpec, population: Population, cohort: int) -> Backend:
@@ -74,13 +85,15 @@ def choose_backend(problem: Problem, spec: TrainingSpec, population: Population,
         states = step.states
         example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // TRIAL_EXAMPLES
         batching = Batching(smallest=step.smallest_batch(), prefetch=PREFETCH_BYTES // example_bytes)
+        hook = spec.client_targets
+        targets = None if hook is None else Targets(hook, 0, step.allows_onednn(), effects.draws)
         typical = int(np.median(sizes[sizes > 0]))
         try:
             reason = effects.shared or effects.doubt or effects.own or step.unstackable
             if reason or not spec.stack:
                 raise NotStackableError(reason or "`stack` is off")
             programs, padding = derive(
-                problem, sample, not spec.settings.precision, states, spec.first_broadcast
+                problem, step.with_targets(sample), not spec.settings.precision, states, spec.first_broadcast
             )
         except NotStackableError as reason:
             switch = sizing.has_large_products(problem, spec, typical) and step.allows_onednn()
@@ -89,8 +102,13 @@ def choose_backend(problem: Problem, spec: TrainingSpec, population: Population,
             capacity = (
                 1 if effects.own or spec.client_train else min(sizing.plain_capacity(problem, spec), cohort)
             )
-            backend = Backend(f"plain autograd, because {reason}", capacity, batching, stack, effects)
+            backend = Backend(
+                f"plain autograd, because {reason}", capacity, batching, stack, effects, targets
+            )
             return backend.as_serial(problem, str(reason)) if effects.shared or effects.doubt else backend
+        at_once = population.examples.uniform * FORWARD_BYTES // programs.first.example_bytes()
+        if targets and step.targets_are_separable():
+            targets = replace(targets, examples=at_once)
     padding = padding and len(index) == TRIAL_EXAMPLES
     fitting = sizing.capacity(problem, spec, programs.first, typical)
     # Where clients differ, one worker takes a few large ones and another many small ones.
@@ -101,5 +119,7 @@ def choose_backend(problem: Problem, spec: TrainingSpec, population: Population,
         replace(batching, padding=padding),
         partial(TracedStack, problem, programs),
         effects,
+        targets,
         sizing.costs(problem, spec, programs.first, typical, fitting, padding),
+        at_once,
     )

@@ -64,12 +64,15 @@ class ClientSettings(Training):
             "local-step": self.steps,
         }
         self._check_optimizer(lengths[clock])
-        if self.reports_accuracy and (
-            config.algorithm.hook("client_loss") or config.algorithm.hook("client_train")
-        ):
+        own_loss = config.algorithm.hook("client_loss") or config.algorithm.hook("client_train")
+        if self.reports_accuracy and own_loss:
             raise SettingsError(
                 f"server.aggregator: it weighs by training accuracy, "
                 f"which {config.algorithm.name} does not measure"
+            )
+        if config.algorithm.hook("client_targets") and not own_loss:
+            raise SettingsError(
+                f"algorithm: {config.algorithm.name} has `client_targets`, and no `client_loss` to read them"
             )
         for key in ("clip", "svrg", "precision") if config.algorithm.hook("client_train") else ():
             if getattr(self, key):

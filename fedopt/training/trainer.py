@@ -218,6 +218,8 @@ class Trainer:
             self.cancelled,
             restart,
             partial(self._losses, task, clients, memory),
+            self.backend.targets,
+            self.backend.at_once,
         )
         work.start()
         uploads = spec.update(work)

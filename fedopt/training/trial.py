@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from copy import copy
+from operator import itemgetter
 
 import torch
 from torch import nn
@@ -11,10 +13,11 @@ from fedopt.backends.autograd import batch_loss, modes_restored
 from fedopt.backends.context import Context, frozen_copy
 from fedopt.backends.kernels import products
 from fedopt.backends.problem import Problem
+from fedopt.backends.stacked.check import TOLERANCE, close, full_precision
 from fedopt.core import seeds
 from fedopt.core.errors import InputError
 from fedopt.core.messages import Tensors
-from fedopt.data.examples import Sample
+from fedopt.data.examples import Sample, tensors_in
 from fedopt.models.copying import clone, original_of
 from fedopt.training.spec import TrainingSpec
 
@@ -26,6 +29,7 @@ class TrialStep:
         self._problem, self._spec, self._client, self._sample = problem, spec, client, sample
         self.reruns = False  # activation checkpointing runs layers again in the backward pass
         self.unstackable = "the method has its own `client_train`" if spec.client_train else None
+        self._context: Context | None = None  # of the last trial round, before it trained
         self.states: list[Tensors] = [{}]  # the context's, as each kind of client begins to train
 
     @torch.enable_grad()
@@ -41,6 +45,28 @@ class TrialStep:
         except Exception:
             return 2
         return 1
+
+    @torch.no_grad()
+    def with_targets(self, sample: Sample) -> Sample:
+        """As the method's `client_targets` leaves it, for the last kind of client."""
+        if (hook := self._spec.client_targets) is None:
+            return sample
+        assert self._context is not None
+        return sample._replace(targets=hook(self._context.start_batch(sample), self._context))
+
+    def targets_are_separable(self) -> bool:
+        """Whether `client_targets` gives each example the same, whichever batch it is in."""
+        with seeds.seeded(0, self._problem.device), full_precision():
+            # Another order than the whole's, so that random draws differ too.
+            last, first, whole = (
+                tensors_in(self.with_targets(self._sample.map(itemgetter(part))).targets)
+                for part in (slice(3, None), slice(3), slice(None))
+            )
+        tolerance = TOLERANCE[self._problem.layout.dtype][0] / 100
+        return all(
+            own.ndim and close(torch.cat(parts), own, tolerance)
+            for own, *parts in zip(whole, first, last, strict=True)
+        )
 
     def allows_onednn(self) -> bool:
         if not (self._problem.device.type == "cpu" and products.can_batch()):
@@ -64,6 +90,9 @@ class TrialStep:
             with torch.no_grad():
                 spec.client_start(map(context.start_batch, [sample]), context)
         self.states.append({name: own.detach().clone() for name, own in context.checked_state().items()})
+        self._context = copy(context)
+        self._context.state = self.states[-1]
+        sample = self.with_targets(sample)
         with modes_restored(model):
             if spec.client_train:
                 spec.client_train(model, [context.start_batch(sample)], context)

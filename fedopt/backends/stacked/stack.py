@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fedopt.backends.autograd import AutogradStack, client_batch, modes_restored
+from fedopt.backends.autograd import AutogradStack, Replica, client_batch
 from fedopt.backends.base import ModelStack, Pass, Pieces, Rate, if_alike, scale_to
 from fedopt.backends.effects.state import Effects, UnexpectedEffectError
 from fedopt.backends.kernels.flags import flags
@@ -30,7 +30,6 @@ from fedopt.core.messages import Tensors
 from fedopt.core.torch_internals import foreach_add_, foreach_addcmul_, foreach_copy_
 from fedopt.data.examples import Batch, tensors_in
 from fedopt.losses.base import Loss
-from fedopt.models.copying import clone
 
 APART_ON = ("cpu",)  # a GPU takes any strides, and prefers one call on a flat vector to many
 
@@ -41,6 +40,14 @@ class _Binding(NamedTuple):
     values: list[Any]
     gradients: dict[str, Tensor]
     loose: list[tuple[Slot, int]]  # the parameters other than dense weights, with their value's index
+
+
+class _OfContexts(NamedTuple):
+    """What a method's `client_loss` reads of some rows' contexts, in one round."""
+
+    tensors: Tensors
+    strides: object
+    programs: dict[object, Program | None]  # by the frozen parameters and the batch's shapes
 
 
 class TracedStack(ModelStack):
@@ -63,8 +70,8 @@ class TracedStack(ModelStack):
         self._lent = False  # whether a caller holds `weights`, and so expects each step to show in them
         self._edited = False  # whether a caller may have changed some since `load`
         self._plain: AutogradStack | None = None
-        self._context_tensors: dict[tuple[int, int], Tensors] = {}  # by rows
-        self._module: nn.Module | None = None
+        self._context_tensors: dict[tuple[int, int], _OfContexts] = {}  # by rows
+        self._replica: Replica | None = None
 
     def load(self, start: Weights, count: int) -> None:
         self._start, self._count, self._lent, self._edited = start, count, False, False
@@ -83,30 +90,46 @@ class TracedStack(ModelStack):
         self.load_module_state(self._plain.dump_module_state() if self._plain else ())
         return []
 
-    @contextmanager
-    def module(self, row: int) -> Iterator[nn.Module]:
-        own, layout = self.weights.rows(row), self._problem.layout
-        model = self._module = (
-            clone(self._problem.model, share_frozen=True) if self._module is None else self._module
-        )
-        layout.write(own, model)
-        with modes_restored(model):
-            yield model
-        foreach_copy_(list(own), list(layout.read(model, self._problem.device)))
+    def module(self, row: int) -> AbstractContextManager[nn.Module]:
+        own = self.weights.rows(row)
+        self._replica = self._replica or Replica(self._problem, own, self._gradients[row])
+        self._replica.point_at(own)
+        return self._replica.lent()
 
     def inputs_of(self, batch: Batch) -> Any:
         """What a program takes: under a method's `client_loss`, the whole batch and the contexts' tensors."""
         if not self._programs.traces_loss:
             return batch.inputs
-        if (key := (batch.rows.start, batch.rows.stop)) not in self._context_tensors:
-            self._context_tensors[key] = context_tensors(
-                self._problem, self._start, self.contexts[batch.rows]
-            )
-        return batch.inputs, batch.targets, batch.weights, self._context_tensors[key]
+        return batch.inputs, batch.targets, batch.weights, self._of_contexts(batch.rows).tensors
+
+    def _of_contexts(self, rows: slice) -> _OfContexts:
+        if (key := (rows.start, rows.stop)) not in self._context_tensors:
+            tensors = context_tensors(self._problem, self._start, self.contexts[rows])
+            self._context_tensors[key] = _OfContexts(tensors, _strides(tensors.values()), {})
+        return self._context_tensors[key]
 
     def _program(self, batch: Batch) -> Program | None:
-        round = self.contexts[0].round if self.contexts else 1
-        return self._programs.get(self.inputs_of(batch), round, self._frozen)
+        return self._prepared(batch)[0]
+
+    def _prepared(self, batch: Batch) -> tuple[Program | None, list[Tensor], object]:
+        """The batch's program, its inputs, and their types and strides."""
+        if not self._programs.traces_loss:
+            inputs = tensors_in(batch.inputs)
+            return self._programs.get(batch.inputs, 1, self._frozen), inputs, _strides(inputs)
+        # The contexts have many tensors, which are not walked through at every step.
+        inputs, contexts = (
+            tensors_in((batch.inputs, batch.targets, batch.weights)),
+            self._of_contexts(batch.rows),
+        )
+        if (key := (self._frozen, *[tensor.shape for tensor in inputs])) not in contexts.programs:
+            contexts.programs[key] = self._programs.get(
+                self.inputs_of(batch), self.contexts[0].round, self._frozen
+            )
+        return (
+            contexts.programs[key],
+            [*inputs, *contexts.tensors.values()],
+            (_strides(inputs), contexts.strides),
+        )
 
     @property
     def weights(self) -> Weights:
@@ -144,13 +167,11 @@ class TracedStack(ModelStack):
         return self._pass(batch, PassContext(batch.rows, self._dense, held=[]), rate=rate)
 
     def descend_after_ascent(self, batch: Batch, lr: float, radius: float) -> Pass:
-        if (program := self._program(batch)) is None:
+        program, inputs, _ = self._prepared(batch)
+        if program is None:
             return super().descend_after_ascent(batch, lr, radius)
         # No gradient is stored: the ascent is a step by norm, which is taken back after the descent.
-        ascent, inputs = (
-            PassContext(batch.rows, self._dense, held=[], undo=[]),
-            tensors_in(self.inputs_of(batch)),
-        )
+        ascent = PassContext(batch.rows, self._dense, held=[], undo=[])
         if program.draws:
             ascent.masks = self.masks(batch.seeds, self._problem.device)
         result = self._sweep(program, ascent, batch, inputs, None, lambda norms, _: -scale_to(radius, norms))
@@ -245,9 +266,9 @@ class TracedStack(ModelStack):
     def _pass(
         self, batch: Batch, run: PassContext, shares: Tensor | None = None, rate: Rate | None = None
     ) -> Pass:
-        if (program := self._program(batch)) is None:
+        (program, inputs, strides), rows = self._prepared(batch), batch.rows
+        if program is None:
             return self._pass_by_autograd(batch, None if run.alpha is None else -run.alpha)
-        inputs, rows = tensors_in(self.inputs_of(batch)), batch.rows
         if program.draws:
             run.masks = self.masks(batch.seeds, self._problem.device)
         # Which outputs a user's loss reads can differ from step to step, so such a pass is not replayed.
@@ -256,7 +277,7 @@ class TracedStack(ModelStack):
             return Pass(*self._sweep(program, run, batch, inputs, shares, rate))
         arguments = (batch, run.alpha, rate, run.masks, *inputs)
         kind = (program, rows.start, rows.stop, self._lent, run.alpha is None, rate is None)
-        key = (kind, flags.alone, flags.bf16, *[(tensor.dtype, tensor.stride()) for tensor in inputs])
+        key = (kind, flags.alone, flags.bf16, strides)
         if (replayed := self._replays.get(key)) is None:
             remember(self._replays, key, replayed := Replayed())
         return Pass(
@@ -327,6 +348,10 @@ class TracedStack(ModelStack):
         losses, scores, unused = zip(*passes, strict=True)
         self._context_tensors.clear()  # `client_loss` may have changed them
         return Pass(torch.cat(losses), None if scores[0] is None else torch.cat(scores), if_alike(unused))
+
+
+def _strides(tensors: Iterable[Tensor]) -> object:
+    return tuple([(tensor.dtype, tensor.stride()) for tensor in tensors])
 
 
 @as_one_call
