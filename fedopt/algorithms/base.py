@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -17,6 +17,9 @@ from fedopt.core.parts import Part
 from fedopt.data.federation import Federation
 from fedopt.training.spec import Upload
 from fedopt.training.work import LocalWork
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 CLIENT_HOOKS = (
     "client_start",
@@ -37,6 +40,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
     """A federated method. Override only what differs from FedAvg."""
 
     takes_steps: ClassVar[bool] = True  # False where clients send a gradient, and their optimizer is not used
+    needs_everyone: ClassVar[bool] = False  # every client takes part in every round
     keeps_state: ClassVar[bool] = False  # True where clients use `work.memory`, which a trial cannot see
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -199,6 +203,23 @@ class Algorithm(Part, kind="algorithm", default="auto"):
             state: the server's, to update.
         """
 
+    def converged(self, state: Tensors) -> bool:
+        """Whether the run is to end after this round.
+
+        Args:
+            state: the server's.
+        """
+        return False
+
+    def result_tables(self, problem: Problem, state: Tensors) -> dict[str, pd.DataFrame]:
+        """Tables for the run folder and the result, by name.
+
+        Args:
+            problem: as for `server_init`.
+            state: the server's, at the end.
+        """
+        return {}
+
     def hook(self, name: str) -> Callable[..., Any] | None:
         """That method, if this algorithm has its own."""
         return None if getattr(type(self), name) is getattr(Algorithm, name) else getattr(self, name)
@@ -207,6 +228,11 @@ class Algorithm(Part, kind="algorithm", default="auto"):
         """For `check`: refuse the `personal` setting for this `reason`."""
         if config.personal:
             raise SettingsError(f"personal: it does not combine with {self.name}, because {reason}.")
+
+    def refuse_kept_optimizer(self, config: Any) -> None:
+        """For `check`, in a method that calls `run_steps` twice."""
+        if config.client.keep_optimizer:
+            raise SettingsError(f"client.keep_optimizer: {self.name} starts its optimizer twice in a round")
 
     def require_part(self, key: str, part: Part, names: Collection[str], reason: str) -> None:
         """For `check`: refuse the `part` under `key` for this `reason`, unless it has one of the `names`."""

@@ -25,6 +25,7 @@ class Ditto(Algorithm, name="ditto", replaceable=True):
 
     def check(self, config: Any) -> None:
         self.refuse_personal(config, "each client has a whole model of its own already")
+        self.refuse_kept_optimizer(config)
 
     def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
         if rows := _returning(work.memory):

@@ -1,5 +1,7 @@
 """A personal head and a shared body, trained in turn."""
 
+from typing import Any
+
 from pydantic import Field, PositiveInt
 
 from fedopt.algorithms.head import WithPersonalHead
@@ -11,6 +13,9 @@ class FedRep(WithPersonalHead, name="fedrep", replaceable=True):
     """Each client trains its own head on the frozen body, then the body alone (Collins et al. 2021)."""
 
     head_epochs: PositiveInt | None = Field(default=None, le=10**5)  # None: as long as the body
+
+    def check(self, config: Any) -> None:
+        self.refuse_kept_optimizer(config)
 
     def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
         layout = work.problem.layout

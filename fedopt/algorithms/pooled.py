@@ -13,6 +13,6 @@ class Pooled(Algorithm, name="pooled", replaceable=True):
 
     def arrange(self, federation: Federation) -> Federation:
         train = federation.train
-        return replace(
-            federation, train=replace(train, offsets=np.array([0, len(train.order)]), names=["pooled"])
-        )
+        order = train.order[~np.isin(train.owners(), federation.unseen)]
+        pooled = replace(train, order=order, offsets=np.array([0, len(order)]), names=["pooled"])
+        return replace(federation, train=pooled)

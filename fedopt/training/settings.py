@@ -11,6 +11,7 @@ from fedopt.core.parts import Settings
 from fedopt.optim.base import Side
 from fedopt.optim.schedules import Constant, Timed
 from fedopt.optim.settings import Switch, Training
+from fedopt.training import kept_optimizer
 
 
 class SVRG(Settings):
@@ -27,6 +28,7 @@ class ClientSettings(Training):
     clip: PositiveFloat | None = None  # the largest L2 norm of a mini-batch gradient
     precision: Literal["bf16"] | None = None  # None: the model's own
     svrg: Annotated[SVRG | None, Switch] = None
+    keep_optimizer: bool = False  # its state lasts from round to round
     _reports_accuracy: bool = PrivateAttr(default=False)
 
     side: ClassVar[Side] = "client"
@@ -64,6 +66,8 @@ class ClientSettings(Training):
             "local-step": self.steps,
         }
         self._check_optimizer(lengths[clock])
+        if self.keep_optimizer:
+            kept_optimizer.check(config)
         own_loss = config.algorithm.hook("client_loss") or config.algorithm.hook("client_train")
         if self.reports_accuracy and own_loss:
             raise SettingsError(

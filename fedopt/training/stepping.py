@@ -29,12 +29,15 @@ Piece = tuple[Slot, Tensor, Tensor, Tensors]
 
 
 class Stepping:
-    """For one stack in one round. `rates` has the optimizer's rate at each step."""
+    """For one stack in one round. `rates` has the optimizer's rate at each step.
+
+    An optimizer whose state was kept has taken `taken` steps before the first.
+    """
 
     def __init__(
-        self, settings: ClientSettings, layout: Layout, stack: ModelStack, rates: list[float]
+        self, settings: ClientSettings, layout: Layout, stack: ModelStack, rates: list[float], taken: int = 0
     ) -> None:
-        self._settings, self._layout = settings, layout
+        self._settings, self._layout, self._taken = settings, layout, taken
         self._optimizer, self._stack, self._rates = self._settings.optimizer, stack, rates
         self._skipped: Counter[Slot] = Counter()
 
@@ -60,7 +63,7 @@ class Stepping:
 
         def rate(number: int, rows: slice, norm: Tensor, loss: Tensor) -> Tensor:
             own = state if rows == slice(0, count) else _rows(state, rows)
-            step = Step(number, self._rates[number - 1], self._layout, loss)
+            step = Step(self._taken + number, self._rates[number - 1], self._layout, loss)
             if clip is None:
                 return self._optimizer.rate(norm, own, step)
             shrinkage = _shrinkage(norm, clip)
@@ -141,7 +144,9 @@ class Stepping:
         self, number: int, passes: list[Pass], gradient_at: Callable[[Tensor], Tensor] | None = None
     ) -> Step:
         loss = passes[0].loss if len(passes) == 1 else torch.cat([result.loss for result in passes])
-        return Step(number, self._rates[number - 1], self._layout, loss, gradient_at, _unused(passes))
+        return Step(
+            self._taken + number, self._rates[number - 1], self._layout, loss, gradient_at, _unused(passes)
+        )
 
     def _step_pieces(self, pieces: Iterable[Piece], step: Step) -> None:
         """As in torch, a parameter without a gradient is left alone and its step count stands still."""

@@ -27,6 +27,7 @@ from fedopt.core.errors import InputError, describe
 from fedopt.core.messages import Failure, FailureKind, Reply, Task, Tensors, Updates, is_finite
 from fedopt.core.threads import keep_freed_memory
 from fedopt.data.population import Population
+from fedopt.metrics.metric_set import MetricSet
 from fedopt.models.copying import stop_sharing_frozen
 from fedopt.training import personal
 from fedopt.training.backend import Backend, choose_backend
@@ -258,10 +259,13 @@ class Trainer:
 
     def _losses(self, task: Task, clients: np.ndarray, memory: Tensors) -> Tensor:
         problem, population, losses = self.problem, self.population, []
+        only_loss = MetricSet(problem.loss)
         for row, client in enumerate(clients.tolist()):
             own = {name: rows[row : row + 1] for name, rows in memory.items()}
             weights = personal.personal_weights(task.weights, own, problem.layout)
-            sums = self._evaluator.metric_sums(weights, population.examples, population.share(client), own)
+            sums = self._evaluator.metric_sums(
+                weights, population.examples, population.share(client), own, only_loss
+            )
             losses.append(sums["loss"] / sums["weight"].clamp(min=1))
         return torch.stack(losses).to(problem.layout.dtype).to(problem.device)
 

@@ -26,6 +26,7 @@ from fedopt.data.population import Population
 from fedopt.losses.outputs import hits
 from fedopt.optim.schedules import PLATEAUS, Timed
 from fedopt.training.batches import Batches, Batching, batches_per_epoch
+from fedopt.training.kept_optimizer import KeptOptimizer
 from fedopt.training.settings import ClientSettings
 from fedopt.training.spec import TrainingSpec
 from fedopt.training.stepping import Adjust, Stepping, TakeStep, undone
@@ -52,6 +53,7 @@ class LocalWork:
     targets: Targets | None = None
     at_once: int = 0  # how many of a client's examples a pass without gradients may take, beyond a batch
     stats: Tensors = field(default_factory=dict)
+    first_losses: Tensor | None = None  # after `run_steps`: each client's loss at its first step
 
     @cached_property
     def examples(self) -> Tensor:
@@ -102,7 +104,10 @@ class LocalWork:
             return self._run_client_train(self.spec.client_train)
         steps = self.steps if epochs is None else epochs * self._epoch_lengths(len(self.clients))
         settings, rates, stack = self.settings, self._rates(int(steps[0])), self.stack
-        optimizer, stepping = settings.optimizer, Stepping(settings, self.problem.layout, stack, rates)
+        optimizer, kept = settings.optimizer, None
+        if settings.keep_optimizer and state is None and not optimizer.plain:
+            state = (kept := KeptOptimizer(self.memory, self.fresh_state())).state
+        stepping = Stepping(settings, self.problem.layout, stack, rates, kept.steps if kept else 0)
         batches = self._batches(steps, settings.shuffle)
         stack.expect(int(batches.sizes[:, 0].sum()))
         as_it_is = not (adjust or settings.svrg or ascent)  # the batch's gradient
@@ -128,14 +133,11 @@ class LocalWork:
             take_step = self._sparing(frozen, take_step)
         stack.freeze(frozenset(frozen))
         try:
-            return self._loop(batches, take_step)
+            self._loop(batches, take_step)
         finally:
             stack.freeze(frozenset())
             stack.pull_towards(None)
-
-    def first_batches(self) -> list[Batch]:
-        """The batches of the round's first step, which together cover all clients."""
-        return next(self._read(self._batches(self.steps, self.settings.shuffle)))
+        return kept.save(steps) if kept else None
 
     def read_weights(self) -> Weights:
         """A copy of each client's model as it now is, a row each."""
@@ -307,6 +309,8 @@ class LocalWork:
         for name, by_step in values.items():
             table = torch.zeros_like(shares).masked_scatter_(shares > 0, torch.cat(by_step).to(shares))
             self.stats[name] = (table * shares).sum(0)
+            if name == "loss":
+                self.first_losses = table[0]
 
 
 @dataclass(frozen=True)
