@@ -100,7 +100,7 @@ class _WholeModel(nn.Module):
         self.output = "scores"
         if outputs.ndim <= 2 and self._loss.probabilities(outputs) is not None:
             self.output = "probabilities"
-        elif not description.classes and self._loss.name in ("squared", "huber"):
+        elif not description.classes and self._loss.name not in ("hinge", "one-class-svm"):
             self.output = "prediction"
 
     @property
@@ -121,7 +121,7 @@ class _WholeModel(nn.Module):
         each = iter(inputs)
         outputs = scores(call(self.model, map_tensors(lambda _: next(each), self._form)))
         if self.output == "prediction":
-            return outputs * self._unit[1] + self._unit[0]
+            return self._loss.predictions(outputs) * self._unit[1] + self._unit[0]
         probabilities = self._loss.probabilities(outputs) if self.output == "probabilities" else None
         return outputs if probabilities is None else probabilities
 

@@ -19,6 +19,7 @@ from fedopt.data.examples import Examples, tensors_in
 from fedopt.data.source import Source
 from fedopt.losses.base import Loss
 from fedopt.losses.outputs import scores
+from fedopt.losses.standard import default_loss
 from fedopt.models.base import call
 from fedopt.runs.saved import Run, SavedModel
 
@@ -77,8 +78,8 @@ def predict(run: Run, inputs: Any, *, model: Any = None, device: str = "auto") -
 def interpreting_loss(loss: Loss | None, description: Description, single: bool) -> Loss:
     """The run's `loss`, or else the usual one for the data and for a `single` score or several."""
     classes = description.classes
-    usual = "squared" if not classes else "logistic" if single and len(classes) == 2 else "cross-entropy"
-    return (loss or validate(Loss, usual)).bind(description, torch.device("cpu"))
+    usual = validate(Loss, "logistic") if single and len(classes) == 2 else default_loss(description)
+    return (loss or usual).bind(description, torch.device("cpu"))
 
 
 def _scores(model: nn.Module, examples: Examples, device: torch.device) -> Iterator[Tensor]:

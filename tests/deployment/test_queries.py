@@ -50,7 +50,7 @@ def test_sites_are_described_and_score_their_own_models(lab):
     ]
     assert not {1, 2} & set(cells) and (lab.folder / "scored/report.html").exists()
 
-    (saved,), tested = lab.folder.glob("a*.st"), frames["a"].query("part == 'test'")
+    saved, tested = lab.folder / "a.st", frames["a"].query("part == 'test'")
     assert evaluate(saved, tested)["loss"] == pytest.approx(own[0], 1e-5)
     assert evaluate(lab.folder / "run", tested)["loss"] != pytest.approx(own[0], 1e-3)
     assert list(fedopt.predict(saved, tested).prediction.isin(["Ill", "Well"])) == [True] * 30

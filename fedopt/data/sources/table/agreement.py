@@ -84,7 +84,10 @@ def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Desc
     mean_weight = pooled_scale(weights).mean if weights else 1
     if not mean_weight > 0:
         raise InputError(f"the weights in the column {settings.weight!r} are all 0")
-    schema = Schema(features=features, label=label, mean_weight=mean_weight)
+    unusual = {
+        key: own for key in ("event", "dtype") if (own := getattr(settings, key)) not in (None, "float32")
+    }
+    schema = Schema(features=features, label=label, mean_weight=mean_weight, **unusual)
     if len(features) < len(found) and settings.holdout == "by-identity":
         schema = schema.model_copy(update={"unused": tuple(name for name in found if found[name] is None)})
     return schema.describe(classes)
@@ -111,6 +114,7 @@ def check_fit(settings: TableSettings, description: Description) -> None:
     label, task = schema.label, "classification" if description.classes else "regression"
     if (
         name_key(label.name) != name_key(settings.label)
+        or name_key(schema.event or "") != name_key(settings.event or "")
         or settings.wanted_task not in ("auto", task)
         or tuple(settings.classes or description.classes) != description.classes
         or settings.label_scale not in (None, Scale(mean=label.mean, std=label.std))
@@ -256,9 +260,9 @@ def _label(settings: TableSettings, sites: Mapping[str, SiteSummary]) -> tuple[L
             log.warning("Taking the numbers in %r for %s. Set data.task to say otherwise", name, task)
     if task == "regression":
         moments = [label.moments for label in labels.values() if label.moments]
-        if not (moments or settings.label_scale):
+        if not (moments or settings.fixed_scale):
             raise InputError(f"no site has {settings.min_count} values of {name!r}. Declare data.label_scale")
-        return Label(name=name, **(settings.label_scale or pooled_scale(moments)).dump()), ()
+        return Label(name=name, **(settings.fixed_scale or pooled_scale(moments)).dump()), ()
     if not settings.classes:
         _check_classes(name, classes, labels)
     if not (settings.share_class_counts and labels):

@@ -9,6 +9,7 @@ import torch
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample
 from fedopt.data.sources.table.column import Column
+from fedopt.data.sources.table.events import read_events
 from fedopt.data.sources.table.normalize import name_key, quoted_list, value_keys
 from fedopt.data.sources.table.schema import MOST_CELLS, Feature, Scale, Schema
 from fedopt.data.sources.table.sheet import Sheet
@@ -27,9 +28,9 @@ def encode(sheet: Sheet, description: Description, parts: Sequence[np.ndarray]) 
 
 
 def encode_weights(column: Column, description: Description, rows: np.ndarray) -> torch.Tensor:
-    scale = Scale(std=Schema.of(description).mean_weight)
-    _require_float32(column, scale)
-    return torch.from_numpy(_scaled(column.weights()[rows], scale).astype(np.float32))
+    schema = Schema.of(description)
+    _require_float32(column, scale := Scale(std=schema.mean_weight))
+    return torch.from_numpy(_scaled(column.weights()[rows], scale).astype(schema.dtype))
 
 
 def encode_features(sheet: Sheet, schema: Schema, parts: Sequence[np.ndarray]) -> list[torch.Tensor]:
@@ -45,7 +46,7 @@ def encode_features(sheet: Sheet, schema: Schema, parts: Sequence[np.ndarray]) -
         else:
             _require_float32(column, feature)
             columns.append(column.numbers)
-    encoded = [np.zeros((len(rows), schema.width), np.float32) for rows in parts]
+    encoded = [np.zeros((len(rows), schema.width), schema.dtype) for rows in parts]
     blocks = [
         (inputs[first : first + BLOCK_ROWS], rows[first : first + BLOCK_ROWS])
         for inputs, rows in zip(encoded, parts, strict=True)
@@ -100,7 +101,11 @@ def _targets(sheet: Sheet, schema: Schema, classes: tuple[str, ...]) -> np.ndarr
     column = sheet.column(schema.label.name)
     if not classes:
         _require_float32(column, schema.label)
-        return _scaled(column.numbers, schema.label).astype(np.float32)
+        if schema.event is None:
+            return _scaled(column.numbers, schema.label).astype(schema.dtype)
+        if (negative := column.numbers < 0).any():
+            raise column.error(int(negative.argmax()), "is a negative time", "Correct it, or empty the cell")
+        return np.stack([column.numbers, read_events(sheet, schema.event)], 1).astype(schema.dtype)
     indices, others = column.lookup(sheet.request.settings.class_indices(classes))
     if others.any():
         advice = (

@@ -90,6 +90,8 @@ class Schema(Settings):
     format: Literal[1] = 1
     features: tuple[Feature, ...] = Field(min_length=1, max_length=MOST_COLUMNS)
     label: Label
+    event: Text | None = None  # with it, a target is a time and whether that ended in the event
+    dtype: Literal["float32", "float64"] = "float32"
     mean_weight: float = Field(default=1, gt=0)
     unused: tuple[Text, ...] = ()  # columns that are no features, but count in the rows' keys
 

@@ -25,6 +25,8 @@ Declaration = Literal["auto", "number", "category"] | Scale | Annotated[tuple[Te
 class TableSettings(SiteSource):
     path: Path | None = None  # a file, or a folder of one file a site; deployed sites bring their own
     label: Text
+    event: Text | None = None  # says whether the label, a time, ended in the event
+    event_values: Texts = ()  # those that mean the event; none: the usual spellings of 1 and 0
     test_path: Path | None = None
     site_column: Text | None = None
     weight: Text | None = None
@@ -37,6 +39,7 @@ class TableSettings(SiteSource):
     missing: Texts | dict[Text, Texts] = ()
     incomplete: Literal["fill", "drop"] = "fill"
     scale: bool = True
+    dtype: Literal["float32", "float64"] = "float32"
 
     task: Literal["auto", "classification", "regression"] = "auto"
     classes: dict[Text, Texts] | None = Field(default=None, min_length=2, max_length=MOST_CATEGORIES)
@@ -91,6 +94,12 @@ class TableSettings(SiteSource):
             raise ValueError("`classes` is for classification; `label_scale` is for regression")
         if self.label_scale and self.wanted_task == "classification":
             raise ValueError("`label_scale` is for regression")
+        if self.event is not None and (self.classes or self.task == "classification"):
+            raise ValueError("with `event` the label is a time, and has no classes")
+        if self.event is not None and self.label_scale not in (None, Scale()):
+            raise ValueError("with `event` the label is a time, and is not scaled")
+        if self.event_values and self.event is None:
+            raise ValueError("`event_values` goes with `event`")
         if self.split_column is not None and self.test_fraction:
             raise ValueError("give `split_column` or `test_fraction`, not both")
         if self.split_seed is not None and not self.held_fraction:
@@ -100,14 +109,21 @@ class TableSettings(SiteSource):
     @property
     def roles(self) -> dict[str, str]:
         """The columns that are not features, by the setting that names each."""
-        settings = ("label", "weight", "site_column", "split_column")
+        settings = ("label", "event", "weight", "site_column", "split_column")
         roles = {setting: name for setting in settings if (name := getattr(self, setting)) is not None}
         # A person may also be a site, or a feature.
         used = map(name_key, [*roles.values(), *(self.features or ()), *self.categorical])
         return roles | {"group": self.group} if self.group and name_key(self.group) not in used else roles
 
     @property
+    def fixed_scale(self) -> Scale | None:
+        """The label's, unless it is to be pooled from the sites."""
+        return self.label_scale if self.event is None else Scale()
+
+    @property
     def wanted_task(self) -> str:
+        if self.event is not None:
+            return "regression"
         if self.task != "auto":
             return self.task
         if self.classes or name_key(self.label) in map(name_key, self.categorical):

@@ -24,6 +24,7 @@ from fedopt.data.sources.table.column_rules import permitted_sheet
 from fedopt.data.sources.table.consent import Consent
 from fedopt.data.sources.table.disclosure import SummaryScope
 from fedopt.data.sources.table.encoding import encode, encode_weights
+from fedopt.data.sources.table.events import read_events
 from fedopt.data.sources.table.normalize import is_number, name_key, quoted_list, sort_key, value_key
 from fedopt.data.sources.table.people import named_once
 from fedopt.data.sources.table.profile import TableProfiler
@@ -80,6 +81,9 @@ class TableSite:
         if self._kind(label) == "text" and not label.high_cardinality:
             self._warn_of_merged_values(label, "data.classes")
         self._drop_rows(self._gaps(label), "for lack of a label")
+        if settings.event is not None:
+            self._consent.require_label(settings.event)
+            self._drop_rows(np.isnan(read_events(self.sheet, settings.event)), "for a gap in the event")
         if settings.incomplete == "drop":
             gaps = np.zeros(len(self.sheet), bool)
             for column in self._features():
@@ -115,11 +119,11 @@ class TableSite:
         """What `fedopt describe` is told. `state` is a folder of the site's that outlasts the study."""
         profiler = self._profiler()
         rows = None if state is None else profiler.unless_few_are_new(state)
-        return profiler.profile([column.name for column in self._features()], rows)
+        return profiler.profile(self._described, rows)
 
     def profiles(self) -> dict[str, SiteProfile]:
         """By site, for a file that has a `site_column`."""
-        profiler, names = self._profiler(), [column.name for column in self._features()]
+        profiler, names = self._profiler(), self._described
         owners, sites = _owners(profiler.sheet, self._settings.site_column or "")
         return {site: profiler.profile(names, owners == number) for number, site in enumerate(sites)}
 
@@ -136,7 +140,8 @@ class TableSite:
         schema, settings = Schema.of(description), self._settings
         features = [feature.name for feature in schema.features]
         self._consent.require(features)
-        self._consent.require_label(schema.label.name)
+        for name in filter(None, (schema.label.name, schema.event)):
+            self._consent.require_label(name)
         self._compared = [*features, *schema.unused]
         testing = np.flatnonzero(self.held)
         train, test = encode(self.sheet, description, [self._training, testing])
@@ -272,6 +277,10 @@ class TableSite:
         unused = settings.ignored | self._identifiers | set(map(name_key, settings.roles.values()))
         return [sheet.column(name) for key, name in self._shown.items() if key not in unused]
 
+    @property
+    def _described(self) -> list[str]:
+        return [*filter(None, [self._settings.event]), *(column.name for column in self._features())]
+
     @cached_property
     def _shown(self) -> dict[str, str]:
         """The names of the columns that the site's policy does not withhold, by key."""
@@ -349,7 +358,7 @@ class TableSite:
         settings, column = self._settings, self.sheet.column(self._settings.label)
         kind, names, moments = self._kind(column), tuple(settings.classes or ()), None
         everyone = self._scope._replace(rows=np.arange(len(self.sheet)))
-        if kind == "number" and settings.label_scale is None:
+        if kind == "number" and settings.fixed_scale is None:
             moments = disclosure.moments(column.numbers, self._scope)
         most = (
             0

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedopt.core.errors import InputError
+from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.parts import Part
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
@@ -18,7 +18,7 @@ from fedopt.data.sites import Site, Summary
 from fedopt.data.source import LOSS_TASKS, DataSplits
 from fedopt.data.sources.table import agreement
 from fedopt.data.sources.table.normalize import name_key
-from fedopt.data.sources.table.schema import Schema
+from fedopt.data.sources.table.schema import Scale, Schema
 from fedopt.data.sources.table.settings import TableSettings
 
 
@@ -33,6 +33,12 @@ class TableSource(TableSettings, name="table"):
         return load_splits(self, seed)
 
     def suited_to(self, loss: Part | None) -> TableSource:
+        if loss is not None and loss.name == "poisson":  # counts are neither classes nor scaled
+            if self.wanted_task == "classification" or self.label_scale not in (None, Scale()):
+                raise SettingsError(
+                    "loss: poisson takes counts as they are, without classes or a label_scale"
+                )
+            return self.model_copy(update={"task": "regression", "label_scale": Scale()})
         if self.wanted_task != "auto" or loss is None or loss.name not in LOSS_TASKS:
             return self
         return self.model_copy(update={"task": LOSS_TASKS[loss.name]})
@@ -52,7 +58,7 @@ class TableSource(TableSettings, name="table"):
         if self.inherited and (self.holdout == "by-identity" or not self.held_fraction):
             return self.inherited
         complete = self.features and not any(isinstance(declared, str) for declared in self.features.values())
-        if complete and (self.classes or self.label_scale) and not self.share_class_counts:
+        if complete and (self.classes or self.fixed_scale) and not self.share_class_counts:
             return self.inherited or agreement.agree(self, {})
         return None
 
