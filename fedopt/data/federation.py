@@ -13,6 +13,7 @@ from fedopt.core.errors import InputError, SettingsError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.holdout import Holdout, held_out, split_by_mask
+from fedopt.data.keys import people_in
 from fedopt.data.partition import Natural, Partition
 from fedopt.data.population import ClientSplits, Population
 from fedopt.data.source import DataSplits, Source
@@ -31,6 +32,7 @@ class Federation:
     local_validation: Population | None = None
     validation_share: float = 0  # `data.validation`, or what the algorithm chose in its place
     unseen: np.ndarray = field(default_factory=lambda: np.arange(0))  # the clients that never train
+    test_people: np.ndarray | None = None  # as `Population.people`, where `test` came from the clients' data
 
     @property
     def at_clients(self) -> ClientSplits:
@@ -73,7 +75,10 @@ def federate(
     own_clients = isinstance(partition, Natural)
     if (own := data.local_test) is not None and not own_clients:
         # The data's own clients are pooled, so their test examples become the server's.
-        data = replace(data, test=data.test or own.examples.select(own.order), local_test=None)
+        if not data.test:
+            keys = None if own.people is None else own.people[own.order]
+            data = replace(data, test=own.examples.select(own.order), test_keys=keys)
+        data = replace(data, local_test=None)
     if (assigned := partition.with_clients(data, source)) is not data:
         data, description = assigned, _with_class_counts(description, assigned.labels)
     data = _subset(data, source, seed)
@@ -94,6 +99,7 @@ def federate(
     partition_seed = seed if partition.local_test or partition.unseen else run_seed
     with seeds.seeded(seeds.derive(partition_seed, "partition")):  # a user's own may ignore its `rng`
         train = partition.population(data, seeds.generator(partition_seed, "partition"))
+    train = train.with_people(data.keys)
     if data.labels is not None and len(train.order) < len(data.train):
         description = _with_class_counts(description, data.labels[train.order])
     holdout = Holdout(source, seed, data.labels, data.keys, own_clients)
@@ -123,14 +129,20 @@ def federate(
         local_validation,
         share,
         unseen,
+        people_in(data.test_keys),
     )
 
 
 def limit_test(test: Examples | None, source: Source, seed: int) -> Examples | None:
     """At most `data.test_examples` of them."""
+    rows = _test_rows(test, source, seed)
+    return test if test is None or rows is None else test.select(rows)
+
+
+def _test_rows(test: Examples | None, source: Source, seed: int) -> np.ndarray | None:
     if test is None or (source.test_examples or len(test)) >= len(test):
-        return test
-    return test.select(_sample_rows(len(test), source.test_examples, seed, "test subset"))
+        return None
+    return _sample_rows(len(test), source.test_examples, seed, "test subset")
 
 
 def _with_class_counts(description: Description, labels: np.ndarray | None) -> Description:
@@ -143,6 +155,8 @@ def _with_class_counts(description: Description, labels: np.ndarray | None) -> D
 def _subset(data: DataSplits, source: Source, seed: int) -> DataSplits:
     if (source.train_examples or len(data.train)) < len(data.train):
         data = data.select(_sample_rows(len(data.train), source.train_examples, seed, "train subset"))
+    if data.test_keys is not None and (rows := _test_rows(data.test, source, seed)) is not None:
+        data = replace(data, test_keys=data.test_keys[rows])
     return replace(data, test=limit_test(data.test, source, seed))
 
 

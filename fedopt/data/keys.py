@@ -24,6 +24,10 @@ def identifies_people(keys: np.ndarray) -> bool:
     return bool((keys < 1 << 32).any())
 
 
+def people_in(keys: np.ndarray | None) -> np.ndarray | None:
+    return keys if keys is not None and identifies_people(keys) else None
+
+
 def input_bytes(examples: Examples) -> Iterator[np.ndarray]:
     for rows in torch.arange(len(examples)).split(256 if examples.uniform else 1):
         if len(rows):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fedopt.data.examples import Examples
+from fedopt.data.keys import people_in
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Population:
     offsets: np.ndarray
     names: Sequence[str] | None = None
     first: int = 0
+    people: np.ndarray | None = None  # a key for each of `examples`, equal for one person's; None: not known
 
     @classmethod
     def single(cls, examples: Examples, name: str = "", number: int = 0) -> Population:
@@ -36,6 +38,10 @@ class Population:
         return cls(
             examples, stable_argsort(owners), offsets_of(np.bincount(owners, minlength=len(names))), names
         )
+
+    def with_people(self, keys: np.ndarray | None) -> Population:
+        """`keys` are those of `examples`. Hashes of their content name no people."""
+        return replace(self, people=people_in(keys))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -60,9 +66,8 @@ class Population:
     def only(self, client: int) -> Population:
         """One client, without the others' examples."""
         share = self.share(client)
-        return Population(
-            self.examples.keep(share), share, np.array([0, len(share)]), [self.name(client)], client
-        )
+        offsets, names = np.array([0, len(share)]), [self.name(client)]
+        return Population(self.examples.keep(share), share, offsets, names, client, self.people)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Population:
         return replace(self, examples=self.examples.to(device, dtype))

@@ -37,6 +37,7 @@ class DataSplits:
     owner_names: Sequence[str] | None = None
     local_test: Population | None = None  # the natural clients' own test examples
     keys: np.ndarray | None = None  # training examples with equal keys are held out together
+    test_keys: np.ndarray | None = None  # the same for `test`, where it was drawn from the same examples
     remaining: np.ndarray | None = None  # which of a file's examples `train` has, as a mask in their order
 
     def select(self, rows: np.ndarray) -> DataSplits:

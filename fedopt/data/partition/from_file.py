@@ -53,9 +53,10 @@ class FromFile(Natural, name="file"):
                 f"{self.path} lists one person's examples for both training and testing, which would inflate "
                 "the test figures. Split by person."
             )
-        local_test = (
-            Population.by_owner(data.train.select(test), owners[tested], names) if len(test) else None
-        )
+        local_test = None
+        if len(test):
+            held = data.select(test)
+            local_test = Population.by_owner(held.train, owners[tested], names).with_people(held.keys)
         return replace(data.select(train), owners=owners[~tested], owner_names=names, local_test=local_test)
 
 

@@ -170,6 +170,7 @@ class FileSource(LabelledSource, PictureSettings, SiteSource):
         train, local, server = self.finalize(examples.select(kept.order), tests, description)
         if local is not None:
             local = Population.by_owner(local, held.owners(), names)
+            local = local.with_people(None if keys is None else keys[held.order])
         labels, keys = (None if each is None else each[kept.order] for each in (labels, keys))
         return DataSplits(train, server, description, labels, kept.owners(), names, local, keys)
 
