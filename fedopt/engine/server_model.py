@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -63,7 +64,9 @@ class ServerModel:
         self._best: list[Weights] = []  # none or one
         self._best_round = -1  # unknown in a checkpoint of an earlier release
         self._steps = 0  # fewer than the rounds, if some brought no update
-        self._algorithm_state = spec.algorithm.server_init(problem)
+        self._algorithm_state = spec.algorithm.server_init(
+            problem if start is None else replace(problem, model=problem.module_with(start))
+        )
         self._optimizer_state = spec.settings.optimizer.init(self.weights.parameters[None], problem.layout)
         self._progress = {key: rule.start() for key, rule in self._watchers.items()}
 

@@ -46,9 +46,13 @@ def _check_description(
         counts = key == "class_counts" and config.data.holdout != "by-position"
         acceptable = counts or type(before) is type(now) is float
         if not (acceptable and "data" in config.accept_changes):
+            if key.startswith("description.encoding") and isinstance(before, dict | list):
+                what = "other data: its columns, or their categories, means and spreads, have changed."
+            else:
+                what = f"other data or another model: {key} was {before!r:.80}, now {now!r:.80}."
+            anew = f" To go on from its model, set server.warm_start={folder} and choose another --out."
             raise InputError(
-                f"the run in {folder} had other data or another model: "
-                f"{key} was {before!r:.80}, now {now!r:.80}.{_how_to_accept('data') if acceptable else ''}"
+                f"the run in {folder} had {what}{_how_to_accept('data') if acceptable else anew}"
             )
 
 

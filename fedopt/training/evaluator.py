@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing, nullcontext
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from fedopt.backends.stacked.scorer import MOST_SCORES, Scorer
 from fedopt.core import seeds
 from fedopt.core.layout import Weights
 from fedopt.core.messages import Tensors
-from fedopt.data.examples import Examples, Sample, map_tensors, tensors_in
+from fedopt.data.examples import Examples, Sample, TensorExamples, map_tensors, tensors_in
 from fedopt.data.population import Population
 from fedopt.metrics.metric_set import MetricSet
 from fedopt.metrics.sums import ClientSums, merge
@@ -34,6 +33,8 @@ WORTH_STACKING = 256  # examples. Clients with fewer are scored together
 FEWEST_TOGETHER = 8  # clients. Fewer are scored one by one, to the same bits as at deployed sites
 GROUP_EXAMPLES = 6 * CHUNK
 GROUP_BYTES = 64 << 20  # of the weights of a group whose clients have models of their own
+
+Scored = tuple[Tensor, Sample]  # scores, and the targets and weights that go with them
 
 
 class Evaluator:
@@ -95,7 +96,12 @@ class Evaluator:
         if len(sizes) < FEWEST_TOGETHER or sizes.max() >= WORTH_STACKING or MODULE_STATE in own.memory:
             return None
         self._prepare(examples)
-        if not self._independent():
+        if not self._plain:
+            return None
+        if not examples.uniform:
+            scored = None if own.tensors else self._score_collated(weights, held, own.clients)
+            return scored and metrics.sums_by_client(*scored, sizes)
+        if not self._scores_apart(examples):
             return None
         # A row for each client, padded with its last example.
         places = np.arange(sizes.max())
@@ -107,7 +113,37 @@ class Evaluator:
             scored = self._score_all(weights, examples, torch.from_numpy(padded[real]))
         return scored and metrics.sums_by_client(*scored, sizes)
 
-    def _score_all(self, weights: Weights, examples: Examples, rows: Tensor) -> tuple[Tensor, Sample]:
+    def _score_collated(self, weights: Weights, held: Population, clients: np.ndarray) -> Scored | None:
+        """For a Dataset: each client's examples are collated alone, and joined if all come out alike."""
+        parts, samples, size, kinds = [], [], 0, set()
+        for client in clients.tolist():
+            sample = held.examples.take(torch.from_numpy(share := held.share(client)))
+            tensors = [part for part in sample if part is not None]
+            if not all(isinstance(part, Tensor) and part.shape[:1] == share.shape for part in tensors):
+                return None
+            kinds.add(tuple((part.shape[1:], part.dtype) for part in tensors))
+            if len(kinds) > 1:
+                return None
+            samples.append(sample)
+            size += sum(part.nbytes for part in tensors)
+            if size >= 4 * BATCH_BYTES or client == clients[-1]:
+                examples = TensorExamples(Sample(*_joined(samples)))
+                if not self._scores_apart(examples):
+                    return None
+                parts.append(self._score_all(weights, examples, torch.arange(len(examples))))
+                samples, size = [], 0
+        scores, labels = _joined(parts)
+        return scores, Sample(*labels)
+
+    def _scores_apart(self, examples: Examples) -> bool:
+        with self._lock:
+            if self._apart is None:
+                self._apart = _scores_examples_apart(
+                    self._problem, examples.take(torch.arange(4) % len(examples))
+                )
+            return self._apart
+
+    def _score_all(self, weights: Weights, examples: Examples, rows: Tensor) -> Scored:
         if self._scorer is not None:
             batches = (examples.take(batch) for batch in rows.split(self._scorer.batch_size))
             if (scored := self._scorer.score(weights, batches)) is not None:
@@ -115,12 +151,12 @@ class Evaluator:
         parts = [
             (scores, *sample[1:]) for scores, sample, _ in self._by_module(weights, examples, rows, None)
         ]
-        scores, *labels = map_tensors(lambda *tensors: torch.cat(tensors), *parts)
+        scores, *labels = _joined(parts)
         return scores, Sample(None, *labels)
 
     def _score_each(
         self, weights: Weights, own: Tensors, examples: Examples, padded: np.ndarray, real: np.ndarray
-    ) -> tuple[Tensor, Sample] | None:
+    ) -> Scored | None:
         if self._scorer is None:
             return None
         width, parts = max(1, 4 * self._scorer.batch_size // len(padded)), []
@@ -175,9 +211,15 @@ class Evaluator:
             if usable:  # on the initial weights
                 step(clone(problem.model, share_frozen=True))
             self._scorer = Scorer.derive(problem, sample.inputs, outputs[-1]) if usable else None
-            plain = steady and examples.uniform and isinstance(outputs[0], Tensor)
-            self._independent = cache(lambda: plain and _scores_examples_apart(problem, sample))
+        self._plain = steady and isinstance(outputs[0], Tensor)
+        self._apart: bool | None = (
+            None  # found out only if it is needed, since that takes a copy of the model
+        )
         self._shared, self._thread = shared_state(problem, keep=0), threading.local()
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    return map_tensors(lambda *tensors: torch.cat(tensors), *parts)
 
 
 def _scores_examples_apart(problem: Problem, sample: Sample) -> bool:
