@@ -44,7 +44,7 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
         update={"data": config.data.suited_to(config.loss), "algorithm": config.algorithm.suited_to(config)}
     )
     client = config.client.reporting_accuracy(config.server.aggregator.needs_accuracy)
-    config = config.model_copy(update={"client": client})
+    config = config.model_copy(update={"client": client, "server": config.server.under(config.algorithm)})
     for extension in config.extensions:
         config = extension.configure(config)
     if config.personalised and config.data.validate_at == "auto":  # the server's model would say nothing

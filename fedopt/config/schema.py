@@ -21,6 +21,7 @@ from fedopt.metrics.base import MetricList
 from fedopt.models.base import Model
 from fedopt.optim.settings import Switch
 from fedopt.privacy.settings import Privacy
+from fedopt.secure_aggregation.settings import SecureAggregation
 from fedopt.trackers.base import Tracker
 from fedopt.training.finetuning import Finetune
 from fedopt.training.settings import ClientSettings
@@ -45,6 +46,7 @@ class Config(Settings):
     privacy: Privacy | None = None
     compression: Compression | None = None
     faults: Faults | None = None
+    secure_aggregation: Annotated[SecureAggregation | None, Switch] = None  # the outermost extension
     evaluate_every: Annotated[NonNegativeInt, Incidental(sent=True, in_sweep_key=True)] = 1
     # Beyond so many clients, a fixed sample of them is evaluated. None: all.
     evaluate_clients: Annotated[PositiveInt | None, Formerly(None), Incidental(in_sweep_key=True)] = 5000

@@ -136,12 +136,15 @@ class Engine:
     def _evaluate(self, round: int, trained: dict[str, float]) -> Scores:
         """Validation comes first, and settles which model is tested. Test figures have no say."""
         spec, model = self.strategy.spec, self.model
-        last = round == spec.rounds
+        converged = model.converged
+        last = converged or round == spec.rounds
         due = last or (spec.evaluate_every > 0 and round % spec.evaluate_every == 0)
         validation = self._finite(self._validate(round)) if due else Scores()
-        self.stopped_early, outcome = model.observe(trained | validation.figures, round), {}
+        self.stopped_early, outcome = model.observe(trained | validation.figures, round) or converged, {}
+        if last and not converged and spec.algorithm.hook("converged"):
+            log.warning("%s has not converged after %d rounds", spec.algorithm.name, round)
         if last or self.stopped_early:
-            if (best_round := model.go_back(self.stopped_early)) is not None and best_round >= 0:
+            if (best_round := model.go_back()) is not None and best_round >= 0:
                 outcome["best_round"] = best_round
             if best_round not in (None, round) or not due:
                 validation = self._validate(round)

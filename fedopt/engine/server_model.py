@@ -18,7 +18,7 @@ from fedopt.data.examples import Examples
 from fedopt.engine.calibration import OutputLayer
 from fedopt.engine.settings import CLIENT_RATE, SERVER_RATE, STOPPING
 from fedopt.engine.spec import ServerSpec
-from fedopt.metrics.base import figure_name
+from fedopt.metrics.names import figure_name
 from fedopt.optim.base import Step
 from fedopt.optim.progress import Patience
 from fedopt.optim.schedules import PLATEAUS
@@ -42,6 +42,7 @@ class ServerModel:
         """`examples` are any that the server holds. `validated`: whether anyone has validation data."""
         self._problem, self._spec, self._examples = problem, spec, examples
         self._watchers = spec.settings.watchers(spec.client_schedule)
+        self._metrics = [metric.dump() for metric in problem.named_metrics]
         self._check(validated)
         self.validated, settings = validated, spec.settings
         calibrates = settings.calibrate and validated and not spec.personalised
@@ -76,6 +77,16 @@ class ServerModel:
         if self._published is None:
             self._published = newcomer_weights(self._result, self._problem, self._examples)
         return self._published
+
+    @property
+    def algorithm_state(self) -> Tensors:
+        """To read only."""
+        return self._algorithm_state
+
+    @property
+    def converged(self) -> bool:
+        """Whether the method says so."""
+        return self._steps > 0 and self._spec.algorithm.converged(self._algorithm_state)
 
     @property
     def calibrates(self) -> bool:
@@ -139,14 +150,14 @@ class ServerModel:
         """From now on, validation figures have to beat these. Without any, the next ones are the best."""
         for key, rule in self._watchers.items():
             if rule.monitor != "train_loss" and not math.isinf(self._progress[key]["best"]):
-                value, metrics = self._watched(key, measured), self._problem.named_metrics
+                value, metrics = self._watched(key, measured), self._metrics
                 self._progress[key]["best"].fill_(
                     sys.float_info.max if value is None else rule.cost(value, metrics)
                 )
 
-    def go_back(self, stopped_early: bool) -> int | None:
+    def go_back(self) -> int | None:
         """At the run's end: publish the best model, if the settings ask for that, and return its round."""
-        if not (self._best and (stopped_early or self._chooser == KEEP_BEST)):
+        if not (self._best and (self._plateaus(STOPPING) or self._chooser == KEEP_BEST)):
             return None
         self._result, self._published = self._best[0], None
         return self._best_round
@@ -203,7 +214,7 @@ class ServerModel:
     def _note(self, key: str, measured: Mapping[str, float], round: int) -> None:
         if (value := self._watched(key, measured)) is None:
             return
-        is_best = self._watchers[key].observe(value, self._progress[key], self._problem.named_metrics)
+        is_best = self._watchers[key].observe(value, self._progress[key], self._metrics)
         if is_best and key == self._chooser:
             self._best, self._best_round = [self._result], round
 

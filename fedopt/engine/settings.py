@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, field_validator
 
 from fedopt.aggregators.base import Aggregator
 from fedopt.aggregators.mean import Mean
+from fedopt.algorithms.base import Algorithm
 from fedopt.core.errors import SettingsError
 from fedopt.core.parts import Formerly, Incidental
 from fedopt.engine.sampler import Sampler
@@ -37,6 +38,7 @@ class ServerSettings(Training):
     quorum: Annotated[PositiveInt | None, Formerly(1), Incidental(sent=True, in_sweep_key=True)] = (
         None  # None: 1, or `deployed_quorum`
     )
+    _method_for_everyone: str | None = PrivateAttr(default=None)
 
     side: ClassVar[Side] = "server"
 
@@ -52,19 +54,30 @@ class ServerSettings(Training):
             raise ValueError(f"it is a number of clients, not a share of them such as {given}")
         return given
 
+    def under(self, algorithm: Algorithm) -> ServerSettings:
+        """These settings, knowing whether the method needs every client in every round."""
+        own = self.model_copy()
+        own._method_for_everyone = algorithm.name if algorithm.needs_everyone else None
+        return own
+
+    @property
+    def needs_everyone(self) -> bool:
+        return self.optimizer.needs_everyone or self._method_for_everyone is not None
+
     def cohort_size(self, population: int) -> int:
-        if not self.optimizer.needs_everyone:
+        if not self.needs_everyone:
             return self.clients_per_round or min(max(DEFAULT_COHORT, self.quorum or 1), population)
         if self.clients_per_round and self.clients_per_round < population:
             raise SettingsError(
-                f"server.clients_per_round: {self.optimizer.name} compares each round's gradient with the "
-                f"last, so it needs all {population} clients, not {self.clients_per_round}. Leave it out."
+                f"server.clients_per_round: {self._method_for_everyone or self.optimizer.name} compares each "
+                f"round with the last, so it needs all {population} clients, not {self.clients_per_round}. "
+                "Leave it out."
             )
         return self.clients_per_round or population
 
     def deployed_quorum(self, clients: int) -> int:
         """Unless it is set, most of the cohort that so many clients can fill."""
-        cohort = self.clients_per_round or (clients if self.optimizer.needs_everyone else DEFAULT_COHORT)
+        cohort = self.clients_per_round or (clients if self.needs_everyone else DEFAULT_COHORT)
         return self.quorum or min(cohort, clients) // 2 + 1
 
     def watchers(self, client_schedule: Schedule) -> dict[str, Patience]:

@@ -1,14 +1,15 @@
 """Watching a metric of the run until it stops improving."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt, field_validator
 
 from fedopt.core.messages import Tensors
 from fedopt.core.parts import Settings
-from fedopt.metrics.base import Metric, lower_is_better
+from fedopt.metrics.names import lower_is_better
 
 
 class Patience(Settings):
@@ -36,11 +37,11 @@ class Patience(Settings):
             "plateaus": torch.tensor(0),
         }
 
-    def cost(self, value: float, metrics: Sequence[Metric] = ()) -> float:
-        """The figure's `value`, turned so that less is better. `metrics` is the run's setting."""
+    def cost(self, value: float, metrics: Sequence[Mapping[str, Any]] = ()) -> float:
+        """The figure's `value`, turned so that less is better. `metrics` is that setting, dumped."""
         return value if lower_is_better(self.monitor, metrics) else -value
 
-    def observe(self, value: float, state: Tensors, metrics: Sequence[Metric] = ()) -> bool:
+    def observe(self, value: float, state: Tensors, metrics: Sequence[Mapping[str, Any]] = ()) -> bool:
         """Record the figure's `value` at one check in `state`, and say whether it is the best so far."""
         value = self.cost(value, metrics)
         best = float(state["best"])

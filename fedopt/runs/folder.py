@@ -29,9 +29,11 @@ from fedopt.core.run_files import (
     read_manifest,
     read_rows,
 )
+from fedopt.core.spreadsheet import to_csv
 from fedopt.runs.resume import check_same_run
 
 if TYPE_CHECKING:  # reports read runs, and do not wait for torch
+    import pandas as pd
     from torch import nn
 
     from fedopt.config.builder import Experiment
@@ -160,6 +162,10 @@ class RunFolder:
 
     def save_model(self, model: nn.Module) -> None:
         write_model(self.path / MODEL, model)
+
+    def save_tables(self, tables: Mapping[str, pd.DataFrame]) -> None:
+        for name, table in tables.items():
+            write_text(self.path / f"{name}.csv", to_csv(table))
 
     def close(self) -> None:
         self._writer.shutdown()

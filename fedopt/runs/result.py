@@ -70,8 +70,14 @@ class Result:
     description: Description
     folder: Path | None
     initial: dict[str, Any] | None = None  # the figures before round 1, as a row with round 0
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict, compare=False)  # the method's, by name
     _records: ClientRecords = field(default_factory=ClientRecords, repr=False, compare=False)
     _client_models: Callable[[str], nn.Module] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def coefficients(self) -> pd.DataFrame | None:
+        """With their standard errors, under a method that gives them."""
+        return self.tables.get("coefficients")
 
     @cached_property
     def clients(self) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -24,6 +24,9 @@ from fedopt.runs.folder import RunFolder
 from fedopt.runs.result import ClientRecords
 from fedopt.runs.result import Result as Result
 from fedopt.trackers.base import Callback
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Session:
@@ -101,7 +104,7 @@ class Session:
         config, problem = self._experiment.config, self._experiment.problem
         models = self._last_client_models or self._client_models()
         described = self.model(), list(self.history), config, problem.description, self._path
-        return Result(*described, self.initial, self._records.copy(), models)
+        return Result(*described, self.initial, self._tables(), self._records.copy(), models)
 
     def save(self) -> None:
         if self.folder is None or self._saved_round == len(self.history):
@@ -111,8 +114,16 @@ class Session:
                 self.folder.checkpoint(self.engine.state(), background=False)
             self.folder.wait()
             self.folder.save_model(self.model())
+            self.folder.save_tables(self._tables())
             self.engine.strategy.combiner.stopped()
             self._saved_round = len(self.history)
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        """There are none if the server's state is not that of a finished round."""
+        engine, experiment = self.engine, self._experiment
+        if not (engine.consistent and 0 < engine.round == len(self.history)):
+            return {}
+        return experiment.config.algorithm.result_tables(experiment.problem, engine.model.algorithm_state)
 
     def _client_models(self) -> Callable[[str], nn.Module] | None:
         engine = self.engine
