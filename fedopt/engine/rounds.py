@@ -60,7 +60,8 @@ class Engine:
             log.warning("no client has enough validation examples to report, so they can steer nothing")
         self.model.begin(validation.figures)
         validation.figures.pop(TEMPERATURE, None)
-        test = self.evaluation.test(self.evaluation_task(0, self.model.published))
+        task = self.evaluation_task(0, self.model.published)
+        test = self.evaluation.test(task) if self.strategy.spec.evaluate_every else Scores()
         row = {"round": 0, **test.figures, **validation.figures, **self.executor.traffic()}
         return self.strategy.policy.disclose(RoundRecord(row, {})).row
 

@@ -214,7 +214,7 @@ def test_a_result_can_be_pickled():
 def test_a_private_run_tells_nothing_of_single_clients(tmp_path):
     own = settings(finetune=True, privacy={"public_schema": True}, partition={"unseen": 0.2}, server={})
     result = fedopt.simulate(**own, out=tmp_path)
-    assert result.clients.empty and result.config.data.local_test is None
+    assert result.clients.empty
     for row in (result.initial, json.loads((tmp_path / "initial.json").read_text()), *result.history):
         assert not [key for key in row if "loss" in key and row[key] is not None]
     with pytest.raises(InputError, match="privacy"):

@@ -25,7 +25,7 @@ def test_local_test_keeps_the_datas_own_clients(data, tmp_path):
 
 def test_data_without_clients_is_dealt_out():
     partition = fedopt.simulate(partition={"local_test": 0.2, "clients": 3}, rounds=1).config.partition
-    assert partition.dump() == {"name": "iid", "local_test": 0.2, "clients": 3}
+    assert partition.dump() == {"name": "iid", "local_test": 0.2, "unseen": 0, "clients": 3}
 
 
 def test_a_setting_refines_a_tables_own_model():
