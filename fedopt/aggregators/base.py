@@ -44,16 +44,30 @@ class Aggregator(Part, kind="aggregator", default="mean"):
         """One row from `[clients, columns]`, which is finite, in client order, and may be overwritten.
 
         It is called for each uploaded tensor in turn: the parameters' changes, then the buffers'.
-        `examples` has each client's count, in the type and on the device of `rows`.
+
+        Args:
+            rows: a row for each client.
+            examples: each client's count, in the type and on the device of `rows`.
         """
         raise NotImplementedError
 
     def aggregate(self, cohort: Cohort) -> Aggregate:
+        """One update from all of a round's.
+
+        Args:
+            cohort: its `tensors` have each upload's rows, for its `clients` with their `examples`.
+        """
         tensors = {name: self._combined(rows, cohort.examples) for name, rows in cohort.tensors.items()}
         return Aggregate(tensors, cohort.clients, cohort.examples)
 
     def start(self, problem: Problem, clients: Sequence[int], parallel_map: ParallelMap = map) -> Aggregation:
-        """Begin a round in which some or all of `clients` will reply."""
+        """Begin a round's aggregation.
+
+        Args:
+            problem: the model's `layout` and `device`.
+            clients: the cohort, of which some or all will reply.
+            parallel_map: `map` on the machine's idle cores.
+        """
         return Gathering(self.aggregate, problem, clients, parallel_map, self._memory_mib)
 
     def with_memory(self, mib: float) -> Self:
@@ -63,7 +77,12 @@ class Aggregator(Part, kind="aggregator", default="mean"):
         return limited
 
     def check_run(self, problem: Problem, cohort: int) -> None:
-        """Raise SettingsError if the rule cannot serve this task with `cohort` clients a round."""
+        """Raise SettingsError if the rule cannot serve this run.
+
+        Args:
+            problem: the model, its layout and its loss.
+            cohort: the number of clients a round.
+        """
 
     @property
     def needs_accuracy(self) -> bool:

@@ -55,6 +55,14 @@ class Algorithm(Part, kind="algorithm", default="auto"):
         """This algorithm, with any of its own settings that depend on the rest of `config`."""
         return self
 
+    def configure(self, config: Any) -> Any:
+        """The run's settings, with what the method implies for parts that the user has named.
+
+        Args:
+            config: the settings so far, after `preset` and `suited_to`.
+        """
+        return config
+
     def validation_share(self, config: Any, examples: int) -> float:
         """The share of the training examples to hold back for validation, where `data.validation` is not set.
 
