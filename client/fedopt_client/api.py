@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +14,11 @@ from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.usercode import load_file
 from fedopt.transport.credentials import Credentials
 from fedopt.transport.policy import Policy
+from fedopt.transport.policy_file import PolicyFile
 from fedopt.transport.settings import ClientOptions, merge_overrides
 from fedopt.transport.stream import new_event_loop
 from fedopt.transport.study import StudyMismatch
 from fedopt_client.client import Client
-from fedopt_client.policy_file import PolicyFile
 
 T = TypeVar("T")
 AnyPath = str | os.PathLike[str]
@@ -34,6 +34,7 @@ def join(
     partition: int | None = None,
     model: Any = None,
     loss: Any = None,
+    metrics: Sequence[str] = (),
     plugins: Sequence[AnyPath] = (),
     settings: Mapping[str, Any] | None = None,
     policy: AnyPath | Mapping[str, Any] | None = None,
@@ -57,6 +58,7 @@ def join(
         partition: or else its share of the config's data, from 0.
         model: the site's copy of the server's own model: a module, a function or FILE.py:FUNCTION.
         loss: likewise for the loss.
+        metrics: its copies of the server's own metrics, each FILE.py:FUNCTION or KEY=FILE.py:FUNCTION.
         plugins: the site's copies of the server's plugins.
         settings: the site's own settings by dotted path, as for `--set`.
         policy: what a study may ask, as a YAML file or a mapping.
@@ -81,7 +83,7 @@ def join(
     for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
         load_file(Path(plugin))
     overrides = merge_overrides((settings or {}).items())
-    options = ClientOptions(data, partition, model, loss, device, overrides, rules)
+    options = ClientOptions(data, partition, model, loss, device, overrides, rules, metrics)
     options.check()
     client = Client(
         server,
@@ -109,10 +111,12 @@ def _path(given: AnyPath | None) -> Path | None:
 
 def _run(work: Coroutine[Any, Any, T]) -> T:
     """On a thread of its own, since the caller's may have an event loop, as a notebook's does."""
-    loop = new_event_loop()
+    runner = asyncio.Runner(loop_factory=new_event_loop)
+    loop = runner.get_loop()
     task = loop.create_task(work)
-    with closing(loop), ThreadPoolExecutor(1, "fedopt-network") as thread:
+    with ThreadPoolExecutor(1, "fedopt-network") as thread:
         try:
             return thread.submit(loop.run_until_complete, task).result()
         finally:
             loop.call_soon_threadsafe(task.cancel)
+            thread.submit(runner.close)

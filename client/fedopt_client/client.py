@@ -23,14 +23,14 @@ from fedopt.transport.addresses import NAME_RULE, is_name, split_address
 from fedopt.transport.audit import AuditLog
 from fedopt.transport.codec import ProtocolError
 from fedopt.transport.credentials import Credentials
-from fedopt.transport.settings import ClientOptions
+from fedopt.transport.policy_file import PolicyFile
+from fedopt.transport.settings import ClientOptions, default_state_folder
 from fedopt.transport.stream import GRPC_OPTIONS, LARGEST_DOWN, PROTOCOL, SERVICE, Stream, StreamClosed
 from fedopt_client.call import ServerCall
 from fedopt_client.diagnosis import Proxy, diagnose
-from fedopt_client.policy_file import PolicyFile
 from fedopt_client.runner import TaskRunner
 from fedopt_client.saved_models import SavedModels
-from fedopt_client.state import AcceptedStudy, claim_folder, default_folder, path_for
+from fedopt_client.state import AcceptedStudy, claim_folder, path_for
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Client:
             protocol=PROTOCOL, name=name, partition=options.partition, wants_model=bool(save), stays=stay
         )
         saved = None if save is None else SavedModels(save, stay)
-        folder = claim_folder(state or default_folder(), "--state")
+        folder = claim_folder(state or default_state_folder(), "--state")
         audit = (audit or folder / f"{name}-audit.jsonl").expanduser()
         claim_folder(audit.parent, "--audit")
         self._audit = AuditLog(audit)
@@ -99,7 +99,8 @@ class Client:
         accepted = None if stay else AcceptedStudy(study_file, new_study)
 
         def in_force() -> ClientOptions:
-            return options if policy is None else replace(options, policy=policy.policy)
+            rules = options.policy if policy is None else policy.policy
+            return replace(options, policy=rules, credentials=self._credentials, state=folder)
 
         self._runner = TaskRunner(name, in_force, folder, saved, accepted, alone)
         self._answered = False  # in the current call

@@ -8,15 +8,15 @@ from typing import Any
 
 import yaml
 
-from fedopt.config.builder import load_federation
+from fedopt.config.builder import federation_of
 from fedopt.core.errors import InputError
 from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
-from fedopt.data.sites import SiteSource, Summary
 from fedopt.transport import contents
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.audit import ANSWERS, REPLIES
 from fedopt.transport.participant import ClientData, Participant
+from fedopt.transport.server_setup import Introduction, agree
 from fedopt.transport.settings import ClientOptions
 from fedopt.transport.stream import Payload
 from fedopt.transport.study import describe_study, read_study
@@ -53,7 +53,7 @@ def _training(data: ClientData, welcome: pb.Welcome, plan: pb.Plan | None, parti
     items = [_item("Once", disclosure(pb.Up(summary=message), None))]
     if plan is None:
         try:
-            description = _own_description(data, json.loads(message.json))
+            description = _own_description(data, message)
         except InputError as error:
             return [*items, f"Updates of a model whose shape depends on the other sites' data ({error})."]
         if welcome.wants_summary:
@@ -62,7 +62,7 @@ def _training(data: ClientData, welcome: pb.Welcome, plan: pb.Plan | None, parti
             )
     else:
         description = read_plan(plan)
-    participant = Participant(data, description, plan.number if plan else partition)
+    participant = Participant(data, description, plan.number if plan else partition, run=welcome.run)
     items.append(_item("Once", disclosure(pb.Up(ready=participant.ready()), None)))
     spec = participant.experiment.server
     update = {
@@ -78,11 +78,10 @@ def _training(data: ClientData, welcome: pb.Welcome, plan: pb.Plan | None, parti
     return items
 
 
-def _own_description(data: ClientData, summary: Summary) -> Description:
-    source = data.config.data
-    if data.site is None or not isinstance(source, SiteSource):
-        return load_federation(data.config)[1].description
-    return source.declared() or source.agree({data.name: summary})
+def _own_description(data: ClientData, summary: pb.Summary) -> Description:
+    if data.site is None:
+        return federation_of(data.config).description
+    return agree(data.config, {data.name: Introduction(json.loads(summary.json), summary.examples)})
 
 
 def _item(when: str, sent: dict[str, Any] | None) -> str:

@@ -15,9 +15,11 @@ from typing import TypeVar
 from fedopt.config.schema import Config
 from fedopt.core.errors import describe
 from fedopt.core.messages import Failure, Task, TaskKind, Tensors
+from fedopt.data.sites import Tested
 from fedopt.runs.saved import write_saved_model
 from fedopt.transport import contents
 from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.audit import digest
 from fedopt.transport.participant import ClientData, Participant, public_reason
 from fedopt.transport.settings import ClientOptions
 from fedopt.transport.stream import Payload
@@ -83,7 +85,7 @@ class TaskRunner:
             self.release()
             state = StateFiles(self._state, self._name, welcome.run)
             config, study = self._read(welcome, offer[2], self._accepted or state.record)
-            data = await self._run(lambda: ClientData(config, offer[2], self._name, state.tested))
+            data = await self._run(lambda: ClientData(config, offer[2], self._name, Tested(state.tested)))
             self._training = _Training(offer, study, data, state)
         training = self._training
         summarize = partial(summary_message, training.data, welcome)
@@ -104,7 +106,7 @@ class TaskRunner:
         def work() -> Response:
             from fedopt.transport.answers import answer_query
 
-            tested = state.tested if state and state.tested.exists() else None
+            tested = Tested(state.tested, trains=False) if state else None
             data, lasting = (
                 ClientData(config, options, self._name, tested),
                 path_for(self._state, self._name, ""),
@@ -127,8 +129,9 @@ class TaskRunner:
         if training.plan != plan:
             self.withdraw()
             training.plan, description = None, read_plan(plan)
+            run = f"{training.study.run}-{digest(training.offer[1])}"
             training.participant = await self._run(
-                lambda: Participant(training.data, description, plan.number, self._alone)
+                lambda: Participant(training.data, description, plan.number, self._alone, run)
             )
             training.plan = plan
             if self._accepted is None:  # until now, the server could still have corrected its settings

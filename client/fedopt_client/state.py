@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Collection
 from functools import cached_property
@@ -18,10 +17,6 @@ from fedopt.transport.study import Study
 
 FORMAT = "1"
 FINAL = "final-round.txt"
-
-
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedopt")
 
 
 def claim_folder(folder: Path, option: str) -> Path:

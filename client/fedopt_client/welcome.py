@@ -43,5 +43,5 @@ def read_plan(plan: pb.Plan) -> Description:
 
 def summary_message(data: ClientData, welcome: pb.Welcome) -> pb.Summary:
     summary = data.summary() if welcome.wants_summary else {}
-    count = data.site.examples if welcome.wants_count and data.site else 0
+    count = data.count() if welcome.wants_count else 0
     return pb.Summary(json=json.dumps(summary), examples=count)

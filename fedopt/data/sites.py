@@ -15,14 +15,15 @@ from fedopt.core.errors import InputError
 from fedopt.core.files import read_tensors, write_tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples
-from fedopt.data.holdout import split_clients, split_local_test
+from fedopt.data.holdout import Holdout
 from fedopt.data.keys import hashed, input_bytes
-from fedopt.data.population import Population
+from fedopt.data.population import ClientSplits, Population
 from fedopt.data.source import Source
 
 log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]  # JSON values
+FEWEST_PEOPLE = 3  # behind a site's figures, where its source has no `min_count`
 
 
 class Misfit(InputError):
@@ -89,10 +90,17 @@ class SiteSource(Source):
         return None
 
 
+class Tested(NamedTuple):
+    """The file of digests by which a site tests only on examples that its study has never trained on."""
+
+    file: Path
+    trains: bool = True  # False: the study is over, so the file stays as it is
+
+
 def site_populations(
-    site: Site, description: Description, config: Any, name: str, number: int, tested: Path | None
-) -> tuple[Population, Population | None]:
-    """A deployed site's training and test examples.
+    site: Site, description: Description, config: Any, name: str, number: int, tested: Tested | None
+) -> ClientSplits:
+    """A deployed site's training, test and validation examples.
 
     Args:
         site: what `open_site` gave.
@@ -100,16 +108,14 @@ def site_populations(
         config: the run's settings, of which `data`, `partition` and `seed` are read.
         name: the site's name.
         number: its number among the clients.
-        tested: a file that records the hashes of its test examples, for a later restart.
+        tested: the record of its test examples, for a later restart.
     """
     own, source = site.split(description), config.data
+    holdout = Holdout(source, source.seed_or(config.seed), own.labels, own.keys)
     train = Population.single(own.train, name, number)
     test = None if own.test is None else Population.single(own.test, name, number)
     if test is None and config.partition and (fraction := config.partition.local_test):
-        if own.keys is None:
-            train, test = split_local_test(train, fraction, own.labels, source.seed_or(config.seed))
-        else:
-            train, test = split_clients(train, fraction, source, config.seed, own.keys, "local test")
+        train, test = holdout.test(train, fraction)
     if test is not None and not len(train.order):
         raise Misfit(
             "all of this site's people are held out. To train on them, --set data.test_fraction=0",
@@ -117,17 +123,22 @@ def site_populations(
         )
     if tested is not None:  # recorded even if there are none: then every example has trained
         test = _only_tested_before(test or replace(train, order=np.arange(0)), tested)
-    return train, test
+    train, validation = holdout.validation(train, description.validation)
+    if validation is not None and own.keys is not None:
+        few = len(np.unique(own.keys[validation.order])) < getattr(source, "min_count", FEWEST_PEOPLE)
+        validation = None if few else validation
+    return ClientSplits(train, test, validation)
 
 
-def _only_tested_before(test: Population, file: Path) -> Population:
+def _only_tested_before(test: Population, tested: Tested) -> Population:
     """Drops test examples that are new since the last start, since one may be a corrected training row."""
-    hashes = hashed(input_bytes(test.examples.select(test.order))).astype(np.int64)
+    file, hashes = tested.file, hashed(input_bytes(test.examples.select(test.order))).astype(np.int64)
     known = np.isin(hashes, read_tensors(file)[0]["hashes"].numpy() if file.exists() else hashes)
     if not known.all():
         log.warning(
             "not testing on %d example(s) that are new or changed since the run began", (~known).sum()
         )
-    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_tensors(file, {"hashes": torch.from_numpy(hashes[known])}, {"format": "1"})
+    if tested.trains:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_tensors(file, {"hashes": torch.from_numpy(hashes[known])}, {"format": "1"})
     return replace(test, order=test.order[known], offsets=np.array([0, known.sum()]))

@@ -20,9 +20,12 @@ from fedopt.core.text import printable
 from fedopt.core.validation import validate
 from fedopt.data.description import Description
 from fedopt.flower.records import HEADER, content, field, from_record, to_record, words_in
+from fedopt.metrics.custom import FileMetric
 from fedopt.transport import contents
 from fedopt.transport.participant import ClientData, Participant, public_reason
-from fedopt.transport.settings import CODE_KINDS, ClientOptions, parse_overrides
+from fedopt.transport.policy import Policy
+from fedopt.transport.policy_file import PolicyFile
+from fedopt.transport.settings import CODE_KINDS, ClientOptions, default_state_folder, parse_overrides
 from fedopt.transport.study import Study, describe_study, read_study
 
 log = logging.getLogger("flwr")
@@ -35,6 +38,7 @@ OPTION_NAMES = {
     r"--set (\S+=VALUE)": r"settings='\1' in the node config",
     r"--device": "device=D in the node config",
     r"--plugin FILE\.py": "`plugins` in the app's config file",
+    r"--metric \S+": "`metrics` in the app's config file",
     r"--(model|loss) FILE\.py:FUNCTION": r"`\1` in the app's config file",
 }
 
@@ -78,7 +82,7 @@ def _with_flower_options(message: str) -> str:
 
 class _Node:
     def __init__(self, config: Path, message: Message, context: Context) -> None:
-        self._message, self._state = message, context.state
+        self._message, self._state, self._run = message, context.state, str(context.run_id)
         self._options = options = _options(config, context)
         self._name = str(context.node_config.get("name", ""))
         if options.data and not self._name:
@@ -86,7 +90,7 @@ class _Node:
         accepted = (
             Study.model_validate_json(str(self._state[STUDY]["json"])) if STUDY in self._state else None
         )
-        settings, study = read_study(str(context.run_id), field(message, "settings", str), options, accepted)
+        settings, study = read_study(self._run, field(message, "settings", str), options, accepted)
         if accepted is None:
             log.info("study %s asks for %s", study.run, describe_study(settings))
             self._state[STUDY] = ConfigRecord({"json": study.model_dump_json()})
@@ -95,8 +99,9 @@ class _Node:
     def greet(self) -> RecordDict:
         if self._options.partition is not None:
             return content(name=str(self._options.partition))
-        wanted = field(self._message, "summary", bool)
-        return content(name=self._name, summary=json.dumps(self._data.summary() if wanted else {}))
+        summary = self._data.summary() if field(self._message, "summary", bool) else {}
+        count = self._data.count() if field(self._message, "count", bool) else 0
+        return content(name=self._name, summary=json.dumps(summary), examples=count)
 
     def handle(self) -> RecordDict:
         (participant, task), versions = self._task(), _StateRecords(self._state)
@@ -109,7 +114,7 @@ class _Node:
         message, options = self._message, self._options
         description = validate(Description, contents.read_object(field(message, "description", str)))
         number = field(message, "number", int) if options.partition is None else options.partition
-        participant = Participant(self._data, description, number)
+        participant = Participant(self._data, description, number, run=self._run)
         problem = participant.problem
         signature = field(message, "signature", str)
         if differs := contents.signature_difference(signature, contents.signature(problem)):
@@ -136,10 +141,10 @@ class _StateRecords:
     def read(self, round: int) -> Tensors:
         return from_record(self._state, key) if (key := f"{VERSION}{round}") in self._state else {}
 
-    def write(self, round: int, memory: Tensors, keep: Collection[int]) -> None:
+    def write(self, round: int, state: Tensors, keep: Collection[int]) -> None:
         for key in self.stored() - {f"{VERSION}{kept}" for kept in keep}:
             del self._state[key]
-        self._state[f"{VERSION}{round}"] = to_record(memory)
+        self._state[f"{VERSION}{round}"] = to_record(state)
 
 
 def _options(config: Path, context: Context) -> ClientOptions:
@@ -153,5 +158,10 @@ def _options(config: Path, context: Context) -> ClientOptions:
         partition=partition,
         device=str(node.get("device", "auto")),
         overrides=parse_overrides(words_in(node, "settings"), lambda key, text: parse(text, key)),
+        policy=PolicyFile(Path(str(node["policy"]))).policy if "policy" in node else Policy(),
+        metrics=[
+            f"{each.logged_as}={each.function}" for each in bundled.metrics if isinstance(each, FileMetric)
+        ],
+        state=Path(str(node["state"])).expanduser() if "state" in node else default_state_folder(),
         **functions,
     )

@@ -42,7 +42,7 @@ class FlowerExecutor(Executor):
         self._online: list[int] = []
         self._accepted: dict[int, int] = {}  # the last round in which each client's update was accepted
         self._without_test: set[int] = set()
-        self._remembers = False  # whether clients carry memory from round to round
+        self._remembers = False  # whether clients carry state from round to round
         self._traffic = Counter(bytes_up=0, bytes_down=0)
 
     def name(self, client: int) -> str:
@@ -60,7 +60,7 @@ class FlowerExecutor(Executor):
         for client in self._online:
             node = online[self.name(client)]
             if self._nodes.get(client, node) != node and self._remembers:
-                log.warning("client %s is on a new node, and starts with no memory", self.name(client))
+                log.warning("client %s is on a new node, and starts with no state", self.name(client))
             self._nodes[client] = node
         return self._online
 
@@ -90,7 +90,7 @@ class FlowerExecutor(Executor):
     def restore(self, state: Tensors) -> None:
         if any(tensor.any() for tensor in state.values()):
             raise SettingsError(
-                "resume: this run's clients keep memory between rounds, which ended with their Flower run. "
+                "resume: this run's clients keep state between rounds, which ended with their Flower run. "
                 "Start again in another folder."
             )
 

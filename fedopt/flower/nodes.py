@@ -11,11 +11,16 @@ from flwr.serverapp import Grid
 
 from fedopt.config.schema import Config
 from fedopt.core.errors import RunError
-from fedopt.data.sites import Summary
 from fedopt.flower.records import content, field
 from fedopt.transport.addresses import listed
 from fedopt.transport.contents import read_object
-from fedopt.transport.server_setup import public_failure, site_source, wants_summaries
+from fedopt.transport.server_setup import (
+    Introduction,
+    public_failure,
+    site_source,
+    wants_counts,
+    wants_summaries,
+)
 from fedopt.transport.settings import shared_settings
 
 log = logging.getLogger("flwr")
@@ -32,7 +37,7 @@ class NodeRegistry:
         self._grid, self._config = grid, config
         self.settings = shared_settings(config)
         self.names: list[str] | None = None  # by client number; once set, no other name is admitted
-        self.summaries: dict[int, Summary] = {}  # by node
+        self.introductions: dict[int, Introduction] = {}  # by node
         self._greetings: dict[str, int] = {}  # unanswered: the node, by message
         self._greeted: set[int] = set()
         self._claims: dict[int, str] = {}  # in the order in which they came
@@ -81,7 +86,11 @@ class NodeRegistry:
             del self._refused[node]
             self._greeted.remove(node)
         for node in sorted(nodes - self._greeted):
-            greeting = content(settings=self.settings, summary=wants_summaries(self._config))
+            greeting = content(
+                settings=self.settings,
+                summary=wants_summaries(self._config),
+                count=wants_counts(self._config),
+            )
             sent = self._grid.push_messages([Message(greeting, node, MessageType.QUERY)])
             self._greetings.update(dict.fromkeys(filter(None, sent), node))
             self._greeted.add(node)
@@ -100,8 +109,9 @@ class NodeRegistry:
         name, source = field(reply, "name", str), site_source(self._config)
         if not (name.isprintable() and 0 < len(name) <= 200) or (self.names and name not in self.names):
             raise ValueError(f"the run has no client {name!r:.80}")
-        if source is not None and self.names is None and wants_summaries(self._config):
+        if source is not None and self.names is None:
             summary = read_object(field(reply, "summary", str))
-            source.check_summary(name, summary)
-            self.summaries[node] = summary
+            if wants_summaries(self._config):
+                source.check_summary(name, summary)
+            self.introductions[node] = Introduction(summary, max(field(reply, "examples", int), 0))
         return name

@@ -22,6 +22,7 @@ from fedopt.runs.session import Result, Session
 from fedopt.transport.server_setup import (
     ServerSetup,
     absence_warning,
+    agree,
     set_up_partitions,
     set_up_sites,
     site_source,
@@ -54,6 +55,11 @@ def server_app(config: str | os.PathLike[str]) -> ServerApp:
 
 
 def serve(grid: Grid, config: Config, out: Path, resume: bool = False) -> Result:
+    if getattr(config, "secure_aggregation", None):
+        raise SettingsError(
+            "secure_aggregation: a ClientApp starts anew for each message, so it cannot keep the protocol's "
+            "secrets in memory. Use `fedopt server` and `fedopt client`."
+        )
     with closing(RunFolder(out.expanduser().absolute(), resume)) as folder:
         registry = NodeRegistry(grid, config)
         try:
@@ -70,7 +76,7 @@ def serve(grid: Grid, config: Config, out: Path, resume: bool = False) -> Result
 
 
 def _set_up(config: Config, registry: NodeRegistry) -> ServerSetup:
-    if (source := site_source(config)) is None:
+    if site_source(config) is None:
         setup = set_up_partitions(config)
         registry.names = [str(client) for client in range(setup.population)]
         return setup
@@ -81,5 +87,5 @@ def _set_up(config: Config, registry: NodeRegistry) -> ServerSetup:
         joined = ", ".join(name for name, _ in sites)
         raise SettingsError(f"deployment.clients: it is {expected}, and more sites have joined: {joined}")
     registry.names = [name for name, _ in sites]
-    description = source.declared() or source.agree({name: registry.summaries[node] for name, node in sites})
+    description = agree(config, {name: registry.introductions[node] for name, node in sites})
     return set_up_sites(config, description, len(registry.names))

@@ -19,6 +19,8 @@ REPLIES = {
     "validate": "validation metrics",
     "train-loss": "training loss",
     "count": "count",
+    "noisy-count": "noisy count",
+    "key-exchange": "key exchange",
 }
 ANSWERS = {"describe": "statistics", "evaluate": "evaluation"}
 
@@ -33,7 +35,7 @@ class AuditLog:
 
     def begin(self, study: str, kind: str, settings: str) -> None:
         """Later lines belong to this study. `settings` is the JSON that the server sends."""
-        self._study = {"study": study, "kind": kind, "digest": hashlib.sha256(settings.encode()).hexdigest()}
+        self._study = {"study": study, "kind": kind, "digest": digest(settings)}
 
     @property
     def study(self) -> str | None:
@@ -49,6 +51,10 @@ class AuditLog:
         # Opened for each line, so that the file may be rotated.
         with writing(self.path), open(self.path, "ab", opener=_private) as file:
             file.write(line.encode() + b"\n")
+
+
+def digest(settings: str) -> str:
+    return hashlib.sha256(settings.encode()).hexdigest()
 
 
 def _private(path: str, flags: int) -> int:

@@ -11,6 +11,7 @@ from fedopt.backends.problem import Problem
 from fedopt.core.layout import Weights
 from fedopt.core.messages import Answer, Failure, Reply, Task, TaskKind, Tensors, Updates, prefixed, under
 from fedopt.engine.spec import ServerSpec
+from fedopt.metrics.sums import bounded
 from fedopt.transport.codec import ProtocolError, TensorSpec, dtype_name, pack, packed_size, specs_of
 
 STATISTICS_BYTES = 1 << 12  # allowed in an upload for its example count, loss and the like
@@ -25,6 +26,8 @@ def task_tensors(task: Task) -> Tensors:
 def read_task(kind: str, round: int, tensors: Tensors, problem: Problem) -> Task:
     if kind not in list(TaskKind):
         raise ProtocolError(f"a task is of the unknown kind {kind!r:.80}")
+    if kind == TaskKind.KEY_EXCHANGE:
+        return Task(round, Weights(*map(torch.empty, (0, 0, 0))), under("broadcast", tensors), TaskKind(kind))
     tensors = {name: tensor.to(problem.device) for name, tensor in tensors.items()}
     weights, layout = under("weights", tensors), problem.layout
     expected = zip(Weights._fields, layout.sizes, layout.dtypes, strict=True)
@@ -44,7 +47,7 @@ def largest_task(problem: Problem) -> int:
 
 def reply_tensors(reply: Updates | Answer) -> Tensors:
     if isinstance(reply, Answer):
-        return reply.tensors
+        return bounded(reply.tensors)
     return {"examples": reply.examples, **prefixed("stats", reply.stats), **prefixed("upload", reply.tensors)}
 
 

@@ -5,26 +5,26 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Collection
-from pathlib import Path
 from typing import Protocol
 
 import torch
 
-from fedopt.backends.effects.state import ModuleState
-from fedopt.backends.effects.storage import MODULE_STATE, from_rows
-from fedopt.config.builder import build
+from fedopt.config.builder import build, federation_of
 from fedopt.config.schema import Config
 from fedopt.core.errors import InputError, SettingsError
-from fedopt.core.messages import Failure, FailureKind, Task, Tensors
+from fedopt.core.identity import Identity
+from fedopt.core.messages import Answers, Failure, FailureKind, Task, TaskKind, Tensors
 from fedopt.data.description import Description
-from fedopt.data.federation import federate
-from fedopt.data.population import Population
-from fedopt.data.sites import Misfit, Site, Summary, site_populations
+from fedopt.data.population import ClientSplits
+from fedopt.data.rules import PolicyRefusal
+from fedopt.data.sites import Misfit, Site, Summary, Tested, site_populations
+from fedopt.engine import extension as extensions
+from fedopt.engine.extension import Handler
 from fedopt.training.dispatcher import Dispatcher
-from fedopt.training.personal import personal_weights
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.codec import ProtocolError
 from fedopt.transport.contents import frozen_digest, frozen_tensors, reply_tensors, signature
+from fedopt.transport.identity import CertificateIdentity
 from fedopt.transport.server_setup import site_source
 from fedopt.transport.settings import ClientOptions
 
@@ -44,8 +44,9 @@ class StateVersions(Protocol):
 class ClientData:
     """A client's data, before the parties have agreed on a description."""
 
-    def __init__(self, config: Config, options: ClientOptions, name: str, tested: Path | None = None) -> None:
-        """`tested` is the file of digests by which a restarted site holds out the same test examples."""
+    def __init__(
+        self, config: Config, options: ClientOptions, name: str, tested: Tested | None = None
+    ) -> None:
         self.config, self.options, self.name, self._tested = config, options, name, tested
         self.rules = options.policy.data_rules
         source = site_source(config)
@@ -65,40 +66,60 @@ class ClientData:
     def summary(self) -> Summary:
         if self.site is None:
             raise InputError("the server asks for a summary, and this client has no data of its own")
+        self.options.policy.check_summary()
         return self.site.summary()
 
-    def share(
-        self, description: Description, number: int
-    ) -> tuple[Description, Population, Population | None]:
-        """The description to build the model from, and the training and test examples of client `number`."""
+    def count(self) -> int:
+        """Its examples, for the server. 0 where the study hides that."""
+        return 0 if self.site is None or self.config.hides_clients else self.site.examples
+
+    def share(self, description: Description, number: int) -> tuple[Description, ClientSplits]:
+        """The description to build the model from, and the examples of client `number`."""
         config = self.config
-        if self.site is None:
-            federation = federate(config.data, config.partition, config.seed)
-            if federation.description.dump() != description.dump() or number >= len(federation.train):
-                raise SettingsError(f"data: this client's {config.data.name} data is not the server's")
-            test = None if federation.local_test is None else federation.local_test.only(number)
-            # Its own description also has the class counts, which do not travel.
-            return federation.description, federation.train.only(number), test
-        train, test = site_populations(self.site, description, config, self.name, number, self._tested)
-        return description, train, test
+        if self.site is not None:
+            return description, site_populations(
+                self.site, description, config, self.name, number, self._tested
+            )
+        federation = federation_of(config)
+        if federation.description.dump() != description.dump() or number >= len(federation.train):
+            raise SettingsError(f"data: this client's {config.data.name} data is not the server's")
+        # Its own description also has the class counts, which do not travel.
+        return federation.description, federation.at_clients.only(number)
 
 
 class Participant:
-    """Trains and evaluates for one client. It keeps nothing between tasks."""
+    """Trains and evaluates for one client."""
 
-    def __init__(self, data: ClientData, description: Description, number: int, alone: bool = False) -> None:
-        """`alone`: no other thread of the process computes while it trains."""
-        description, train, test = data.share(description, number)
-        self.number, self.examples = number, len(train.order)
-        data.rules.require_examples(self.examples)
-        self.experiment = experiment = build(data.config, description, train.examples)
+    def __init__(
+        self, data: ClientData, description: Description, number: int, alone: bool = False, run: str = ""
+    ) -> None:
+        """`alone`: no other thread of the process computes while it trains.
+
+        `run` is the same only for clients that were shown one study with the same settings.
+        """
+        config, options = data.config, data.options
+        description, splits = data.share(description, number)
+        self.number, self.examples = number, len(splits.train.order)
+        held = sum(len(split.order) for split in splits[1:] if split is not None)
+        data.rules.require_examples(self.examples or held)  # an unseen client may only be tested
+        self.experiment = experiment = build(config, description, splits.train.examples)
         self.problem = problem = experiment.problem
-        self.has_test = test is not None and len(test.order) > 0
+        self.has_test = held > 0 or config.hides_clients
         self.cancelled = threading.Event()  # set it to make `handle` raise CancelledError
         self._spec, self._alone = experiment.training(number + 1, data.is_site), alone
-        self._train = train.to(problem.device, problem.input_dtype)
-        self._test = None if test is None else test.to(problem.device, problem.input_dtype)
+        self._splits = splits.to(problem.device, problem.input_dtype)
         self._start()
+        self._handle: Handler = lambda *arguments: self._dispatcher.handle(*arguments)  # `_start` replaces it
+        for extension in config.extensions:
+            identity = CertificateIdentity(options.credentials) if options.credentials else Identity()
+            demands = options.policy.budget, options.policy.least_cohort
+            site = extensions.Site(
+                run, identity, experiment.server, options.state, data.name, config, *demands
+            )
+            try:
+                self._handle = extension.wrap_client(self._handle, site)
+            except SettingsError as error:
+                raise PolicyRefusal(str(error)) from None
 
     def ready(self) -> pb.Ready:
         return pb.Ready(
@@ -128,29 +149,33 @@ class Participant:
             accepted: the last round in which the server accepted this client's update, or 0.
             keep: earlier such rounds, to which a resumed server may go back.
         """
-        memory = versions.read(accepted)
-        outcome = self._dispatcher.handle(task, self.number, memory)
+        state = {} if task.kind == TaskKind.KEY_EXCHANGE else versions.read(accepted)
+        outcome = self._handle(task, self.number, state)
         if isinstance(reply := outcome.reply, Failure):
-            log.warning("round %d: training failed: %s", task.round, reply.reason)
-            harmless = reply.kind == FailureKind.UNUSABLE_DATA
+            log.warning(
+                "round %d: %s failed: %s",
+                task.round,
+                "training" if task.kind == TaskKind.TRAIN else task.kind,
+                reply.reason,
+            )
+            harmless = reply.kind in (FailureKind.UNUSABLE_DATA, FailureKind.REFUSED)
             return Failure(self.number, reply.reason if harmless else public_reason(reply.error))
         if outcome.memory:
-            if accepted and not memory:
+            if accepted and not state:
                 log.warning("the state of round %d is not in %s, so it starts afresh", accepted, versions)
             versions.write(task.round, outcome.memory, [accepted, *keep])
+        assert not isinstance(reply, Answers)  # only simulated clients answer together
         return reply_tensors(reply)
 
-    def model(self, task: Task, memory: Tensors) -> torch.nn.Module:
-        """The task's weights, with the personal tensors and the module state in the client's `memory`."""
-        model = self.problem.module_with(personal_weights(task.weights, memory, self.problem.layout))
-        if (state := from_rows(MODULE_STATE, memory, 1)[0]) is not None:
-            ModuleState(model, self.problem).load(state)
-        return model.eval()
+    def model(self, task: Task, state: Tensors) -> torch.nn.Module:
+        """This client's own model for the task's weights, as it is evaluated."""
+        return self._dispatcher.personalizer.module(task, self.number, state)
 
     def _start(self) -> None:
         self.frozen_digest = frozen_digest(self.problem)
-        self._dispatcher = Dispatcher(self.problem, self._spec, self._train, self._test)
-        self._dispatcher.trainer.cancelled, self._dispatcher.trainer.alone = self.cancelled, self._alone
+        train, test, validation = self._splits
+        self._dispatcher = Dispatcher(self.problem, self._spec, train, test, validation=validation)
+        self._dispatcher.run_with(self.cancelled, self._alone)
 
 
 def wrong_kind_of_client(at_sites: bool, partition: int | None) -> str | None:

@@ -76,6 +76,20 @@ class Policy(_Rules):
     def data_rules(self) -> DataRules:
         return DataRules(self.columns.allow, self.columns.deny, self.labels, self.min_examples)
 
+    @property
+    def budget(self) -> tuple[float, float] | None:
+        return self.privacy and (self.privacy.epsilon, self.privacy.delta)
+
+    @property
+    def least_cohort(self) -> int:
+        """0 if it does not demand secure aggregation."""
+        demand = SecureAggregation() if self.secure_aggregation is True else self.secure_aggregation
+        return demand.min_clients if demand else 0
+
+    def check_summary(self) -> None:
+        if self.privacy is not None:
+            raise PolicyRefusal("its policy has a privacy budget, so the study must declare the schema")
+
     def check_kind(self, kind: StudyKind) -> None:
         """Raise PolicyRefusal if no study of this kind can meet the policy."""
         demands = {

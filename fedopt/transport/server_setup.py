@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from fedopt.backends.problem import Problem
-from fedopt.config.builder import Experiment, build, load_federation
+from fedopt.config.builder import Experiment, build, load_federation, with_validation
 from fedopt.config.schema import Config
 from fedopt.core.errors import SettingsError
 from fedopt.core.run_files import CLIENTS, read_rows
@@ -17,10 +18,17 @@ from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample, TensorExamples
 from fedopt.data.federation import limit_test
 from fedopt.data.partition import Natural
-from fedopt.data.sites import Misfit, SiteSource
+from fedopt.data.sites import Misfit, SiteSource, Summary
 from fedopt.engine.rounds import Engine
 from fedopt.executors.base import Executor
 from fedopt.transport.addresses import listed
+
+
+class Introduction(NamedTuple):
+    """What a site says of its data before round 1, as far as it is asked."""
+
+    summary: Summary
+    examples: int
 
 
 @dataclass(frozen=True)
@@ -39,15 +47,32 @@ def site_source(config: Config) -> SiteSource | None:
     source = config.data
     if not isinstance(source, SiteSource) or (config.partition and not config.partition.keeps_clients):
         return None
-    for key in ("validation", "train_examples"):
-        if getattr(source, key):
-            raise SettingsError(f"data.{key}: it draws from pooled data, and deployed sites keep their own")
+    pooled = {
+        "validation": source.validate_at == "server" and source.validation,
+        "train_examples": source.train_examples,
+    }
+    for key in filter(pooled.__getitem__, pooled):
+        raise SettingsError(f"data.{key}: it draws from pooled data, and deployed sites keep their own")
     return source
 
 
 def wants_summaries(config: Config) -> bool:
     source = site_source(config)
     return source is not None and source.declared() is None
+
+
+def wants_counts(config: Config) -> bool:
+    """Whether the share that sites hold back for validation depends on how many examples they have."""
+    open_share = config.data.validation is None and config.algorithm.hook("validation_share") is not None
+    return open_share and site_source(config) is not None and not config.hides_clients
+
+
+def agree(config: Config, sites: Mapping[str, Introduction]) -> Description:
+    source = site_source(config)
+    assert source is not None
+    description = source.declared() or source.agree({name: sites[name].summary for name in sorted(sites)})
+    examples = sum(site.examples for site in sites.values()) if wants_counts(config) else None
+    return with_validation(config, description, examples)
 
 
 def set_up_partitions(config: Config, admitted: int | None = None) -> ServerSetup:
@@ -71,7 +96,8 @@ def set_up_sites(
     assert source is not None
     test = limit_test(source.server_test(description), source, config.seed)
     blank = TensorExamples(Sample(torch.zeros(1, *description.input_shape), torch.zeros(1)))
-    config = config.model_copy(update={"partition": config.partition or Natural()})
+    data = config.data.model_copy(update={"validation": description.validation})
+    config = config.model_copy(update={"partition": config.partition or Natural(), "data": data})
     experiment = build(_with_cohort_and_quorum(config, population, admitted), description, test or blank)
     return ServerSetup(experiment, population, _on_device(test, experiment.problem))
 
@@ -98,9 +124,10 @@ def public_failure(site: str, error: BaseException) -> str:
 
 
 def _with_cohort_and_quorum(config: Config, population: int, admitted: int | None) -> Config:
-    expected = min(filter(None, (population, admitted, config.deployment.clients)))
+    trainers = population - len(config.unseen(population))
+    expected = min(filter(None, (trainers, admitted, config.deployment.clients)))
     sizes = {
-        "clients_per_round": config.server.cohort_size(population),
+        "clients_per_round": config.cohort_size(population),
         "quorum": config.server.deployed_quorum(expected),
     }
     return config.model_copy(update={"server": config.server.model_copy(update=sizes)})

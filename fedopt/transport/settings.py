@@ -8,7 +8,8 @@ before anything is built from it. A new setting is therefore refused until it is
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, get_args
@@ -21,7 +22,9 @@ from fedopt.core.parts import KINDS, Part, Settings
 from fedopt.core.usercode import load_function
 from fedopt.core.validation import validate
 from fedopt.data.rules import POLICY
+from fedopt.metrics.custom import with_local_code
 from fedopt.transport.contents import read_object
+from fedopt.transport.credentials import Credentials
 from fedopt.transport.policy import Policy
 from fedopt.transport.server_setup import site_source
 
@@ -36,6 +39,7 @@ PLAIN_TEXT = {
     ),
     "algorithm": ("head",),
     "loss": ("class_weights",),
+    "metric": ("key",),
     "schedule": ("monitor",),
 }
 HUGGING_FACE_NAMES = ("dataset", "tokenizer")  # sites need neither: the description holds the tokenizer
@@ -49,12 +53,18 @@ CLIENT_SECTIONS = (
     "model",
     "loss",
     "algorithm",
+    "finetune",
     "client",
     "compression",
     "stack",
 )
 SERVER_DATA = ("data", "data.name", "data.test_path", "data.test_examples")
-SET_BY_OPTION = {"device": "--device", "plugins": "--plugin FILE.py", "data.path": "--data PATH"}
+SET_BY_OPTION = {
+    "device": "--device",
+    "plugins": "--plugin FILE.py",
+    "data.path": "--data PATH",
+    "metrics": "--metric FILE.py:FUNCTION",
+}
 MERGED_LISTS = ("data.ignore", "data.categorical")  # a site's list adds to the server's
 
 
@@ -69,6 +79,9 @@ class ClientOptions:
     device: str = "auto"
     overrides: Mapping[str, Any] = field(default_factory=dict)  # by dotted path
     policy: Policy = field(default_factory=Policy)
+    metrics: Sequence[str] = ()  # each FILE.py:FUNCTION or KEY=FILE.py:FUNCTION
+    credentials: Credentials | None = None
+    state: Path | None = None  # its folder, the same for all studies
 
     def __post_init__(self) -> None:
         for key in self.overrides:
@@ -92,9 +105,13 @@ class ClientOptions:
         """Check the device and the user's code, without waiting for a server."""
         validate(Config, {"device": self.device})
         choose_device(self.device)
-        for reference in (self.model, self.loss):
+        for reference in (self.model, self.loss, *(each.split("=", 1)[-1] for each in self.metrics)):
             if isinstance(reference, str) and ".py:" in reference:
                 load_function(reference)
+
+
+def default_state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedopt").expanduser()
 
 
 def parse_overrides(words: Iterable[str], read: Callable[[str, str], Any]) -> dict[str, Any]:
@@ -141,6 +158,8 @@ def shared_settings(config: Config) -> str:
         if (part := getattr(config, kind)) is not None:
             settings[kind] = {**part.dump(), "name": part.name}
             settings[kind].pop("function", None)
+    for metric in settings["metrics"]:
+        metric.pop("function", None)
     settings["server"] = {key: settings["server"][key] for key in ("clients_per_round", "quorum")}
     settings["needs_accuracy"] = config.client.reports_accuracy
     settings["from_plugins"] = [label for _, label, part in _client_parts(config) if not part.is_built_in()]
@@ -155,6 +174,7 @@ def client_config(text: str, options: ClientOptions) -> Config:
         from_plugins = given if isinstance(given := settings.pop("from_plugins", []), list) else []
         for kind in CODE_KINDS:
             settings[kind] = _with_local_code(kind, settings.get(kind), getattr(options, kind))
+        settings["metrics"] = with_local_code(settings.get("metrics"), options.metrics, _LocalText)
         path = {"data.path": str(options.data)} if isinstance(options.data, Path) else {}
         local = {**options.overrides, **path}
         if path and "path" not in _part(KINDS["data"], settings.get("data", {}), "data").model_fields:

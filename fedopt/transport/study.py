@@ -51,6 +51,8 @@ def read_study(
     settings.pop("server", None)
     partition = settings.pop("partition", None)
     settings["partition.local_test"] = (isinstance(partition, dict) and partition.get("local_test")) or None
+    if isinstance(data := settings.get("data"), dict):
+        data.pop("validation", None)  # likewise; it is fixed by the description that the server sends
     before = accepted.settings if accepted else settings
     for key in before | settings:
         if before.get(key) != settings.get(key):

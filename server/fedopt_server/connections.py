@@ -13,12 +13,11 @@ import grpc
 
 from fedopt.config.schema import Config
 from fedopt.core.errors import FedoptError, RunError
-from fedopt.data.sites import Summary
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.addresses import MOST_LISTED, listed
 from fedopt.transport.audit import SERVER_FILE, AuditLog
 from fedopt.transport.queries import Query, QueryAnswer
-from fedopt.transport.server_setup import site_source
+from fedopt.transport.server_setup import Introduction, site_source
 from fedopt.transport.settings import shared_settings
 from fedopt_server.assignments import Assignment, NoReply
 from fedopt_server.attendance import Attendance
@@ -60,7 +59,7 @@ class Connections:
         most = min(known, default=config.server.clients_per_round or 1)
         self.quorum = 1 if query else config.server.deployed_quorum(most)
         self.joined: set[str] = set()  # since the server started
-        self.waiting: dict[str, Summary] = {}  # sites that came before there was a job spec
+        self.waiting: dict[str, Introduction] = {}  # sites that came before there was a job spec
         self.answers: dict[str, QueryAnswer] = {}
         self.expiries: dict[str, float] = {}  # of each client's latest certificate, in seconds since 1970
         self.clients: dict[int, RemoteClient] = {}
@@ -131,8 +130,8 @@ class Connections:
         unknown = (self.config.deployment.clients or 0) - len(absent) - len(present)
         return [*absent, f"{unknown} site(s) that never connected"] if unknown > 0 else absent
 
-    def arrive(self, name: str, summary: Summary) -> None:
-        self.waiting[name] = summary
+    def arrive(self, name: str, introduction: Introduction) -> None:
+        self.waiting[name] = introduction
         self.attendance.admit(name)
         self._note_arrival(name, "is waiting")
 
@@ -207,7 +206,7 @@ class Connections:
             sorted((self.answers | {n: refusals.get(n, "it did not answer") for n in missing}).items())
         )
 
-    async def gather_sites(self, expected: int | None) -> dict[str, Summary]:
+    async def gather_sites(self, expected: int | None) -> dict[str, Introduction]:
         await self.accept()
         enough = expected or self.config.server.clients_per_round or 1
         await self._gather(self.waiting.__len__, expected, enough)

@@ -20,7 +20,13 @@ from fedopt.core.threads import Workers, keep_freed_memory
 from fedopt.executors.base import Executor, RepeatRoundError
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.audit import REPLIES
-from fedopt.transport.contents import METRIC_SUMS_BYTES, largest_update, read_reply, task_tensors
+from fedopt.transport.contents import (
+    METRIC_SUMS_BYTES,
+    STATISTICS_BYTES,
+    largest_update,
+    read_reply,
+    task_tensors,
+)
 from fedopt.transport.stream import Payload
 from fedopt_server.assignments import TRANSFERS, Assignment, NoReply
 from fedopt_server.connections import Connections
@@ -117,6 +123,7 @@ class DeployedExecutor(Executor):
         registry = self._connections.registry
         self._names = {number: name for name, number in registry.numbers.items()}
         self.population = max(registry.population, max(self._names, default=0) + 1)
+        self._cohort = self._config.cohort_size(self.population)
 
     def _patience_left(self) -> float:
         waited = time.monotonic() - self._no_quorum_since if self._no_quorum_since else 0
@@ -125,11 +132,13 @@ class DeployedExecutor(Executor):
     def _assign(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Tensors | NoReply]]:
         """Send the task to all, and yield their replies in the order of `clients`."""
         config = self._config
-        payload = Payload(task_tensors(task))
-        if task.kind != TaskKind.TRAIN:
-            largest, in_memory, cohort = METRIC_SUMS_BYTES, len(clients), len(clients)
-        else:
-            largest, cohort = self._largest_update, config.server.cohort_size(self.population)
+        shared, trains = Payload(task_tensors(task)), task.kind == TaskKind.TRAIN
+        largest = self._largest_update if trains else METRIC_SUMS_BYTES
+        if task.reply_bytes is not None:
+            largest = task.reply_bytes + STATISTICS_BYTES
+        in_memory = cohort = len(clients)
+        if trains:
+            cohort = self._cohort
             in_memory = max(2, (config.deployment.buffer_mib << 20) // largest)
         # Not by the cohort's own size, which a run that hides its clients keeps secret.
         take_turns = cohort > min(TRANSFERS, in_memory)
@@ -143,6 +152,7 @@ class DeployedExecutor(Executor):
                 accepted=self.accepted_rounds.get(client, 0),
                 keep=[rounds.get(client, 0) for rounds in self._checkpointed],
             )
+            payload = Payload(task_tensors(task.for_client(client))) if client in task.addressed else shared
             assignments.append(Assignment(client, header, payload, largest, self._folder, due, Future()))
         for assignment in assignments[:in_memory]:
             assignment.buffered.set()

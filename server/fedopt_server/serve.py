@@ -9,7 +9,6 @@ from pathlib import Path
 
 from fedopt.config.schema import Config
 from fedopt.core.errors import SettingsError
-from fedopt.core.messages import Task
 from fedopt.core.run_files import METRICS, read_rows
 from fedopt.runs.folder import RunFolder
 from fedopt.runs.session import Result, Session
@@ -19,6 +18,7 @@ from fedopt.transport.credentials import Credentials
 from fedopt.transport.server_setup import (
     ServerSetup,
     absence_warning,
+    agree,
     set_up_partitions,
     set_up_sites,
     site_source,
@@ -122,7 +122,7 @@ def _run_rounds(
         network.run(connections.gather_clients(expected, enough))
     monitor.stage, logs.context.timed = "running", not connections.config.hides_clients
     result = session.run([monitor.show, *callbacks], progress)
-    model = Payload(contents.task_tensors(Task(engine.round, engine.model.published)))
+    model = Payload(contents.task_tensors(engine.evaluation_task(engine.round, engine.model.published)))
     end = RunEnd(None, model, executor.accepted_rounds, engine.round)
     network.run(connections.finish(end, absent, linger))
     return result
@@ -135,14 +135,13 @@ def _set_up_sites(connections: Connections, network: GrpcServer, folder: Path) -
     assert source is not None
     if registry.description is None:
         log.info("waiting for %s site(s)", attendance.expected or "the")
-        summaries = dict(sorted(network.run(connections.gather_sites(attendance.expected)).items()))
-        names = sorted(attendance.invited or summaries)
-        registry.description = source.declared() or source.agree(summaries)
+        sites = network.run(connections.gather_sites(attendance.expected))
+        names, registry.description = sorted(attendance.invited or sites), agree(config, sites)
         registry.numbers = {name: number for number, name in enumerate(names)}
         registry.population = max(len(names), config.deployment.clients or 0)
         if attendance.invited is None:
             registry.population = max(registry.population, config.server.clients_per_round or 0)
     elif source.declared() is None and len(read_rows(folder / METRICS)) < config.rounds:
         # A resumed run that held out its rows by position needs the same rows, and this checks them.
-        source.agree(dict(sorted(network.run(connections.gather_sites(len(registry.numbers))).items())))
+        agree(config, network.run(connections.gather_sites(len(registry.numbers))))
     return set_up_sites(config, registry.description, registry.population, attendance.admitted)

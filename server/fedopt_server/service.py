@@ -22,7 +22,13 @@ from fedopt.transport.contents import METRIC_SUMS_BYTES, read_object, signature_
 from fedopt.transport.credentials import common_name
 from fedopt.transport.participant import wrong_kind_of_client
 from fedopt.transport.queries import QueryAnswer
-from fedopt.transport.server_setup import public_failure, site_source, wants_summaries
+from fedopt.transport.server_setup import (
+    Introduction,
+    public_failure,
+    site_source,
+    wants_counts,
+    wants_summaries,
+)
 from fedopt.transport.stream import PROTOCOL, Payload, Stream, StreamClosed, declared_tensors
 from fedopt_server.assignments import TRANSFERS, Assignment, NoReply, transfer_slot
 from fedopt_server.clients import (
@@ -168,6 +174,7 @@ class CallHandler:
             welcome.request = json.dumps(query.request)
         elif connections.job is None:
             welcome.wants_summary = wants_summaries(connections.config)
+            welcome.wants_count = wants_counts(connections.config)
         async with transfer_slot(self._service.downloads) if query else nullcontext():
             await self._stream.send(pb.Down(welcome=welcome), self._service.request)
         return welcome
@@ -197,10 +204,11 @@ class CallHandler:
             return None
         answer = await self._unless_refused("summary")
         summary = self._summary(answer) if welcome.wants_summary else {}
-        if summary:
-            connections.audit.record("received", client=self.name, what="summary", content=summary)
+        count = answer.summary.examples if welcome.wants_count else 0
+        if content := summary | ({"examples": count} if count else {}):
+            connections.audit.record("received", client=self.name, what="summary", content=content)
         if source is not None and connections.job is None:
-            connections.arrive(self.name, summary)
+            connections.arrive(self.name, Introduction(summary, count))
         while not (connections.job or connections.end):
             if connection.outbox.empty():
                 await connections.progress.wait()

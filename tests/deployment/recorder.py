@@ -84,7 +84,10 @@ def welcome(settings, kind="train", request=None, tensors=None, **more):
 
 def tasks(ready, kinds=("train", "evaluate", "validate", "train-loss", "count")):
     """One of each kind, on a linear model's weights."""
-    shapes = [json.loads(words[words.index("[") : words.index("]") + 1]) for words in json.loads(ready.signature).values()]
+    shapes = [
+        json.loads(words[words.index("[") : words.index("]") + 1])
+        for words in json.loads(ready.signature).values()
+    ]
     parameters = torch.linspace(-1, 1, sum(torch.Size(shape).numel() for shape in shapes))
     weights = Weights(parameters, torch.zeros(0), torch.zeros(0, dtype=torch.int64))
     for ticket, kind in enumerate(kinds, 1):

@@ -15,7 +15,7 @@ from fedopt.core.validation import validate
 from fedopt.data.source import Source
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.policy import Policy
-from fedopt_client.policy_file import PolicyFile
+from fedopt.transport.policy_file import PolicyFile
 from tests.deployment.recorder import record, tasks, welcome
 from tests.tables.support import clinic, save
 
@@ -116,7 +116,10 @@ def test_a_study_that_names_a_denied_column_is_refused_with_the_reason(tmp_path,
     for data in NAMING:
         assert_nothing_leaves(recordings := from_both(tmp_path, study(data), policy))
         assert recordings[0].kinds == ["hello", "refusal"], data
-        assert "its policy does not allow the" in recordings[0].refusal and recordings[0].messages[1].refusal.final
+        assert (
+            "its policy does not allow the" in recordings[0].refusal
+            and recordings[0].messages[1].refusal.final
+        )
 
 
 @pytest.mark.parametrize("policy", [DENY, ALLOW])
@@ -150,7 +153,9 @@ def test_a_file_without_a_header_is_read_only_by_the_sites_own_names(tmp_path):
         assert_nothing_leaves(recordings := from_both(tmp_path, study(data), DENY, headerless))
         assert recordings[0].kinds == ["hello", "refusal"]
     own = {"data.names": COLUMNS}
-    assert_nothing_leaves(sent := from_both(tmp_path, study({"names": swapped}), DENY, headerless, settings=own))
+    assert_nothing_leaves(
+        sent := from_both(tmp_path, study({"names": swapped}), DENY, headerless, settings=own)
+    )
     assert "result" in sent[0].kinds
 
 
@@ -161,7 +166,9 @@ def test_another_reader_is_no_way_round_the_policy(tmp_path, source):
         yield
 
     for policy in (DENY, {"labels": ["outcome"]}):
-        recordings = from_both(tmp_path, script, policy, lambda path, rows: rows.to_parquet(path), "site.parquet")
+        recordings = from_both(
+            tmp_path, script, policy, lambda path, rows: rows.to_parquet(path), "site.parquet"
+        )
         assert_nothing_leaves(recordings)
         assert "its policy" in recordings[0].refusal
 
@@ -188,7 +195,11 @@ def test_a_denied_column_that_the_site_does_not_have_is_no_obstacle(tmp_path):
         ({"test_fraction": 0}, None, None),
         ({"test_fraction": 0.9}, None, ["hello", "refusal"]),
         ({"missing": {"ward": ["East"]}, "incomplete": "drop"}, None, ["hello", "refusal"]),
-        ({"test_fraction": 0.9}, {"features": {"age": NUMBER}, "classes": ["Ill", "Well"]}, ["hello", "summary", "refusal"]),
+        (
+            {"test_fraction": 0.9},
+            {"features": {"age": NUMBER}, "classes": ["Ill", "Well"]},
+            ["hello", "summary", "refusal"],
+        ),
     ],
 )
 def test_a_study_cannot_whittle_a_site_down_below_its_fewest_examples(tmp_path, data, plan, kinds):

@@ -183,6 +183,7 @@ def test_what_is_sent_and_what_identifies_a_study():
         "deployment",
         "checkpoint_seconds",
         "accept_changes",
+        "evaluate_clients",
     }
     assert (
         resolve({}).dump().keys() - json.loads(text).keys() <= unsent and not unsent & json.loads(text).keys()

@@ -35,6 +35,10 @@ def client(
     ] = False,
     model: Annotated[str | None, typer.Option(metavar=CODE, help="This site's copy of the model.")] = None,
     loss: Annotated[str | None, typer.Option(metavar=CODE, help="This site's copy of the loss.")] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(metavar=f"[KEY=]{CODE}", help="This site's copy of a metric. Repeatable."),
+    ] = None,
     plugin: Annotated[
         list[Path] | None, typer.Option(metavar="FILE.py", help="This site's copy of a plugin. Repeatable.")
     ] = None,
@@ -87,6 +91,7 @@ def client(
             partition=partition,
             model=model,
             loss=loss,
+            metrics=metric or (),
             plugins=plugin or (),
             settings=parse_overrides(settings or [], read),
             policy=policy,

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # These decide which cells bear which name, so with them a server could rename a denied column.
 READING_SETTINGS = ("names", "delimiter", "encoding", "sheet")
-MISSPELLING = 0.65  # the least similarity of two names, by difflib
+MISSPELLING = 0.8  # the least similarity of two names, by difflib
 
 
 class ColumnRules:
@@ -114,8 +114,7 @@ def _check_denied_names(sheet: Sheet, rules: DataRules) -> None:
     reason, others = "its policy does not match its table", sheet.names.keys() - denied.keys()
     lacking = f"The policy denies {quoted_list(sorted(denied[key] for key in absent))}, which the table lacks"
     for key in sorted(absent):
-        alike = sorted(other for other in others if {*key.split()} <= {*other.split()})
-        if alike := alike or difflib.get_close_matches(key, others, 1, MISSPELLING):
+        if alike := sorted(other for other in others if _alike(key, other)):
             raise PolicyRefusal(reason, f"{lacking}. Correct it if {sheet.names[alike[0]]!r} is meant")
     for key, name in sheet.names.items():
         cells = {name_key(str(cell)) for cell in sheet.cells(key)[:SEARCHED_ROWS].to_pylist()}
@@ -126,3 +125,17 @@ def _check_denied_names(sheet: Sheet, rules: DataRules) -> None:
                 "If the file has no header, --set data.names. Otherwise deny only columns that it has",
             )
     log.warning("%s: %s", sheet.request.origin, lacking)
+
+
+def _alike(one: str, other: str) -> bool:
+    """As `hiv` is like `hiv status`, `hvi` and `hiw`."""
+    words, others = set(one.split()), set(other.split())
+    slip = len(one) == len(other) > 2 and (
+        sorted(one) == sorted(other) or sum(map(str.__ne__, one, other)) == 1
+    )
+    return (
+        slip
+        or words <= others
+        or others <= words
+        or difflib.SequenceMatcher(None, one, other).ratio() >= MISSPELLING
+    )
