@@ -14,6 +14,7 @@ from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
 from fedopt.transport import contents
 from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.answers import answer_query
 from fedopt.transport.audit import ANSWERS, REPLIES
 from fedopt.transport.participant import ClientData, Participant
 from fedopt.transport.server_setup import Introduction, agree
@@ -34,8 +35,6 @@ def dry_run(
     if kind == "train":
         items = _training(data, welcome, plan, options.partition or 0)
     else:
-        from fedopt.transport.answers import answer_query
-
         answer = answer_query(read_query(welcome, tensors), data, None, {})
         message = pb.Up(answer=pb.Answer(json=json.dumps(answer.content)))
         items = [_item("Once", disclosure(message, Payload(answer.tensors), ANSWERS[kind]))]

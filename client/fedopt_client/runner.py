@@ -19,6 +19,7 @@ from fedopt.data.sites import Tested
 from fedopt.runs.saved import write_saved_model
 from fedopt.transport import contents
 from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.answers import answer_query
 from fedopt.transport.audit import digest
 from fedopt.transport.participant import ClientData, Participant, public_reason
 from fedopt.transport.settings import ClientOptions
@@ -104,8 +105,6 @@ class TaskRunner:
         state = StateFiles(self._state, self._name, trained) if isinstance(trained, str) else None
 
         def work() -> Response:
-            from fedopt.transport.answers import answer_query
-
             tested = Tested(state.tested, trains=False) if state else None
             data, lasting = (
                 ClientData(config, options, self._name, tested),

@@ -90,6 +90,7 @@ NAMING = [
     {"features": {"hiv": ["Secretpos", "Hiddenpos"]}},
     {"categorical": ["Viral load"]},
     {"weight": "Viral load"},
+    {"label": "outcome", "event": "hiv"},
     {"group": "hiv"},
     {"split_column": "hiv"},
     {"site_column": "hiv"},

@@ -24,16 +24,17 @@ log = logging.getLogger(__name__)
 
 # These decide which cells bear which name, so with them a server could rename a denied column.
 READING_SETTINGS = ("names", "delimiter", "encoding", "sheet")
+APPROVING_SETTINGS = ("categorical", "features", "label", "event", "weight", "split_column")
 MISSPELLING = 0.8  # the least similarity of two names, by difflib
 
 
 class ColumnRules:
-    def __init__(self, rules: DataRules, label: str) -> None:
+    def __init__(self, rules: DataRules, settings: TableSettings) -> None:
         self._denied = set(map(name_key, rules.deny))
         self._labels = None if rules.labels is None else set(map(name_key, rules.labels))
         self._allowed = None if rules.allow is None else set(map(name_key, rules.allow))
         if self._allowed is not None:
-            self._allowed |= (self._labels or set()) & {name_key(label)}
+            self._allowed |= (self._labels or set()) & {name_key(name) for name in outcomes(settings)}
 
     def permits(self, name: str) -> bool:
         key = name_key(name)
@@ -47,6 +48,24 @@ class ColumnRules:
         if self._labels is not None and name_key(name) not in self._labels:
             raise PolicyRefusal(f"its policy does not allow the label {name!r:.80}")
         self.require(name)
+
+
+def outcomes(settings: TableSettings) -> list[str]:
+    return [name for name in (settings.label, settings.event) if name is not None]
+
+
+def own_columns(own: Mapping[str, Any], *settings: str) -> set[str]:
+    """The keys of the columns that these of a site's own settings name, also as in `features.Age`."""
+    names = [key.split(".")[1] for key in own if "." in key and key.split(".")[0] in settings]
+    for given in filter(None, map(own.get, settings)):
+        names += given if isinstance(given, Mapping | list | tuple) else [given]
+    return {name_key(str(name)) for name in names}
+
+
+def own_person_column(sheet: Sheet, own: Mapping[str, Any]) -> str | None:
+    """The column that names each row's person, as the site finds it. A server's settings have no say."""
+    unsteered = TableSettings.model_construct(label=sheet.request.settings.label)
+    return person_column(sheet.read_as(unsteered), own_columns(own, *APPROVING_SETTINGS))
 
 
 def permitted_sheet(
@@ -64,8 +83,9 @@ def permitted_sheet(
     rules, settings = DataRules.among(own), request.settings
     if own is None or not (rules.limits_columns or rules.labels is not None):
         return read(request)
-    columns = ColumnRules(rules, settings.label)
-    columns.require_label(settings.label)
+    columns = ColumnRules(rules, settings)
+    for name in outcomes(settings):
+        columns.require_label(name)
     roles = [name for role, name in settings.roles.items() if role != "group"]
     gaps = settings.missing if isinstance(settings.missing, Mapping) else ()
     for name in (*roles, *(settings.features or ()), *settings.categorical, *gaps):
@@ -73,7 +93,7 @@ def permitted_sheet(
 
     sheet = _read_unsteered(read, request, rules, own)
     _check_denied_names(sheet, rules)
-    person = settings.group if "group" in own else person_column(sheet, settings.declarations)
+    person = settings.group if "group" in own else own_person_column(sheet, own)
     if settings.group and name_key(settings.group) != name_key(person or ""):
         columns.require(settings.group)
     kept = {key for key in sheet.names if columns.permits(key)}

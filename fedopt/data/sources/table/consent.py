@@ -6,9 +6,13 @@ from typing import Any
 
 from fedopt.data.rules import DataRules
 from fedopt.data.sources.table import disclosure
-from fedopt.data.sources.table.column_rules import ColumnRules
+from fedopt.data.sources.table.column_rules import (
+    APPROVING_SETTINGS,
+    ColumnRules,
+    own_columns,
+    own_person_column,
+)
 from fedopt.data.sources.table.normalize import name_key
-from fedopt.data.sources.table.rows import person_column
 from fedopt.data.sources.table.sheet import Sheet
 
 log = logging.getLogger(__name__)
@@ -20,26 +24,26 @@ class Consent:
         self._sheet, self.deployed, settings = sheet, own is not None, sheet.request.settings
         self.person = None  # the column by which the site counts people, whatever the server says
         self._rules = DataRules.among(own)
-        self._columns = ColumnRules(self._rules, settings.label)
+        self._columns = ColumnRules(self._rules, settings)
         self.withholds = self._rules.limits_columns
         if own is None:
             self._approved = {
                 key for key, declared in settings.declarations.items() if declared == "category"
             }
             return
-        self._approved = _named(own, "categorical", "features", "label", "weight", "split_column")
-        self._ignored = _named(own, "ignore")
+        self._approved = own_columns(own, *APPROVING_SETTINGS)
+        self._ignored = own_columns(own, "ignore")
         if settings.names and "names" not in own and len(sheet):
             for key in sheet.names:
                 if disclosure.mentions_identifier(str(sheet.cells(key)[0])):
                     problem = "it does not allow other names for its columns"
                     raise sheet.request.error(f"{problem}. If it has no header, --set data.names", problem)
         # `group` decides which rows the test metrics cover, so it too can disclose a column.
-        picks = settings.group and name_key(settings.group) in self._ignored - _named(own, "group")
+        picks = settings.group and name_key(settings.group) in self._ignored - own_columns(own, "group")
         group = settings.group if picks and not disclosure.may_name_people(settings.group or "") else None
         self.require(name for name in (settings.label, settings.weight, settings.split_column, group) if name)
         if "group" not in own:
-            self.person = person_column(sheet, self._approved)
+            self.person = own_person_column(sheet, own)
 
     def approves(self, name: str) -> bool:
         return name_key(name) in self._approved
@@ -93,11 +97,3 @@ class Consent:
         roles = self._sheet.request.settings.roles
         setting = next((role for role in roles if name_key(roles[role]) == name_key(name)), "categorical")
         return f"start this client with --set 'data.{setting}={name}'"
-
-
-def _named(own: Mapping[str, Any], *settings: str) -> set[str]:
-    """The columns that these of a site's settings name, also as in `features.Age`."""
-    names = [key.split(".")[1] for key in own if "." in key and key.split(".")[0] in settings]
-    for given in filter(None, map(own.get, settings)):
-        names += given if isinstance(given, Mapping | list | tuple) else [given]
-    return {name_key(str(name)) for name in names}
