@@ -43,6 +43,7 @@ def resolve(given: Mapping[str, Any], resumed: Path | None = None) -> Config:
     config = config.model_copy(
         update={"data": config.data.suited_to(config.loss), "algorithm": config.algorithm.suited_to(config)}
     )
+    config = config.algorithm.configure(config)
     client = config.client.reporting_accuracy(config.server.aggregator.needs_accuracy)
     config = config.model_copy(update={"client": client, "server": config.server.under(config.algorithm)})
     for extension in config.extensions:
