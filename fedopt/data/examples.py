@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fedopt.core.devices import free_bytes
+from fedopt.data.structures import map_nested
 
 IGNORED = -100  # torch's mark for a position without a label
 DEVICE_SHARE = 1 / 3  # of an accelerator's free memory, which one collection may take
@@ -27,7 +28,7 @@ class Sample(NamedTuple):
     weights: Tensor | None = None
 
     def map(self, change: Callable[[Tensor], Any]) -> Sample:
-        return Sample(*(map_tensors(change, part) for part in self))
+        return Sample(*(map_nested(change, part) for part in self))
 
     def to(self, device: torch.device | None, dtype: torch.dtype) -> Sample:
         """On `device`, with floats as `dtype`."""
@@ -44,8 +45,11 @@ class Batch:
     weights: Tensor | None  # a client's loss is mean(weights * values); padding has weight 0
     sizes: np.ndarray  # each client's examples, less padding
     seeds: np.ndarray  # for each client's dropout and the like
+    opaque: Sample | None = None  # the one client's batch as it was taken, where the examples are opaque
 
     def client(self, row: int) -> Sample:
+        if self.opaque is not None:
+            return self.opaque
         return Sample(self.inputs, self.targets, self.weights).map(lambda tensor: tensor[row])
 
 
@@ -54,6 +58,9 @@ class Examples(ABC):
 
     # Whether `take` ignores its seed and gives one shape, so that one call can serve a whole stack.
     uniform = False
+    # Whether a batch's tensors may lack a row for each example, as graphs do. It is never sliced or stacked.
+    opaque = False
+    sampled = False  # whether `epoch` has a say
     stored_on = torch.device("cpu")  # the device on which `take` wants its index
     # Changes the inputs of training batches, laid end to end, given each batch's seed and size.
     augment: Callable[[Tensor, np.ndarray, np.ndarray], Tensor] | None = None
@@ -69,6 +76,10 @@ class Examples(ABC):
     @abstractmethod
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         """The examples at `index`, in new tensors. A Dataset's own random transforms draw on `seed`."""
+
+    def epoch(self, rows: np.ndarray, seed: int) -> np.ndarray | None:
+        """What a client with `rows` trains on in an epoch, as that many places in `rows`. None: each once."""
+        return None
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
         """The same examples, taken on `device` with floats as `dtype`."""
@@ -147,9 +158,13 @@ class Wrapped(Examples):
     def __init__(self, source: Examples) -> None:
         self._source, self.uniform, self.forkable = source, source.uniform, source.forkable
         self.stored_on, self.augment = source.stored_on, source.augment
+        self.opaque, self.sampled = source.opaque, source.sampled
 
     def __len__(self) -> int:
         return len(self._source)
+
+    def epoch(self, rows: np.ndarray, seed: int) -> np.ndarray | None:
+        return self._source.epoch(rows, seed)
 
 
 class _Relabelled(Wrapped):
@@ -172,6 +187,9 @@ class _Selected(Wrapped):
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         return self._source.take(self._rows[index.cpu()], seed)
 
+    def epoch(self, rows: np.ndarray, seed: int) -> np.ndarray | None:
+        return self._source.epoch(self._rows.numpy()[rows], seed)
+
 
 class _Kept(_Selected):
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
@@ -193,7 +211,8 @@ class _Transferred(Wrapped):
         return self._source.to(device, dtype)
 
     def _send(self, tensor: Tensor) -> Tensor:
-        if self._device.type == "cuda" and tensor.is_cpu:  # the host gathers the next batch meanwhile
+        if self._device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+            # The host gathers the next batch meanwhile.
             return tensor.pin_memory().to(self._device, non_blocking=True)
         return tensor.to(self._device)
 
@@ -223,6 +242,16 @@ def map_tensors(change: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    """In a Sample also those inside objects, with its values standing for a sparse tensor."""
     found: list[Tensor] = []
-    map_tensors(found.append, tree)
+    if not isinstance(tree, Sample):
+        map_tensors(found.append, tree)
+        return found
+
+    def note(tensor: Tensor) -> Tensor:
+        dense = tensor.coalesce() if tensor.is_sparse else tensor
+        found.append(dense if dense.layout == torch.strided and not dense.is_nested else dense.values())
+        return tensor
+
+    tree.map(note)
     return found

@@ -56,7 +56,7 @@ def _cat(*tensors: Tensor) -> Tensor:
 class _Joined(Examples):
     def __init__(self, parts: Sequence[Examples], uniform: bool) -> None:
         self._parts, self.uniform = parts, uniform
-        self.forkable = all(part.forkable for part in parts)
+        self.forkable, self.opaque = all(part.forkable for part in parts), any(part.opaque for part in parts)
         self._offsets = offsets_of(np.array([len(part) for part in parts]))
 
     def __len__(self) -> int:
@@ -71,10 +71,11 @@ class _Joined(Examples):
         ]
         if len(samples) == 1:
             return samples[0]
-        if any(signature(sample) != signature(samples[0]) for sample in samples):
+        if self.opaque or any(signature(sample) != signature(samples[0]) for sample in samples):
             raise InputError(
-                "clients' examples differ in shape, so they cannot share a batch, as data.validation and any "
-                "partition but natural would have them do. Pad them to one shape."
+                "clients' examples differ in shape or have loaders of their own, so they cannot share a "
+                "batch, as validation at the server and any partition but natural would have them do. "
+                "Pad them to one shape, or give them all as one `data=`."
             )
         back = torch.from_numpy(np.argsort(stable_argsort(part_of)))
         return concatenate(samples).map(lambda tensor: tensor[back])

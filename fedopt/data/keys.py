@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fedopt.core import seeds
-from fedopt.data.examples import Examples, tensors_in
+from fedopt.data.examples import Examples, Sample, tensors_in
 
 MOST_DUPLICATES = 4
 
@@ -31,7 +31,7 @@ def people_in(keys: np.ndarray | None) -> np.ndarray | None:
 def input_bytes(examples: Examples) -> Iterator[np.ndarray]:
     for rows in torch.arange(len(examples)).split(256 if examples.uniform else 1):
         if len(rows):
-            inputs = (x.reshape(len(rows), -1) for x in tensors_in(examples.take(rows).inputs))
+            inputs = (x.reshape(len(rows), -1) for x in tensors_in(Sample(examples.take(rows).inputs, None)))
             yield from np.hstack([x.contiguous().view(torch.uint8).numpy() for x in inputs])
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
+from torch.utils.data import DataLoader, Dataset
 
 from fedopt.core.parts import Formerly, Part
 from fedopt.data.description import Description
@@ -117,8 +118,8 @@ class Source(Part, kind="data", default="digits"):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        """Arrays or a Dataset, passed as `data=`, stand for the `python` source."""
-        is_data = isinstance(given, tuple) or (
+        """Arrays, a Dataset or a DataLoader, passed as `data=`, stand for the `python` source."""
+        is_data = isinstance(given, tuple | Dataset | DataLoader) or (
             hasattr(given, "__getitem__") and not isinstance(given, Mapping)
         )
         return {"name": "python", "pooled": given} if is_data else given

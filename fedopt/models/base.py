@@ -8,9 +8,11 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from fedopt.core.parts import Part
 from fedopt.data.description import Description
+from fedopt.data.structures import PerExample, is_graph
 
 
 class Model(Part, kind="model", default="mlp"):
@@ -40,8 +42,8 @@ class BuiltIn(Model):
 
 def call(model: Any, inputs: Any) -> Any:
     """`model` on `inputs`. A dict or tuple is unpacked into arguments, unless `forward` takes just one."""
-    if not isinstance(inputs, Mapping | tuple | list):
-        return model(inputs)
+    if not (isinstance(inputs, Mapping) or are_arguments(inputs)):
+        return _call_on_graph(model, inputs) if is_graph(inputs) else model(inputs)
     kind: type = type(model)
     only = _only_argument(kind)
     if not isinstance(inputs, Mapping):
@@ -49,6 +51,23 @@ def call(model: Any, inputs: Any) -> Any:
     if not only or list(inputs) == [only]:
         return model(**inputs)
     return model(*inputs.values()) if len(inputs) == 1 and only != "batch" else model(inputs)
+
+
+def are_arguments(inputs: Any) -> bool:
+    """Whether `inputs` are several positional arguments, and not one that happens to be a sequence."""
+    return isinstance(inputs, tuple | list) and not isinstance(inputs, PerExample | PackedSequence)
+
+
+def _call_on_graph(model: Any, graph: Any) -> Any:
+    """`forward(data)` gets the graph, and `forward(x, edge_index, ...)` its attributes of those names."""
+    arguments = inspect.signature(getattr(model, "forward", model)).parameters.values()
+    named = [own for own in arguments if own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY)]
+    required = {own.name for own in named if own.default is own.empty}
+    if len(required) < 2:
+        return model(graph)
+    return model(
+        **{own.name: getattr(graph, own.name) for own in named if own.name in required or own.name in graph}
+    )
 
 
 @functools.lru_cache(maxsize=64)

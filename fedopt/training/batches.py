@@ -54,7 +54,7 @@ class Batches:
         width = int(counts.max() if isinstance(batch_size, str) else min(batch_size, counts.max()))
         per_epoch = batches_per_epoch(counts, batch_size, batching.smallest)
         epochs = -(-steps // per_epoch)
-        order = _visiting_order(population, clients, epochs, seeds if shuffle else None)
+        order = _visiting_order(population, clients, epochs, seeds, shuffle)
 
         number = np.arange(steps[0])[:, None]
         epoch, place = np.divmod(number, per_epoch)
@@ -115,6 +115,10 @@ class Batches:
         samples = [
             self._augmented(sample, seeds[row, None], sizes[row, None]) for row, sample in enumerate(samples)
         ]
+        if self._examples.opaque:
+            return [
+                _opaque_batch(sample, slice(row, row + 1), sizes, seeds) for row, sample in enumerate(samples)
+            ]
         batches, start = [], 0
         for _, group in groupby(samples, key=lambda sample: [t.shape for t in tensors_in(sample)]):
             alike: list[Sample] = list(group)
@@ -130,6 +134,11 @@ class Batches:
         return sample._replace(inputs=augment(sample.inputs, seeds.ravel() >> np.uint64(1), sizes.ravel()))
 
 
+def _opaque_batch(sample: Sample, rows: slice, sizes: np.ndarray, seeds: np.ndarray) -> Batch:
+    targets = sample.targets.unsqueeze(0) if isinstance(sample.targets, torch.Tensor) else None
+    return Batch(rows, None, targets, None, sizes[rows], seeds[rows], sample)
+
+
 def _unbind(tree: Any, count: int) -> Any:
     if isinstance(tree, torch.Tensor):
         return tree.unbind()
@@ -141,16 +150,22 @@ def _starts(lengths: np.ndarray) -> np.ndarray:
 
 
 def _visiting_order(
-    population: Population, clients: np.ndarray, epochs: np.ndarray, seeds: np.ndarray | None
+    population: Population, clients: np.ndarray, epochs: np.ndarray, seeds: np.ndarray, shuffle: bool
 ) -> np.ndarray:
     """Each client's examples once for each of its epochs. A client's order depends on its seed alone."""
     owner = np.repeat(np.arange(len(clients)), epochs)
     lengths = population.sizes(clients)[owner]
     lap = np.repeat(np.arange(len(owner)), lengths)
     place = np.arange(len(lap)) - _starts(lengths)[lap]
-    if seeds is not None:
-        lap_seeds = scramble(seeds[owner], np.arange(len(owner)) - _starts(epochs)[owner])
+    lap_seeds = scramble(seeds[owner], np.arange(len(owner)) - _starts(epochs)[owner])
+    if shuffle:
         # One sort shuffles all laps: the lap is in the high bits of the key.
         keys = lap.astype(np.uint64) << np.uint64(40) | scramble(lap_seeds[lap], place) >> np.uint64(24)
         place = place[np.argsort(keys, kind="stable")]
+    if population.examples.sampled:
+        for client, seed, start in zip(
+            clients[owner].tolist(), lap_seeds.tolist(), _starts(lengths), strict=True
+        ):
+            if (drawn := population.examples.epoch(population.share(client), seed >> 1)) is not None:
+                place[start : start + len(drawn)] = drawn
     return np.asarray(population.order[population.starts(clients)[owner][lap] + place])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,21 +15,28 @@ from torch.utils import data as torch_data
 
 from fedopt.core import seeds
 from fedopt.core.errors import FedoptError, InputError, describe
-from fedopt.data.examples import IGNORED, Examples, Sample, map_tensors, tensors_in
-from fedopt.data.reading.arrays import unpack
+from fedopt.data.examples import IGNORED, Examples, Sample, tensors_in
+from fedopt.data.reading.collation import BatchForm, collate, split_item
+from fedopt.data.reading.graphs import labelled_graph
+from fedopt.data.reading.loaders import LoaderParts
 from fedopt.data.reading.records import Records, infer_schema, read_targets
 from fedopt.data.reading.site_schema import Task
+from fedopt.data.structures import is_graph, map_nested
 
 PROBED, SCAN_BATCH = 8, 256
 
 
 def is_dataset(given: Any) -> bool:
-    if isinstance(given, torch_data.Dataset | torch_data.DataLoader):
+    """Whether it is read item by item or batch by batch, unlike arrays."""
+    if isinstance(given, torch_data.Dataset | torch_data.DataLoader) or is_graph(given):
         return True
     if isinstance(given, list):  # of (input, target) items, rather than [inputs, targets]
-        return bool(given) and all(isinstance(item, tuple | Mapping) for item in (given[0], given[-1]))
+        ends = given[:1] + given[-1:]
+        return bool(given) and all(isinstance(item, tuple | Mapping) or is_graph(item) for item in ends)
     plain = isinstance(given, tuple | Mapping | str | bytes) or hasattr(given, "ndim")
-    return not plain and hasattr(given, "__getitem__") and hasattr(given, "__len__")
+    return not plain and (
+        isinstance(given, Iterable) or (hasattr(given, "__getitem__") and hasattr(given, "__len__"))
+    )
 
 
 @dataclass(frozen=True)
@@ -39,24 +47,26 @@ class DatasetExamples(Examples):
     collate: Callable[[list[Any]], Any] | None = None
     task: Task = "raw"
     next_token: bool = False
+    testing: bool = False  # decides which of a graph's masks applies
+    form: BatchForm = field(default_factory=BatchForm)
 
     @classmethod
-    def of(cls, given: Any, party: str) -> DatasetExamples:
-        """Unwraps DataLoaders and Subsets. Of a loader, only the choice of items and `collate_fn` count."""
-        collate = None
-        if isinstance(loader := given, torch_data.DataLoader):
-            given = loader.dataset
-            collate = None if loader.collate_fn is torch_data.default_collate else loader.collate_fn
-            if not isinstance(given, torch_data.IterableDataset):
-                given = torch_data.Subset(given, _sampled(loader, party))
-        if isinstance(given, torch_data.IterableDataset) or not hasattr(given, "__len__"):
-            raise InputError(f"{party}: a Dataset needs __len__ and __getitem__. Wrap a stream in list().")
-        rows = np.arange(len(given))
-        while type(given) is torch_data.Subset:
-            rows, given = np.asarray(given.indices, np.int64)[rows], given.dataset
-        if len(rows) and not -len(given) <= rows.min() <= rows.max() < len(given):
-            raise InputError(f"{party}: its Subset has indices beyond the Dataset's {len(given):,} items")
-        return cls(given, rows % max(1, len(given)), party, collate)
+    def of(cls, parts: LoaderParts, party: str, task: Task, testing: bool = False) -> DatasetExamples:
+        """Unwraps Subsets, and reads a few items to see what form the batches have."""
+        dataset, rows = parts.dataset, parts.indices
+        while type(dataset) is torch_data.Subset:
+            rows, dataset = np.asarray(dataset.indices, np.int64)[rows], dataset.dataset
+        if len(rows) and not -len(dataset) <= rows.min() <= rows.max() < len(dataset):
+            raise InputError(f"{party}: its Subset has indices beyond the Dataset's {len(dataset):,} items")
+        own = cls(dataset, rows % max(1, len(dataset)), party, parts.collate, task, testing=testing)
+        if not len(rows) or own._is_tensors():
+            return own
+        batches = {count: own._collated(np.arange(count) % len(rows)) for count in (2, 3)}
+        return replace(own, form=BatchForm.of(batches))
+
+    @property
+    def opaque(self) -> bool:  # type: ignore[override]
+        return self.form.opaque
 
     @cached_property
     def forkable(self) -> bool:
@@ -70,12 +80,15 @@ class DatasetExamples(Examples):
         owner = next(kind for kind in type(self.dataset).__mro__ if "__getitem__" in vars(kind))
         return owner.__module__.startswith("torchvision.")
 
+    def _is_tensors(self) -> bool:
+        return type(self.dataset) is torch_data.TensorDataset and not self.collate
+
     def tensors(self) -> Sample | None:
         """A TensorDataset's tensors, which are quicker to read than its items. None for other Datasets."""
-        if type(self.dataset) is not torch_data.TensorDataset or self.collate:
+        if not self._is_tensors():
             return None
         whole = np.array_equal(self.rows, np.arange(len(self.dataset)))
-        return _split_item([t if whole else t[torch.from_numpy(self.rows)] for t in self.dataset.tensors])
+        return split_item([t if whole else t[torch.from_numpy(self.rows)] for t in self.dataset.tensors])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -83,7 +96,9 @@ class DatasetExamples(Examples):
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         inputs, targets, _ = self.read(index.cpu().numpy(), seed)
         if isinstance(targets, Tensor) and self.task != "raw":
-            targets = torch.from_numpy(read_targets(targets, self.task, self.party))
+            read = torch.from_numpy(read_targets(targets, self.task, self.party))
+            # Where examples run along another axis, a batch of one looks like a column of labels.
+            targets = read.view(targets.shape) if self.opaque and not is_graph(inputs) else read
         elif isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.is_complex()):
             targets = targets.long()
         if self.next_token:
@@ -91,45 +106,60 @@ class DatasetExamples(Examples):
         return Sample(inputs, torch.zeros(len(index)) if targets is None else targets)
 
     def read(self, index: np.ndarray, seed: int | None = None) -> Sample:
+        inputs, targets, _ = self.form.split(self._collated(index, seed))
+        if is_graph(inputs) and targets is None:
+            with self._naming_party():
+                inputs, targets, _ = labelled_graph(inputs, self.testing, self.task == "raw")
+        return Sample(map_nested(Tensor.detach, inputs), targets)
+
+    def _collated(self, index: np.ndarray, seed: int | None = None) -> Any:
         # A Dataset's transforms cannot be switched off, so without a seed they get a fixed one.
-        with seeds.seeded(seed or 0):
-            try:
-                items = [self.dataset[row] for row in self.rows[index].tolist()]
-                batch = (self.collate or _collate)(items)
-            except FedoptError as error:
-                raise InputError(f"{self.party}: {error}") from error
-            except Exception as error:
-                raise InputError(f"{self.party}: reading its Dataset failed: {describe(error)}") from error
-        inputs, targets, _ = _split_item(batch)
-        if isinstance(inputs, Mapping):  # names and other notes about an example are no input
-            inputs = {key: value for key, value in inputs.items() if tensors_in(value)}
-        if not tensors_in(inputs):
-            raise InputError(f"{self.party}: its Dataset must give tensors or arrays as inputs")
-        return Sample(map_tensors(Tensor.detach, inputs), targets)
+        with seeds.seeded(seed or 0), self._naming_party():
+            rows, at_once = self.rows[index].tolist(), getattr(self.dataset, "__getitems__", None)
+            return (self.collate or collate)(
+                at_once(rows) if at_once else [self.dataset[row] for row in rows]
+            )
+
+    @contextmanager
+    def _naming_party(self) -> Iterator[None]:
+        try:
+            yield
+        except FedoptError as error:
+            raise InputError(f"{self.party}: {error}") from error
+        except Exception as error:
+            raise InputError(f"{self.party}: reading its Dataset failed: {describe(error)}") from error
 
     def records(self, task: Task) -> Records:
         """Reads a few items, and every label unless the Dataset lists them."""
         probed = np.unique(np.linspace(0, len(self) - 1, PROBED).astype(np.int64))
         inputs, targets, _ = self.read(probed)
-        lazy = replace(
-            self, task=task, next_token=task == "classification" and repeats_tokens(inputs, targets)
-        )
-        if targets is None or (tensors_in(targets) and not isinstance(targets, Tensor)):
-            return Records(self.party, lazy, infer_schema(None, task, self.party, inputs), None)
+        lazy = replace(self, next_token=task == "classification" and repeats_tokens(inputs, targets))
+        shown = None if self.opaque else inputs  # the inputs that say what shape an example has
+        if targets is None or (tensors_in(Sample(None, targets)) and not isinstance(targets, Tensor)):
+            schema = infer_schema(None, task, self.party, shown)
+            return Records(
+                self.party, lazy, schema.model_copy(update={"structured": targets is not None}), None
+            )
         seen = read_targets(targets, task, self.party)
-        schema = infer_schema(seen, task, self.party, inputs)
+        schema = infer_schema(seen, task, self.party, shown)
         if not schema.labels:
             return Records(self.party, lazy, schema, None)
         every = None if schema.tokens else self._listed_labels(probed, seen, task)
+        single = not schema.target_shape  # whether each example has one label
         if every is None:
             pieces, tokens = [], schema.tokens
             for index in np.split(np.arange(len(self)), range(SCAN_BATCH, len(self), SCAN_BATCH)):
                 inputs, targets, _ = self.read(index)
-                labels = read_targets(targets, task, self.party)
-                tokens = max(tokens, infer_schema(None, task, self.party, inputs).tokens)
-                pieces.append(np.array([labels.max()]) if schema.target_shape else labels)
+                labels, single = (
+                    read_targets(targets, task, self.party),
+                    single and len(targets) == len(index),
+                )
+                tokens = max(
+                    tokens, infer_schema(None, task, self.party, None if self.opaque else inputs).tokens
+                )
+                pieces.append(labels.ravel() if single else np.array([labels.max()]))
             every, schema = np.concatenate(pieces), schema.model_copy(update={"tokens": tokens})
-        if schema.target_shape:
+        if not single:
             return Records(
                 self.party, lazy, schema.model_copy(update={"labels": (max(0, int(every.max())),)}), None
             )
@@ -161,47 +191,3 @@ def repeats_tokens(inputs: Any, targets: Any) -> bool:
 
 def shifted(labels: Tensor) -> Tensor:
     return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-
-
-def _split_item(batch: Any) -> Sample:
-    """The last of a tuple is the target, and all before it are inputs."""
-    if isinstance(batch, tuple | list) and len(batch) > 2:
-        return Sample(tuple(batch[:-1]), batch[-1])
-    return unpack(batch, "")
-
-
-def _collate(items: list[Any], depth: int = 0) -> Any:
-    """As torch's default, but a list of numbers within an item is one tensor."""
-    first = items[0]
-    if isinstance(first, Mapping):
-        return {key: _collate([item[key] for item in items], depth + 1) for key in first}
-    numbers = isinstance(first, list) and depth and not (first and isinstance(first[0], Tensor | np.ndarray))
-    if isinstance(first, tuple | list) and not numbers:
-        return tuple(_collate(list(column), depth + 1) for column in zip(*items, strict=True))
-    if isinstance(first, str) or first is None:
-        return None if first is None else np.array(items)
-    if not isinstance(first, Tensor | np.ndarray | np.generic | int | float | list):
-        raise InputError(
-            f"its Dataset gives a {type(first).__name__}. Add a transform that makes a tensor of it."
-        )
-    if len(shapes := {tuple(np.shape(item)) for item in items}) > 1:
-        raise InputError(
-            f"its examples differ in shape ({list(min(shapes))} and {list(max(shapes))}). Pad them, or give "
-            "a DataLoader whose collate_fn does."
-        )
-    if isinstance(first, Tensor):
-        return torch.stack(items)
-    array = np.array(items)
-    return array if array.dtype.kind == "U" else torch.from_numpy(array)
-
-
-def _sampled(loader: torch_data.DataLoader[Any], party: str) -> Any:
-    sampler = loader.sampler
-    if loader.batch_size is not None and isinstance(sampler, torch_data.SubsetRandomSampler):
-        return sampler.indices
-    if loader.batch_size is not None and type(sampler) in (
-        torch_data.SequentialSampler,
-        torch_data.RandomSampler,
-    ):
-        return range(len(loader.dataset))  # type: ignore[arg-type]
-    raise InputError(f"{party}: fedopt draws the batches itself, so give a DataLoader no sampler of your own")

@@ -3,9 +3,9 @@
 import math
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, StrictInt, StrictStr
+from pydantic import Field, PositiveInt, StrictInt, StrictStr, ValidationError
 
 from fedopt.core.errors import InputError
 from fedopt.core.parts import Settings
@@ -31,6 +31,14 @@ class SiteSchema(Settings):
     target_shape: Shape = ()
     labels: tuple[Label, ...] = Field(default=(), max_length=MOST_CLASSES)  # those that occur, without counts
     sparse: bool = False  # whether the labels are integers that only `task=auto` takes for classes
+    structured: bool = False  # whether an example's target is several tensors, such as boxes and their labels
+
+
+def parse_schema(site: str, summary: Mapping[str, Any]) -> SiteSchema:
+    try:
+        return SiteSchema.model_validate(summary)
+    except ValidationError as error:
+        raise InputError(f"{site} sent a malformed summary: {error.errors()[0]['msg']:.200}") from None
 
 
 def describe_targets(schemas: Mapping[str, SiteSchema], classes: Sequence[str] | None = None) -> Description:
@@ -46,7 +54,8 @@ def describe_targets(schemas: Mapping[str, SiteSchema], classes: Sequence[str] |
         input_shape=model.input_shape if len(shapes) == 1 else (), tokens=max(each.tokens for each in every)
     )
     if not model.labels:
-        return inputs.model_copy(update={"outputs": math.prod(model.target_shape)})
+        encoding = {"targets": "structured"} if model.structured else {}
+        return inputs.model_copy(update={"outputs": math.prod(model.target_shape), "encoding": encoding})
     labels = set().union(*(schema.labels for schema in every))
     numbers = sorted(label for label in labels if isinstance(label, int))
     indices = bool(numbers) and numbers[0] >= 0 and not (classes and set(map(str, numbers)) <= set(classes))
@@ -79,6 +88,8 @@ def casefolded(name: str) -> str:
 
 
 def _targets(schema: SiteSchema) -> str:
+    if schema.structured:
+        return "targets of several tensors"
     if not schema.labels:
         return f"float targets of shape {list(schema.target_shape[-1:])}"
     kinds = {"text" if isinstance(label, str) else "integer" for label in schema.labels}

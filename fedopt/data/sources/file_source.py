@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from fedopt.core import seeds
 from fedopt.core.errors import InputError, SettingsError
@@ -20,7 +20,7 @@ from fedopt.data.joined import join, join_arrays
 from fedopt.data.keys import content_keys, hashed, input_bytes
 from fedopt.data.population import Population
 from fedopt.data.reading.records import Records
-from fedopt.data.reading.site_schema import SiteSchema, describe_targets
+from fedopt.data.reading.site_schema import SiteSchema, describe_targets, parse_schema
 from fedopt.data.sites import Site, SiteExamples, SiteSource, Summary
 from fedopt.data.source import DataSplits
 from fedopt.data.sources.labelled import LabelledSource
@@ -135,10 +135,10 @@ class FileSource(LabelledSource, PictureSettings, SiteSource):
         return _FileSite(self, self.read(existing_path(path)), name, self.seed_or(seed))
 
     def check_summary(self, site: str, summary: Summary) -> None:
-        self.describe({site: _parse_summary(site, summary)})
+        self.describe({site: parse_schema(site, summary)})
 
     def agree(self, summaries: Mapping[str, Summary]) -> Description:
-        schemas = {site: _parse_summary(site, summaries[site]) for site in sorted(summaries)}
+        schemas = {site: parse_schema(site, summaries[site]) for site in sorted(summaries)}
         return self.with_normalization(self.describe(schemas))
 
     def server_test(self, description: Description) -> Examples | None:
@@ -251,10 +251,3 @@ def clean_column(values: np.ndarray, where: str) -> np.ndarray:
         return values
     names, inverse = np.unique(values.astype(str), return_inverse=True)
     return np.array([unicodedata.normalize("NFC", name.strip() or name) for name in names])[inverse]
-
-
-def _parse_summary(site: str, summary: Summary) -> SiteSchema:
-    try:
-        return SiteSchema.model_validate(summary)
-    except ValidationError as error:
-        raise InputError(f"{site} sent a malformed summary: {error.errors()[0]['msg']:.200}") from None

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveInt
+from torch.utils.data import DataLoader, Dataset
 
 from fedopt.core.errors import InputError, SettingsError, suggest
 from fedopt.data.description import Description
-from fedopt.data.examples import Examples, Sample, TensorExamples, tensors_in
+from fedopt.data.examples import Examples, TensorExamples
 from fedopt.data.inputs import Inputs
-from fedopt.data.joined import concatenate, join, join_arrays, signature
+from fedopt.data.joined import join, join_arrays
 from fedopt.data.population import Numbered, Population, offsets_of
-from fedopt.data.reading.arrays import as_tensors, common_length, unpack
-from fedopt.data.reading.datasets import DatasetExamples, is_dataset, repeats_tokens, shifted
-from fedopt.data.reading.records import Records, infer_schema, read_targets
-from fedopt.data.reading.site_schema import Task, describe_targets
+from fedopt.data.reading.parties import (
+    Arrays,
+    Party,
+    aligned,
+    check_inputs,
+    column_names,
+    first_columns,
+    open_party,
+    records_of,
+    with_samplers,
+)
+from fedopt.data.reading.records import Records
+from fedopt.data.reading.site_schema import SiteSchema, describe_targets, parse_schema
+from fedopt.data.reading.transforms import transformed
+from fedopt.data.sites import Site, SiteExamples, SiteSource, Summary
 from fedopt.data.source import DataSplits
 from fedopt.data.sources.labelled import CLASSES, COLUMNS, SHAPES, TOKENS, LabelledSource
 from fedopt.data.sources.picture_settings import PictureSettings
+from fedopt.data.structures import is_graph
 
 
 class Given(LabelledSource, PictureSettings, name="python"):
@@ -38,48 +49,54 @@ class Given(LabelledSource, PictureSettings, name="python"):
 
     seeded = False
 
+    @classmethod
+    def _build(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        if (
+            cls is Given
+            and isinstance(given, Mapping)
+            and given.get("clients") is given.get("pooled") is None
+        ):
+            return GivenAtSites.model_validate(given)
+        return super()._build(given, validate)
+
     def load(self, seed: int) -> DataSplits:
-        names, parties = self._parties()
-        columns = _first_columns(parties.values())
-        held = [self._open(given, party, columns) for party, given in parties.items()]
-        train = self._records({party: each for party, each in zip(parties, held, strict=True) if len(each)})
-        if not train:
+        names, given = self._parties()
+        columns = first_columns(given.values())
+        parties = [open_party(own, party, self.task, columns) for party, own in given.items()]
+        if not (train := records_of(parties, self.task)):
             raise InputError("no client has any training examples")
-        test = [] if self.test is None else self._records({"test": self._open_test(columns)})
-        tests = {
-            party: self._open(given, party, columns) for party, given in self._local_tests(names).items()
-        }
-        local = self._records(
-            {party: each for party, each in tests.items() if len(each)}, "the clients' test data"
-        )
-        every = train + local + test
-        description = self._describe(every)
-        _check_inputs(every)
-        parts, labels = zip(*(records.encode(description) for records in train), strict=True)
-        shapes = {records.schema.input_shape: records.party for records in reversed(every)}
-        if len(shapes) > 1:  # noted, since a built-in model refuses this and the user's own may not
-            seen = [f"{party} has {list(shape)}" for shape, party in list(shapes.items())[:2]]
-            description = _with_encoding(description, shapes=" and ".join(seen))
+        testers = [
+            open_party(own, party, self.task, columns, True)
+            for party, own in self._local_tests(names).items()
+        ]
+        local, test = records_of(testers, self.task, "the clients' test data"), self._test_records(columns)
+        description = self._describe({records.party: records.schema for records in train + local + test})
+        check_inputs(train + local + test)
         if columns is not None:
             description = _with_encoding(description, columns=columns)
-            if any(
-                len(each) and _first_columns([parties[p]]) != columns
-                for p, each in zip(parties, held, strict=True)
-            ):
+            orders = (
+                first_columns([own])
+                for own, party in zip(given.values(), parties, strict=True)
+                if len(party.data)
+            )
+            if any(order != columns for order in orders):
                 description = description.model_copy(
                     update={"undeclared": (*description.undeclared, COLUMNS)}
                 )
         local_test = None
         if local:
             examples = join([records.encode(description)[0] for records in local])
-            offsets = offsets_of(np.array([len(each) for each in tests.values()]))
+            offsets = offsets_of(np.array([len(party.data) for party in testers]))
             local_test = Population(examples, np.arange(len(examples)), offsets, names)
+        parts, labels = zip(*(records.encode(description) for records in train), strict=True)
         data = DataSplits(
-            join(parts),
+            with_samplers(join(parts), parties),
             test[0].encode(description)[0] if test else None,
             description,
             join_arrays(labels),
-            None if names is None else np.repeat(np.arange(len(held)), [len(each) for each in held]),
+            None
+            if names is None
+            else np.repeat(np.arange(len(parties)), [len(party.data) for party in parties]),
             names,
             local_test,
         )
@@ -89,26 +106,34 @@ class Given(LabelledSource, PictureSettings, name="python"):
         return self.test is not None
 
     def read_inputs(self, given: Any, description: Description) -> Inputs:
+        first = given[0] if isinstance(given, list) and given else given
+        if isinstance(given, Dataset | DataLoader) or is_graph(first):
+            data = open_party(given, "the input", "raw", testing=True).data
+            examples = TensorExamples(data.sample) if isinstance(data, Arrays) else data
+            return Inputs(transformed(examples, description))
         columns = description.encoding.get("columns")
         # A frame that shares no name with the training data's, such as a wrapped array, goes by position.
-        if columns and hasattr(given, "columns") and set(_column_names(given)) & set(columns):
-            given = _aligned(given, columns, "the input")
+        if columns and hasattr(given, "columns") and set(column_names(given)) & set(columns):
+            given = aligned(given, columns, "the input")
         if getattr(given, "ndim", 0) == 1 and not description.input_shape and self.task != "raw":
             given = np.asarray(given)[:, None]  # as in training; under privacy the shape is not stored
         return super().read_inputs(given, description)
 
-    def _describe(self, every: Sequence[Records]) -> Description:
-        schemas = {records.party: records.schema for records in every}
+    def _describe(self, schemas: Mapping[str, SiteSchema]) -> Description:
         description = describe_targets(schemas, self.classes)
         if self.tokens and description.tokens > self.tokens:
             raise InputError(
                 f"data.tokens: it is {self.tokens:,}, and an input is {description.tokens - 1:,}"
             )
-        if self.classes and description.classes and isinstance(every[0].schema.labels[0], int):
+        if self.classes and description.classes and isinstance(next(iter(schemas.values())).labels[0], int):
             # Decided by `classes` alone, so that no client's labels change how the others' are read.
             numbers = all(name.removeprefix("-").isdecimal() for name in self.classes)
             named = numbers and self.classes != tuple(Numbered(len(self.classes)))
             description = _with_encoding(description, labels="names" if named else "indices")
+        shapes = {schema.input_shape: party for party, schema in reversed(list(schemas.items()))}
+        if len(shapes) > 1:  # noted, since a built-in model refuses this and the user's own may not
+            seen = [f"{party} has {list(shape)}" for shape, party in list(shapes.items())[:2]]
+            description = _with_encoding(description, shapes=" and ".join(seen))
         read = {
             CLASSES: description.classes and not self.classes,
             TOKENS: description.tokens and not self.tokens,
@@ -169,137 +194,62 @@ class Given(LabelledSource, PictureSettings, name="python"):
             for name, own in zip(names, given, strict=True)
         }
 
-    def _open_test(self, columns: list[str] | None) -> Arrays | DatasetExamples:
-        if not len(test := self._open(self.test, "test", columns)):
+    def _test_records(self, columns: list[str] | None = None) -> list[Records]:
+        if self.test is None:
+            return []
+        if not (records := records_of([open_party(self.test, "test", self.task, columns, True)], self.task)):
             raise InputError("test: it has no examples")
-        return test
-
-    def _open(self, given: Any, party: str, columns: list[str] | None) -> Arrays | DatasetExamples:
-        if isinstance(given, list | tuple) and not given:
-            return DatasetExamples.of(given, party)
-        if not is_dataset(given):
-            inputs, targets, weights = unpack(given, party)
-            return Arrays(Sample(_aligned(inputs, columns, party), targets, weights), self.task, party)
-        lazy = DatasetExamples.of(given, party)
-        if (tensors := lazy.tensors()) is not None:
-            return Arrays(tensors, self.task, party)
-        if len(lazy) and lazy.read(np.zeros(1, np.int64)).targets is None:
-            _require_own_loss(self.task, party)
-        return lazy
-
-    def _records(
-        self, held: Mapping[str, Arrays | DatasetExamples], together: str = "the clients' data"
-    ) -> list[Records]:
-        arrays = [each for each in held.values() if isinstance(each, Arrays)]
-        if len(arrays) == len(held) > 1 and all(
-            a == b for a, b in pairwise(each.signature for each in arrays)
-        ):
-            # One schema for all, which matters with many thousands of clients.
-            return [Arrays.pool(arrays, together).records(self.task)]
-        return [each.records(self.task) for each in held.values()]
+        return records
 
 
-class Arrays:
-    """One party's examples in memory."""
+class GivenAtSites(Given, SiteSource):
+    """The `python` source without examples: each deployed site brings its own."""
 
-    def __init__(self, given: Sample, task: Task, party: str) -> None:
-        inputs, targets, weights = as_tensors(given.inputs, party), given.targets, given.weights
-        if isinstance(inputs, torch.Tensor) and inputs.ndim == 1 and task != "raw":
-            inputs = inputs.unsqueeze(1) if inputs.is_floating_point() else inputs
-        self.party, self.targets, self._size = party, None, common_length(inputs, party)
-        if targets is None:
-            _require_own_loss(task, party)
-            targets = torch.zeros(self._size)
-        if isinstance(targets, Mapping) or (isinstance(targets, tuple) and np.ndim(targets[0])):
-            if task != "raw":
-                raise InputError(f"{party}: several targets need your own loss function, as `loss=`")
-            targets = as_tensors(targets, party)
-        elif self._size or len(targets):
-            self.targets, targets = read_targets(targets, task, party), None
-        else:
-            targets = None
-        if weights is not None:
-            weights = as_tensors(weights, party)
-            if not (weights.is_floating_point() and weights.ndim == 1 and (weights >= 0).all()):
-                raise InputError(
-                    f"{party}: a third item is a weight for each example, as floats from 0. "
-                    "Several inputs go in a tuple or dict of their own: ((a, b), targets)."
-                )
-        self.sample = Sample(inputs, targets, weights)
-        common_length(self.sample, party, self._size if self.targets is None else len(self.targets))
+    def open_site(self, path: Any, name: str, seed: int, own: Mapping[str, Any] | None = None) -> Site:
+        """`path` is the site's data in a form of `clients=`, or a dict of that under `train` and `test`."""
+        sides = path if isinstance(path, Mapping) and path.keys() <= {"train", "test"} else {"train": path}
+        train = open_party(sides.get("train", ()), f"site {name}", self.task)
+        test = open_party(sides.get("test", ()), f"site {name}'s test data", self.task, testing=True)
+        if not len(train.data):
+            raise InputError(f"site {name} has no training examples")
+        return _GivenSite(self, train, [*records_of([train], self.task), *records_of([test], self.task)])
 
-    def __len__(self) -> int:
-        return self._size
+    def check_summary(self, site: str, summary: Summary) -> None:
+        self.agree({site: summary})
+
+    def agree(self, summaries: Mapping[str, Summary]) -> Description:
+        schemas = {site: parse_schema(site, summaries[site]) for site in sorted(summaries)}
+        return self.with_normalization(self._describe(schemas))
+
+    def server_test(self, description: Description) -> Examples | None:
+        records = self._test_records()
+        return self.transform(records[0].encode(description)[0], description) if records else None
+
+
+@dataclass(frozen=True)
+class _GivenSite:
+    source: GivenAtSites
+    train: Party
+    records: list[Records]  # for training, and then any for testing
 
     @property
-    def signature(self) -> Any:
-        targets = None if self.targets is None else (self.targets.dtype.kind, self.targets.shape[1:])
-        return signature(self.sample), targets, self._repeats_tokens()
+    def examples(self) -> int:
+        return sum(map(len, self.records))
 
-    def _repeats_tokens(self) -> bool:
-        targets = self.targets
-        if targets is None or targets.ndim < 2 or targets.dtype.kind != "i":
-            return False
-        return repeats_tokens(self.sample.inputs, torch.from_numpy(targets))
+    def summary(self) -> Summary:
+        schemas = [records.schema for records in self.records]
+        describe_targets({records.party: records.schema for records in self.records})  # they must agree
+        labels = tuple(sorted({label for schema in schemas for label in schema.labels}))
+        tokens = max(schema.tokens for schema in schemas)
+        return schemas[0].model_copy(update={"labels": labels, "tokens": tokens}).dump()
 
-    @staticmethod
-    def pool(parts: Sequence[Arrays], party: str) -> Arrays:
-        pooled = copy.copy(parts[0])
-        pooled.party, pooled._size = party, sum(map(len, parts))
-        pooled.sample = concatenate([part.sample for part in parts])
-        if pooled.targets is not None:
-            pooled.targets = np.concatenate([part.targets for part in parts if part.targets is not None])
-        return pooled
-
-    def records(self, task: Task) -> Records:
-        targets = self.targets
-        schema = infer_schema(targets, task, self.party, self.sample.inputs)
-        records = Records(self.party, TensorExamples(self.sample), schema, targets)
-        if task == "classification" and self._repeats_tokens():
-            return replace(records, targets=shifted(torch.from_numpy(targets)).numpy())
-        return records
+    def split(self, description: Description) -> SiteExamples:
+        (train, labels), *tests = (records.encode(description) for records in self.records)
+        train, test = with_samplers(train, [self.train]), tests[0][0] if tests else None
+        return SiteExamples(
+            self.source.transform(train, description), self.source.transform(test, description), labels
+        )
 
 
 def _with_encoding(description: Description, **notes: Any) -> Description:
     return description.model_copy(update={"encoding": {**description.encoding, **notes}})
-
-
-def _require_own_loss(task: Task, party: str) -> None:
-    if task != "raw":
-        raise InputError(
-            f"{party} has no targets. Give (inputs, targets), or a dict with `labels`; "
-            "only one-class and your own loss do without."
-        )
-
-
-def _column_names(frame: Any) -> list[str]:
-    return list(map(str, frame.columns))
-
-
-def _first_columns(parties: Iterable[Any]) -> list[str] | None:
-    frames = (given[0] for given in parties if isinstance(given, tuple | list) and given)
-    return next((_column_names(frame) for frame in frames if hasattr(frame, "columns")), None)
-
-
-def _aligned(inputs: Any, columns: list[str] | None, party: str) -> Any:
-    """A DataFrame's columns in the order of the first client's."""
-    if columns is None or not hasattr(inputs, "columns") or (names := _column_names(inputs)) == columns:
-        return inputs
-    if odd := set(names) ^ set(columns):
-        raise InputError(f"{party}: its columns differ from the first client's in {sorted(odd)}")
-    return inputs.set_axis(names, axis=1)[columns]
-
-
-def _check_inputs(every: Sequence[Records]) -> None:
-    """Parties may differ in an input's length, but not in how many inputs there are or in their axes."""
-
-    def axes(examples: Examples) -> list[int]:
-        return sorted(t.ndim - 1 for t in tensors_in(examples.take(torch.zeros(1, dtype=torch.int64)).inputs))
-
-    expected = axes(every[0].examples)
-    for records in every[1:]:
-        if (found := axes(records.examples)) != expected:
-            raise InputError(
-                f"{records.party}: the inputs of an example have {found} axes, "
-                f"but {expected} in {every[0].party}"
-            )
