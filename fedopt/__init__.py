@@ -9,6 +9,7 @@ _HOMES = {
     "Simulation": "fedopt.runs.simulation",
     "predict": "fedopt.runs.prediction",
     "load_model": "fedopt.runs.prediction",
+    "evaluate": "fedopt.analysis.evaluating",
     "export": "fedopt.analysis.exporting",
     "serve": "fedopt_server.api",
     "join": "fedopt_client.api",

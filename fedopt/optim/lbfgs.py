@@ -1,4 +1,4 @@
-"""Limited-memory BFGS, with one evaluation of the loss and its gradient a round."""
+"""Quasi-Newton methods, with one evaluation of the loss and its gradient a round."""
 
 import math
 from typing import ClassVar
@@ -18,21 +18,20 @@ EXPANSION = 4  # the factor by which a length that is too short grows
 MAX_TRIALS = 20
 ROUNDING_ULPS = 100  # how far apart two losses may be by rounding alone
 MIN_COSINE = 1e-8  # between a step and its change of gradient, for the pair to be remembered
+MOST_DENSE = 10_000  # parameters, for which H takes 800 MB in float64
 
 
-class LBFGS(Penalised, name="lbfgs"):
-    """L-BFGS (Liu and Nocedal 1989) over FedSGD's gradients, for the server.
+class QuasiNewton(Penalised):
+    """x -= length H g for the loss plus l2 sum(w^2) / 2, where H estimates the inverse Hessian.
 
-    x -= length H g for the loss plus l2 sum(w^2) / 2, where H estimates the inverse Hessian from the last
-    `history` steps and their changes of gradient. The length starts at `lr`, and a weak Wolfe line search
-    adjusts it, with a round for each trial. Clients get the trial point, and the model is the last accepted
-    one. Without `line_search` every trial is accepted, which is torch's LBFGS with `max_iter=1`.
+    The length starts at `lr`, and a weak Wolfe line search adjusts it, with a round for each trial. Clients
+    get the trial point, and the model is the last accepted one. Without `line_search` each one is accepted.
     """
 
     lr: PositiveFloat = 1.0
-    history: int = Field(default=10, ge=1, le=1000)
     line_search: bool = True
 
+    curvature: ClassVar[float] = CURVATURE
     only_on: ClassVar[Side] = "server"
     self_tuning: ClassVar[bool] = True
     schedulable: ClassVar[bool] = False
@@ -40,7 +39,7 @@ class LBFGS(Penalised, name="lbfgs"):
     needs_loss: ClassVar[bool] = True
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
-        rows, size = x.shape
+        rows = len(x)
         return {
             "anchor": x.clone(),  # the last accepted point
             "gradient": torch.zeros_like(x),  # at the anchor
@@ -48,9 +47,6 @@ class LBFGS(Penalised, name="lbfgs"):
             "direction": torch.zeros_like(x),  # x = anchor - length * direction
             "lengths": x.new_zeros(rows, 3),  # the lower bracket, the present length, the upper bracket
             "trials": x.new_zeros(rows, dtype=torch.int64),  # of this search; 0 when x needs no search
-            "moves": x.new_zeros(rows, self.history, size),  # s, the steps, in a ring buffer
-            "changes": x.new_zeros(rows, self.history, size),  # y, their changes of gradient
-            "curvatures": x.new_zeros(rows, self.history),  # dot(s, y)
             "pairs": x.new_zeros(rows, dtype=torch.int64),
             "scale": x.new_ones(rows),  # the initial inverse Hessian is this times the identity
         }
@@ -95,7 +91,7 @@ class LBFGS(Penalised, name="lbfgs"):
             quadratic_minimum = first / (2 * (first - rise)) if rise > first else 0
             long = length
             length = (short + long) / 2 if short else long * min(0.5, max(0.1, quadratic_minimum))
-        elif last < CURVATURE * first:
+        elif last < self.curvature * first:
             short, length = length, min(EXPANSION * length, (length + long) / 2)
         else:
             return None
@@ -110,14 +106,43 @@ class LBFGS(Penalised, name="lbfgs"):
     def _remember(self, move: Tensor, change: Tensor, state: Tensors) -> None:
         curvature = move @ change
         if curvature > MIN_COSINE * move.norm() * change.norm() > 0:
-            place = int(state["pairs"]) % self.history
-            state["moves"][place], state["changes"][place] = move, change
-            state["curvatures"][place] = curvature
-            state["scale"].copy_(curvature / (change @ change))
+            self._update(move, change, curvature, state)
             state["pairs"].add_(1)
 
+    def _update(self, move: Tensor, change: Tensor, curvature: Tensor, state: Tensors) -> None:
+        """Take a step s, its change of gradient y and dot(s, y) into H."""
+        raise NotImplementedError
+
     def _newton_step(self, gradient: Tensor, state: Tensors) -> Tensor:
-        """H g by the two-loop recursion. It overwrites `gradient`."""
+        """H g. It may overwrite `gradient`."""
+        raise NotImplementedError
+
+
+class LBFGS(QuasiNewton, name="lbfgs"):
+    """L-BFGS (Liu and Nocedal 1989) over FedSGD's gradients, for the server.
+
+    H comes from the last `history` steps and their changes of gradient. Without `line_search` it is torch's
+    LBFGS with `max_iter=1`.
+    """
+
+    history: int = Field(default=10, ge=1, le=1000)
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        rows, size = x.shape
+        return super().init(x, layout) | {
+            "moves": x.new_zeros(rows, self.history, size),  # s, the steps, in a ring buffer
+            "changes": x.new_zeros(rows, self.history, size),  # y, their changes of gradient
+            "curvatures": x.new_zeros(rows, self.history),  # dot(s, y)
+        }
+
+    def _update(self, move: Tensor, change: Tensor, curvature: Tensor, state: Tensors) -> None:
+        place = int(state["pairs"]) % self.history
+        state["moves"][place], state["changes"][place] = move, change
+        state["curvatures"][place] = curvature
+        state["scale"].copy_(curvature / (change @ change))
+
+    def _newton_step(self, gradient: Tensor, state: Tensors) -> Tensor:
+        """By the two-loop recursion."""
         pairs = int(state["pairs"])
         places = [pair % self.history for pair in range(max(0, pairs - self.history), pairs)]
         moves, changes, curvatures = state["moves"], state["changes"], state["curvatures"]
@@ -129,3 +154,45 @@ class LBFGS(Penalised, name="lbfgs"):
         for place in places:
             gradient.addcmul_(moves[place], alphas[place] - changes[place] @ gradient / curvatures[place])
         return gradient
+
+
+class BFGS(QuasiNewton, name="bfgs", replaceable=True):
+    """BFGS over FedSGD's gradients, for the server, with the whole of H in memory.
+
+    H = (I - s y' / s'y) H (I - y s' / s'y) + s s' / s'y, for a step s and its change of gradient y. H starts
+    as s'y / y'y times the identity.
+    """
+
+    def check_model(self, layout: Layout) -> None:
+        super().check_model(layout)
+        if layout.size > MOST_DENSE:
+            raise ValueError(
+                f"{self.name} takes at most {MOST_DENSE:,} parameters, not {layout.size:,}. Use lbfgs"
+            )
+
+    def init(self, x: Tensor, layout: Layout) -> Tensors:
+        return super().init(x, layout) | {"inverse": x.new_zeros(*x.shape, x.shape[1])}
+
+    def _update(self, move: Tensor, change: Tensor, curvature: Tensor, state: Tensors) -> None:
+        inverse = state["inverse"]
+        if not state["pairs"]:
+            inverse.zero_().diagonal().add_(curvature / (change @ change))
+        self._correct(inverse, move / curvature, change, inverse @ change)
+        inverse.addr_(move / curvature, move)
+
+    def _correct(self, inverse: Tensor, scaled_move: Tensor, change: Tensor, bent: Tensor) -> None:
+        """All of the update but s s' / s'y. `scaled_move` is s / s'y, and `bent` is H y."""
+        half = bent - scaled_move * (change @ bent) / 2
+        inverse.addr_(scaled_move, half, alpha=-1).addr_(half, scaled_move, alpha=-1)
+
+    def _newton_step(self, gradient: Tensor, state: Tensors) -> Tensor:
+        return state["inverse"] @ gradient if state["pairs"] else gradient
+
+
+class DFP(BFGS, name="dfp", replaceable=True):
+    """Davidon, Fletcher and Powell's update: H = H - H y y' H / y'Hy + s s' / s'y. Otherwise as `bfgs`."""
+
+    curvature: ClassVar[float] = 0.1  # it recovers slowly from a step that is too short
+
+    def _correct(self, inverse: Tensor, scaled_move: Tensor, change: Tensor, bent: Tensor) -> None:
+        inverse.addr_(bent / (change @ bent), bent, alpha=-1)

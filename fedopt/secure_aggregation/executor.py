@@ -98,8 +98,7 @@ class SecureExecutor:
         self._executor.commit(round, accepted)
 
     def use_folder(self, path: Path) -> None:
-        if not self._executor.simulated:
-            self._history.use_folder(path)
+        self._history.use_folder(path)
         self._executor.use_folder(path)
 
     def state(self) -> Tensors:
@@ -139,7 +138,8 @@ class SecureExecutor:
             raise TooFewError("this sum and an earlier one of the round would show a client's update")
         attempt.confirm(survivors)
         assert words is not None
-        self._history.record(task.round, survivors)
+        if not self._executor.simulated:  # where a repeated round has the same survivors
+            self._history.record(task.round, survivors)
         attempt.unmask(words, partial(model_digest, task))
         for client in survivors:  # its update counts, even if it has left since
             self._failures.pop(client, None)
