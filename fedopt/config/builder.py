@@ -82,7 +82,7 @@ class Experiment:
             client_targets=algorithm.hook("client_targets"),
             client_weights=algorithm.hook("client_weights"),
             client_model=algorithm.hook("client_model"),
-            finetune=config.finetune and config.finetune.over(config.client),
+            finetune=config.finetune.over(config.client) if config.finetune else None,
         )
         if at_sites:
             self.problem.metrics.check_sites()
@@ -113,7 +113,9 @@ class Experiment:
             strategy = extension.wrap_strategy(strategy)
         start = read_weights(config, problem) if config.server.warm_start else None
         validated = bool(validation or problem.description.validation)
-        model = ServerModel(problem, self.server, start, validation or test or spare, validated)
+        # An earlier model of the server's would not fit the weights that clients have now.
+        may_go_back = executor.marks_memory or not config.keeps_own
+        model = ServerModel(problem, self.server, start, validation or test or spare, validated, may_go_back)
         evaluator, unseen = Evaluator(problem, config.stack), resting if unseen is None else unseen
         return Engine(strategy, model, Evaluation(strategy, evaluator, unseen, test, validation))
 

@@ -55,6 +55,7 @@ class Task:
     kind: TaskKind = TaskKind.TRAIN
     # Set if only the weighted sum is wanted. It never reaches a deployed client, which replies alone.
     weighting: Weighting | None = None
+    marked: bool = False  # whether clients answer with their memory as of `Executor.mark_memory`
     # By client: what it alone gets, beside the broadcast.
     addressed: Mapping[int, Tensors] = field(default_factory=dict)
     reply_bytes: int | None = None  # of each reply's tensors, where the kind of task does not settle that

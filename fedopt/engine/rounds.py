@@ -19,7 +19,8 @@ from fedopt.core.layout import Weights
 from fedopt.core.messages import Task, TaskKind, Tensors, Updates, prefixed, under
 from fedopt.engine.evaluation import Evaluation, Scores
 from fedopt.engine.policy import RoundRecord
-from fedopt.engine.server_model import TEMPERATURE, ServerModel
+from fedopt.engine.selection import TEMPERATURE
+from fedopt.engine.server_model import ServerModel
 from fedopt.engine.strategy import Collected, RoundStrategy
 from fedopt.executors.base import RepeatRoundError
 from fedopt.training.tempering import TEMPERED
@@ -48,7 +49,8 @@ class Engine:
     def evaluation_task(self, round: int, weights: Weights) -> Task:
         """What a client needs to make its own model from `weights`."""
         wanted = self.strategy.spec.algorithm.hook("client_model")
-        return Task(round, weights, self.model.broadcast if wanted else {}, TaskKind.EVALUATE)
+        broadcast = self.model.broadcast if wanted else {}
+        return Task(round, weights, broadcast, TaskKind.EVALUATE, marked=self.model.went_back)
 
     @torch.no_grad()
     def evaluate_start(self) -> dict[str, Any]:
@@ -58,7 +60,7 @@ class Engine:
         validation = self._validate(0)
         if self.model.validated and not validation.figures:
             log.warning("no client has enough validation examples to report, so they can steer nothing")
-        self.model.begin(validation.figures)
+        self._observe(validation.figures, 0)
         validation.figures.pop(TEMPERATURE, None)
         task = self.evaluation_task(0, self.model.published)
         test = self.evaluation.test(task) if self.strategy.spec.evaluate_every else Scores()
@@ -136,48 +138,54 @@ class Engine:
 
     def _evaluate(self, round: int, trained: dict[str, float]) -> Scores:
         """Validation comes first, and settles which model is tested. Test figures have no say."""
-        spec, model = self.strategy.spec, self.model
-        converged = model.converged
+        spec, converged = self.strategy.spec, self.model.converged
         last = converged or round == spec.rounds
         due = last or (spec.evaluate_every > 0 and round % spec.evaluate_every == 0)
         validation = self._finite(self._validate(round)) if due else Scores()
-        self.stopped_early, outcome = model.observe(trained | validation.figures, round) or converged, {}
+        self.stopped_early = self._observe(trained | validation.figures, round) or converged
         if last and not converged and spec.algorithm.hook("converged"):
             log.warning("%s has not converged after %d rounds", spec.algorithm.name, round)
         if last or self.stopped_early:
-            if (best_round := model.go_back()) is not None and best_round >= 0:
-                outcome["best_round"] = best_round
-            if best_round not in (None, round) or not due:
-                validation = self._validate(round)
-            if temperature := model.calibrate(validation.figures):
-                outcome["temperature"] = temperature
-                calibrated = validation.figures
-                validation = self.evaluation.validate(self.evaluation_task(round, model.published))
-                validation.figures = calibrated | validation.figures
+            validation = self._settle(round, validation)
         elif not due:
             return validation
         validation.figures.pop(TEMPERATURE, None)
-        test = self._finite(self.evaluation.test(self.evaluation_task(round, model.published)))
-        return Scores(test.figures | validation.figures | outcome, test.clients | validation.clients)
+        test = self._finite(self.evaluation.test(self.evaluation_task(round, self.model.published)))
+        return Scores(test.figures | validation.figures, test.clients | validation.clients)
+
+    def _observe(self, measured: dict[str, float], round: int) -> bool:
+        stop = self.model.observe(measured, round)
+        if self.strategy.spec.keeps_own and self.model.selection.best_round == round:
+            self.executor.mark_memory()
+        return stop
+
+    def _settle(self, round: int, validation: Scores) -> Scores:
+        """Choose and calibrate the final model, and return its `validation`."""
+        model, outcome = self.model, dict[str, float]()
+        model.go_back()
+        if model.went_back and model.selection.best_round >= 0:
+            outcome["best_round"] = model.selection.best_round
+        if not validation.figures or (model.went_back and model.selection.best_round != round):
+            validation = self._validate(round)
+        if temperature := model.calibrate(validation.figures):
+            outcome["temperature"], before = temperature, validation.figures
+            validation = self.evaluation.validate(self.evaluation_task(round, model.published))
+            validation.figures = before | validation.figures if validation.figures else {}
+        return replace(validation, figures=validation.figures | outcome)
 
     def _validate(self, round: int) -> Scores:
-        def measure(weights: Weights) -> Scores:
-            task = self.evaluation_task(round, weights)
-            flag = (
-                {TEMPERED: torch.ones(1, device=self.strategy.problem.device)}
-                if self.model.calibrates
-                else {}
-            )
-            return self.evaluation.validate(replace(task, broadcast=task.broadcast | flag))
-
-        if not self.model.validated:
+        model = self.model
+        if not model.validated:
             return Scores()
-        scores = measure(self.model.published)
+        task = self.evaluation_task(round, model.published)
+        if model.calibrates:
+            task = replace(task, broadcast={TEMPERED: torch.ones(1, device=self.strategy.problem.device)})
+        scores = self.evaluation.validate(task)
         if scores.figures and scores.answered != self._validated_by:
             # Other clients have answered than before, so the best model is measured again, on their examples.
             if self._validated_by is not None:
-                best = self.model.best
-                self.model.compare_with({} if best is None else measure(best).figures)
+                best = model.best and self.evaluation.validate(replace(task, weights=model.best, marked=True))
+                model.selection.compare_with(best.figures if best else {})
             self._validated_by = scores.answered
         return scores
 

@@ -101,7 +101,7 @@ class RoundStrategy:
             return available
         if available == range(self.executor.population):
             return self._seen
-        return np.setdiff1d(np.array(available, np.int64), self.unseen).tolist()  # type: ignore[no-any-return]
+        return np.setdiff1d(np.array(available, np.int64), self.unseen).tolist()
 
     @cached_property
     def _seen(self) -> Sequence[int]:

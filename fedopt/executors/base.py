@@ -29,6 +29,7 @@ class Executor(ABC):
     population: int
     summary: str  # for the start-up summary: where and how clients train
     simulated = False  # the user holds all clients' data: the clients are trusted too
+    marks_memory = False  # whether it has `mark_memory`
 
     def name(self, client: int) -> str:
         return str(client)
@@ -57,6 +58,9 @@ class Executor(ABC):
 
     def commit(self, round: int, accepted: Collection[int]) -> None:  # noqa: B027
         """These clients' updates have counted, so they keep their new memory."""
+
+    def mark_memory(self) -> None:  # noqa: B027
+        """Clients keep their memory as it stands now, for tasks that are `marked`, until the next call."""
 
     def finish_round(self) -> None:  # noqa: B027
         """The round has been evaluated too."""

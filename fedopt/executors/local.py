@@ -51,7 +51,7 @@ class Local(ExecutorConfig, name="local"):
 
 
 class LocalExecutor(Executor):
-    simulated = True
+    simulated = marks_memory = True
 
     def __init__(
         self,
@@ -121,7 +121,9 @@ class LocalExecutor(Executor):
         if task.kind == TaskKind.TRAIN:
             self._follow_changes()
         else:
-            recall = partial(self._memory.read, prefixes=self._dispatcher.personalizer.reads)
+            recall = partial(
+                self._memory.read, prefixes=self._dispatcher.personalizer.reads, marked=task.marked
+            )
         for outcome in self.run(task, clients, recall):
             if isinstance(outcome.reply, Updates):
                 self._memory.stage(outcome.reply.clients, outcome.memory)
@@ -152,12 +154,15 @@ class LocalExecutor(Executor):
                 some = ", ".join(map(repr, names[:5]))
                 raise InputError(f"the run has no client {name!r:.80}. The first are {some}.")
             client = names.index(name)
-            return personalizer.module(task, client, memory.read([client]))
+            return personalizer.module(task, client, memory.read([client], marked=task.marked))
 
         return model_of
 
     def commit(self, round: int, accepted: Collection[int]) -> None:
         self._memory.commit(accepted)
+
+    def mark_memory(self) -> None:
+        self._memory.mark()
 
     def parallel_map(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         return map(work, jobs) if self._dispatcher.serial else self._threads.map(work, jobs)

@@ -38,21 +38,31 @@ class ClientStateStore:
         self._free_bytes = int(mib * 2**20) // (1 + CHECKPOINTS_ALIVE)
         self._folder: Path | None = None
         self._columns: dict[str, _Column] = {}
+        self._marked = False
 
     def use_folder(self, run: Path) -> None:
         """Keep the files in a run folder, so that `state` only has to point into them. Call it first."""
         self._folder = run / FOLDER
 
-    def read(self, clients: Sequence[int], prefixes: tuple[str, ...] = ("",)) -> Tensors:
+    def read(
+        self, clients: Sequence[int], prefixes: tuple[str, ...] = ("",), marked: bool = False
+    ) -> Tensors:
         """A row for each client: zeros for newcomers, and nothing at all if every one is new.
 
-        Only the names that begin with one of the `prefixes` are read.
+        Only the names that begin with one of the `prefixes` are read. `marked`: as they were at the `mark`.
         """
         return {
-            name: column.rows(clients)
+            name: column.rows([~c if ~c in column.committed else c for c in clients] if marked else clients)
             for name, column in self._columns.items()
             if name.startswith(prefixes) and any(client in column.committed for client in clients)
         }
+
+    def mark(self) -> None:
+        """Keep the present values until the next call. Once one is replaced, it stands under `~client`."""
+        self._marked = True
+        for column in self._columns.values():
+            for key in [key for key in column.committed if key < 0]:
+                self._drop(column, column.committed.pop(key))
 
     def snapshot(self, prefixes: tuple[str, ...]) -> ClientStateStore:
         """A store to read the present values from, also after later rounds and `close`. It copies none."""
@@ -73,14 +83,14 @@ class ClientStateStore:
         for column in self._columns.values():
             for client in accepted:
                 if client in column.staged:
-                    self._drop(column, column.committed.get(client))
+                    self._replace(column, client)
                     column.committed[client] = column.staged.pop(client)
             while column.staged:
                 self._drop(column, column.staged.popitem()[1])
 
     def state(self) -> Tensors:
         """For a checkpoint. If it points into a run folder, it is valid until two later ones are taken."""
-        state: Tensors = {}
+        state: Tensors = {"marked": torch.tensor(True)} if self._marked else {}
         for name, column in self._columns.items():
             slots = {
                 c: location
@@ -100,6 +110,7 @@ class ClientStateStore:
 
     def restore(self, state: Tensors) -> None:
         self.close()
+        self._marked = "marked" in state
         for name in [key.removesuffix("/rows") for key in state if key.endswith("/rows")]:
             parts = under(name, state)
             column = self._column(name, parts["rows"])
@@ -121,6 +132,15 @@ class ClientStateStore:
         if (rows.shape[1:], rows.dtype) != (column.shape, column.dtype):
             raise RunError(f"the shape or type of '{name}' in the clients' memory has changed")
         return column
+
+    def _replace(self, column: _Column, client: int) -> None:
+        old = column.committed.get(client)
+        if not self._marked or ~client in column.committed:
+            self._drop(column, old)
+        elif old is None:
+            column.committed[~client] = self._put(column, torch.zeros(column.shape, dtype=column.dtype))
+        else:
+            column.committed[~client] = old
 
     def _put(self, column: _Column, row: Tensor) -> Location:
         if column.size > self._free_bytes:

@@ -45,6 +45,7 @@ class Evaluator:
         self._problem, self._stack = problem, stack
         self._lock = threading.RLock()
         self._shared: Snapshot | None = None  # as it stood when the model was last tried
+        self._apart: bool | None = None  # found out only if it is needed, since that copies the model
 
     @torch.no_grad()
     def metric_sums(
@@ -212,9 +213,7 @@ class Evaluator:
                 step(clone(problem.model, share_frozen=True))
             self._scorer = Scorer.derive(problem, sample.inputs, outputs[-1]) if usable else None
         self._plain = steady and isinstance(outputs[0], Tensor)
-        self._apart: bool | None = (
-            None  # found out only if it is needed, since that takes a copy of the model
-        )
+        self._apart = None
         self._shared, self._thread = shared_state(problem, keep=0), threading.local()
 
 
@@ -229,10 +228,8 @@ def _scores_examples_apart(problem: Problem, sample: Sample) -> bool:
     noise = torch.randn(problem.layout.size, generator=rng).to(weights.parameters)
     weights.parameters.add_(noise, alpha=0.02)  # a layer that starts at zero would hide what comes before it
     problem.layout.write(weights, model)
-    whole, part = (
-        problem.loss.forward(model, *sample.map(lambda tensor, n=count: tensor[:n].clone())[:2])
-        for count in (4, 2)
-    )
+    whole = problem.loss.forward(model, *sample.map(Tensor.clone)[:2])
+    part = problem.loss.forward(model, *sample.map(lambda tensor: tensor[:2].clone())[:2])
     if whole.shape[:1] != (4,) or whole[0].numel() > MOST_SCORES or whole.dtype not in TOLERANCE:
         return False
     return part.shape == whole[:2].shape and close(part, whole[:2], TOLERANCE[whole.dtype][0])

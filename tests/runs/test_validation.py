@@ -154,3 +154,17 @@ def test_rounds_are_compared_on_the_same_sites():
     engine.evaluate_start()
     rows = [engine.run_round().row for _ in range(4)]
     assert rows[-1]["best_round"] == 2 and math.isclose(engine.model.published.parameters, 2)
+
+
+@pytest.mark.parametrize("memory_mib", [512, 0])
+def test_clients_go_back_to_their_own_tensors_of_the_best_round_also_after_a_resume(tmp_path, memory_mib):
+    own = {"personal": "2.*", "executor": {"memory_mib": memory_mib}}
+    with fedopt.Simulation(**settings({"clients_per_round": 2}, **own)) as simulation:
+        best = min((simulation.result() for _ in simulation), key=lambda r: r.history[-1]["validation_loss"])
+    server, row = {"clients_per_round": 2, "keep_best": True}, best.history[-1]
+    assert row["round"] < 9
+    for rounds in (9, 12, 12):  # the last has nothing left to do
+        result = fedopt.simulate(**settings(server, **own, rounds=rounds), out=tmp_path, resume=True)
+        assert result.history[-1]["test_loss"] == row["test_loss"]
+        for client in range(3):
+            assert_same_state(result.client_model(client), best.client_model(client), tolerance=0)
