@@ -9,6 +9,7 @@ from fedopt.backends.problem import Problem
 from fedopt.core.identity import Identity
 from fedopt.core.messages import Task, Tensors
 from fedopt.core.parts import Settings
+from fedopt.data.description import Description
 from fedopt.data.federation import Federation
 from fedopt.engine.spec import ServerSpec
 from fedopt.engine.strategy import RoundStrategy
@@ -31,6 +32,7 @@ class Site:
     config: Any  # the whole `Config`, as the client has taken it
     budget: tuple[float, float] | None = None  # its policy's epsilon and delta
     least_cohort: int = 0  # its policy's `secure_aggregation.min_clients`
+    description: Description | None = None  # what the parties agreed on
 
 
 class Extension(Settings):
@@ -44,6 +46,11 @@ class Extension(Settings):
     @property
     def is_secret(self) -> bool:
         """Whether that extends to a digest of the data and to an error's text."""
+        return False
+
+    @property
+    def protects_evaluation(self) -> bool:
+        """Whether `fedopt evaluate` must send this section to the sites too."""
         return False
 
     def configure(self, config: Any) -> Any:

@@ -15,7 +15,7 @@ from fedopt.core.parts import Formerly, Incidental
 from fedopt.engine.sampler import Sampler
 from fedopt.optim.averaging import Averaging
 from fedopt.optim.base import Optimizer, Side
-from fedopt.optim.lbfgs import LBFGS
+from fedopt.optim.lbfgs import QuasiNewton
 from fedopt.optim.progress import EarlyStopping, Patience
 from fedopt.optim.schedules import Schedule, Timed
 from fedopt.optim.settings import Switch, Training
@@ -97,8 +97,10 @@ class ServerSettings(Training):
                 f"server.optimizer: {optimizer.name} needs the gradient of the loss, and "
                 f"{config.algorithm.name}'s clients send changes of their weights. Use algorithm=fedsgd."
             )
-        if isinstance(optimizer, LBFGS) and (config.compression or not isinstance(self.aggregator, Mean)):
+        if isinstance(optimizer, QuasiNewton) and (
+            config.compression or not isinstance(self.aggregator, Mean)
+        ):
             raise SettingsError(
-                "server.optimizer: lbfgs needs the exact gradient of the pooled loss, "
+                f"server.optimizer: {optimizer.name} needs the exact gradient of the pooled loss, "
                 "so it takes server.aggregator=mean, and no compression"
             )
