@@ -57,7 +57,7 @@ def write_results() -> None:
         trials.append(
             trial := Trial(variant, {"partition": partition}, {}, 0, None, kept(variant, partition))
         )
-        best = 100 * scores.score(trial.history, "test", "accuracy", STUDY["score"])
+        best = 100 * scores.Measure("accuracy").score(trial.history, STUDY["score"])
         ours, gap = (f"{best:.2f}", f"{best - float(mean):+.2f}") if trial.history else ("not run", "")
         rows.append(list(map(Entry, [partition, variant, ours, f"{mean} ± {deviation}", gap])))
     caption = (

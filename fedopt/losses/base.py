@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedopt.core.errors import SettingsError
-from fedopt.core.messages import Tensors
 from fedopt.core.parts import Part
 from fedopt.data.description import Description
-from fedopt.data.examples import IGNORED, Batch, Sample
-from fedopt.losses.metrics import class_sums
+from fedopt.data.examples import IGNORED, Batch
 from fedopt.losses.outputs import argument_names, own_loss, scores
 from fedopt.models.base import call
 
@@ -115,25 +113,6 @@ class Loss(Part, kind="loss"):
             return torch.stack([self.mean(own, *batch.client(row)[1:]) for row, own in rows])
         values = self.each(outputs.flatten(0, 1), batch.targets.flatten(0, 1)).view(len(outputs), -1)
         return values.mean(1) if batch.weights is None else (values * batch.weights).mean(1)
-
-    def metric_sums(self, outputs: Any, sample: Sample, count: int) -> Tensors:
-        """The metric sums for a model's `outputs` on `sample`, a batch of `count` examples."""
-        predictions, targets = scores(outputs), sample.targets
-        measurable = isinstance(targets, Tensor) and isinstance(predictions, Tensor) and predictions.ndim > 0
-        # A model that computes its own loss may shift a sequence's labels first, so ours would not line up.
-        measurable = measurable and not (targets.ndim > 1 and self.uses_model_loss(outputs))
-        sums = self.measure(predictions, targets) if measurable else {}
-        examples = torch.tensor(count)
-        weight = sums["hits"][1] if "hits" in sums else examples
-        mean = self.mean(outputs, targets, sample.weights).cpu().double()  # not every device has float64
-        sums |= {"examples": examples, "loss": mean * weight, "weight": weight}
-        return {name: value.cpu().double() for name, value in sums.items()}
-
-    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        """A batch's metric sums other than the loss; see `fedopt.losses.metrics`."""
-        classes_fit = targets.shape in (scores.shape[:-1], scores.shape[:1] + scores.shape[2:])
-        classified = classes_fit and scores.numel() > targets.numel() and not targets.is_floating_point()
-        return class_sums(scores, targets) if classified else {}
 
     def labels(self, scores: Tensor, targets: Tensor) -> Tensor | None:
         """The class labels that metrics compare `scores` with, or None if `targets` are no classes."""

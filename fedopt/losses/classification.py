@@ -13,11 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedopt.core.errors import InputError, SettingsError, suggest
-from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import IGNORED, Batch
 from fedopt.losses.base import Loss
-from fedopt.losses.metrics import class_sums
 from fedopt.losses.outputs import best_classes, by_label, scores
 
 
@@ -72,9 +70,6 @@ class Classification(Loss):
             return super().by_client(outputs, batch)
         labels, shares = self._shares(batch.targets, outputs.dtype, batch)
         return self._values(outputs.flatten(0, 1), labels.flatten(0, 1), shares).view(len(outputs), -1).sum(1)
-
-    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        return class_sums(scores, targets)
 
     def labels(self, scores: Tensor, targets: Tensor) -> Tensor:
         return targets
@@ -202,9 +197,6 @@ class CrossEntropy(Classification, name="cross-entropy"):
         picked = logs.gather(-1, labels)
         gradient = logs.exp_().scatter_(-1, labels, picked.expm1()).mul_(shares)
         return total_by_client(picked, shares).neg_(), gradient
-
-    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        return class_sums(scores, targets.argmax(1) if targets.is_floating_point() else targets)
 
     def labels(self, scores: Tensor, targets: Tensor) -> Tensor:
         return targets.argmax(1) if targets.is_floating_point() else targets

@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
 from fedopt.data.examples import Batch
 from fedopt.losses.base import stacked_means
 from fedopt.losses.classification import Classification, total_by_client
-from fedopt.losses.metrics import class_sums
 
 
 class Margin(Classification):
@@ -45,9 +43,6 @@ class Margin(Classification):
         margins = outputs * signs
         losses = total_by_client(self.of_margins(margins), shares)
         return losses, self.derivative(margins).mul_(signs).mul_(shares)
-
-    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        return class_sums(scores, targets > 0.5 if targets.is_floating_point() else targets)
 
     def labels(self, scores: Tensor, targets: Tensor) -> Tensor:
         return targets > 0.5 if targets.is_floating_point() else targets

@@ -7,10 +7,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedopt.core.errors import InputError
-from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
 from fedopt.losses.base import Loss
-from fedopt.losses.metrics import class_sums
 from fedopt.models.base import call
 
 
@@ -42,9 +40,6 @@ class OneClassSVM(Loss, name="one-class-svm"):
 
     def uses_model_loss(self, outputs: Any) -> bool:
         return True
-
-    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        return class_sums(scores, targets) if 0 < len(self._description.classes) <= 2 else {}
 
     def labels(self, scores: Tensor, targets: Tensor) -> Tensor | None:
         return targets if 0 < len(self._description.classes) <= 2 else None

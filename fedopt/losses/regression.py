@@ -7,10 +7,8 @@ from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedopt.core.messages import Tensors
 from fedopt.data.examples import Batch
 from fedopt.losses.base import Loss, stacked_means
-from fedopt.losses.metrics import class_sums, error_sums
 
 
 class Regression(Loss):
@@ -31,13 +29,6 @@ class Regression(Loss):
     def stacked(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         errors = _errors(outputs.flatten(0, 1), batch.targets.flatten(0, 1))
         return stacked_means(self.of_errors(errors), self.derivative(errors), outputs, batch)
-
-    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        if _one_hot(scores, targets):
-            return class_sums(scores, targets)
-        # A table's label is standardised for training, and reported in its own unit.
-        unit = self._description.encoding.get("label", {}).get("std", 1)
-        return error_sums(_errors(scores, targets).cpu().double() * unit)
 
     def labels(self, scores: Tensor, targets: Tensor) -> Tensor | None:
         return targets if _one_hot(scores, targets) else None

@@ -101,10 +101,10 @@ def assess(metrics: MetricSet, sums: Tensors) -> dict[str, Any]:
         count = len(extra["confusion"])
         names = list(classes) if len(classes) == count else list(map(str, range(count)))
         result["confusion"] = {"classes": names, "counts": extra["confusion"].astype(np.int64).tolist()}
-    if "counts" in extra and (used := (counts := extra["counts"].sum(0)) > 0).any():
+    if "counts" in extra and (used := (counts := extra["counts"].sum(1)) > 0).any():
         result["calibration"] = {
-            "predicted": (extra["probabilities"].sum(0)[used] / counts[used]).tolist(),
-            "observed": (extra["counts"][1][used] / counts[used]).tolist(),
+            "predicted": (extra["probabilities"][used] / counts[used]).tolist(),
+            "observed": (extra["counts"][used, 1] / counts[used]).tolist(),
             "examples": counts[used].astype(np.int64).tolist(),
         }
     return result
@@ -148,7 +148,7 @@ def _of_ranks(
     metric: Ranking, sums: Arrays, figures: Mapping[str, float], classes: Sequence[str], examples: int
 ) -> Iterator[tuple[str, Interval]]:
     """Of each label's own figure. Their mean has none: the sums do not tell how labels go together."""
-    table, width = sums[RANKS], len(sums["width"])
+    table, width = sums[RANKS], len(sums["grouped"])
     names = [metric.logged_as] if width == 1 else list(metric.by_class(np.zeros((1, width)), classes))
     for label, name in enumerate(names):
         negatives, positives = table[table[:, 0] == label, 2:].sum(0)

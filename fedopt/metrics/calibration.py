@@ -7,6 +7,7 @@ from pydantic import Field
 
 from fedopt.metrics.base import Metric, Shape
 from fedopt.metrics.batch import ScoredBatch, UnsuitedError
+from fedopt.metrics.standard import screen_counts
 from fedopt.metrics.sums import Arrays, ratio
 
 
@@ -21,7 +22,7 @@ class CalibrationError(Metric, name="calibration-error"):
     reads_classes = True
 
     def sums(self, batch: ScoredBatch) -> Arrays:
-        """`[clients, 2, bins]` counts and sums of probabilities, of what did not and what did come true."""
+        """For each bin, the `counts` of what did not and what did come true, and its `probabilities`' sum."""
         labelled = batch.labelled
         if labelled.probabilities is None:
             raise UnsuitedError(
@@ -32,35 +33,36 @@ class CalibrationError(Metric, name="calibration-error"):
             predicted, true = probabilities[:, 1], labelled.truth > 0
         else:
             predicted, true = probabilities.max(1), labelled.guesses == labelled.truth
-        cells = true * self.bins + self._bin(predicted)
+        bins = self._bin(predicted)
         return {
-            name: labelled.tally(cells, 2 * self.bins, values).reshape(-1, 2, self.bins)
-            for name, values in (("counts", None), ("probabilities", predicted))
+            "counts": labelled.tally(2 * bins + true, 2 * self.bins).reshape(-1, self.bins, 2),
+            "probabilities": labelled.tally(bins, self.bins, predicted),
         }
 
     def figures(self, sums: Arrays, classes: Sequence[str]) -> Arrays:
-        gaps = np.abs(sums["probabilities"].sum(1) - sums["counts"][:, 1])
+        gaps = np.abs(sums["probabilities"] - sums["counts"][..., 1])
         return {self.logged_as: ratio(gaps.sum(1), sums["counts"].sum((1, 2)))}
 
     def shapes(self) -> Mapping[str, Shape]:
-        return {"counts": (2, self.bins), "probabilities": (2, self.bins)}
+        return {"counts": (self.bins, 2), "probabilities": (self.bins,)}
 
     def screen(self, sums: Arrays, least: int) -> Arrays:
-        """Bins with few examples join their neighbours, and go to the bin of their mean probability."""
-        counts, totals = np.zeros((2, 2, self.bins))
-        for outcome in range(2):
-            groups = [np.zeros(2)]
-            for cell in zip(sums["counts"][outcome], sums["probabilities"][outcome], strict=True):
-                if groups[-1][0] >= least:
-                    groups.append(np.zeros(2))
-                groups[-1] += cell
-            if len(groups) > 1 and groups[-1][0] < least:
-                groups[-2:] = [groups[-2] + groups[-1]]
-            for count, total in groups:
-                if count >= least:
-                    counts[outcome, self._bin(total / count)] += count
-                    totals[outcome, self._bin(total / count)] += total
-        return {"counts": counts, "probabilities": totals}
+        """Bins join their neighbours until no count is small, and go to the bin of their mean probability."""
+
+        def is_small(group: np.ndarray) -> bool:
+            return bool(((group[:2] > 0) & (group[:2] < least)).any())
+
+        groups: list[np.ndarray] = []
+        for row in np.column_stack([sums["counts"], sums["probabilities"]])[sums["counts"].any(1)]:
+            groups.append(groups.pop() + row if groups and is_small(groups[-1]) else row)
+        while len(groups) > 1 and is_small(groups[-1]):
+            groups.append(groups.pop() + groups.pop())
+        counts, probabilities = np.zeros((self.bins, 2)), np.zeros(self.bins)
+        for group in groups:
+            mean, shown = group[2] / group[:2].sum(), screen_counts(group[:2], least)
+            counts[self._bin(mean)] += shown
+            probabilities[self._bin(mean)] += mean * shown.sum()
+        return {"counts": counts, "probabilities": probabilities}
 
     def _bin(self, probabilities: np.ndarray) -> np.ndarray:
         return np.minimum((probabilities * self.bins).astype(np.int64), self.bins - 1)

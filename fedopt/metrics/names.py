@@ -7,7 +7,7 @@ from typing import Any
 LOWER_IS_BETTER = ("loss", "error", "mae", "mse", "perplexity")  # ends of names
 WORST, SPREAD = "_worst", "_spread"  # ends of the names of figures over clients
 
-_SPLIT = re.compile(r"^((local|unseen|train|validation|test)_)+")
+SPLITS = ("train", "test", "local_test", "unseen", "validation")  # starts of names
 
 
 def figure_name(written: str) -> str:
@@ -21,11 +21,22 @@ def metric_behind(figure: str) -> str:
     return figure_name(figure).partition("[")[0].removesuffix(WORST).removesuffix(SPREAD)
 
 
+def split_of(figure: str) -> tuple[str, str]:
+    """The split that a figure's name starts with, or nothing, and the rest of the name."""
+    split = next((split for split in SPLITS if figure.startswith(f"{split}_")), "")
+    return split, figure.removeprefix(f"{split}_") if split else figure
+
+
+def is_accuracy(figure: str) -> bool:
+    """Whether it is one of any kind, which reports show in per cent."""
+    return bool(re.search(r"(accuracy|(^|_)top_\d+)$", metric_behind(figure)))
+
+
 def settings_of(figure: str, metrics: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
     """The entry of a run's `metrics`, as config.yaml has them, behind a `figure`. Empty if there is none."""
     by_name = {figure_name(str(own.get("key") or own.get("name"))): own for own in metrics}
     name = metric_behind(figure)
-    return by_name.get(name) or by_name.get(_SPLIT.sub("", name)) or {}
+    return by_name.get(name) or by_name.get(split_of(name)[1]) or {}
 
 
 def lower_is_better(figure: str, metrics: Iterable[Mapping[str, Any]] = ()) -> bool:

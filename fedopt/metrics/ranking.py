@@ -19,8 +19,8 @@ class Ranking(Metric):
 
     reads_classes = True
 
-    def of_curves(self, curves: ranks.Curves) -> np.ndarray:
-        """`[clients, labels]`."""
+    def of_curves(self, curves: ranks.Curves, grouped: bool) -> np.ndarray:
+        """`[clients, labels]`. `grouped`: whether a site has averaged its scores."""
         raise NotImplementedError
 
     def columns(self, labelled: Labelled) -> np.ndarray:
@@ -37,27 +37,29 @@ class Ranking(Metric):
             labels, owners = np.tile(np.arange(count), len(labelled.truth)), labelled.owners.repeat(count)
             scores, positive = _log_odds(labelled).ravel(), labelled.truth.repeat(count) == labels
         table, lengths = ranks.table(labels, scores, ~positive, positive, owners, batch.clients)
-        # Only its length counts: a table of scores does not show labels that have no rows.
-        return {RANKS: table, RANKS + LENGTHS: lengths, "width": np.zeros((batch.clients, count))}
+        # `grouped` also tells how many labels there are, since some may have no rows.
+        return {RANKS: table, RANKS + LENGTHS: lengths, "grouped": np.zeros((batch.clients, count))}
 
     def figures(self, sums: Arrays, classes: Sequence[str]) -> Arrays:
-        values, width = self.of_curves(ranks.Curves.of(sums[RANKS], sums[RANKS + LENGTHS])), sums["width"]
+        curves, width = ranks.Curves.of(sums[RANKS], sums[RANKS + LENGTHS]), sums["grouped"].shape[1]
+        values = self.of_curves(curves, bool(sums["grouped"].any()))
         figures = {self.logged_as: mean_of_defined(values)}
-        if self.by_label and (missing := width.shape[1] - values.shape[1]) >= 0 and width.shape[1] > 1:
-            figures |= self.by_class(np.pad(values, [(0, 0), (0, missing)], constant_values=np.nan), classes)
+        if self.by_label and width > 1:
+            missing = [(0, 0), (0, width - values.shape[1])]
+            figures |= self.by_class(np.pad(values, missing, constant_values=np.nan), classes)
         return figures
 
     def shapes(self) -> Mapping[str, Shape]:
-        return {RANKS: (None, ranks.COLUMNS), "width": (None,)}
+        return {RANKS: (None, ranks.COLUMNS), "grouped": (None,)}
 
     def screen(self, sums: Arrays, least: int) -> Arrays:
-        return sums | {RANKS: ranks.grouped(sums[RANKS], least, ROWS_IN_A_MESSAGE)}
+        return {RANKS: ranks.grouped(sums[RANKS], least, ROWS_IN_A_MESSAGE), "grouped": sums["grouped"] + 1}
 
 
 class AUC(Ranking, name="auc"):
     """The area under the ROC curve, of unrounded scores. Several labels an example are pooled as one."""
 
-    def of_curves(self, curves: ranks.Curves) -> np.ndarray:
+    def of_curves(self, curves: ranks.Curves, grouped: bool) -> np.ndarray:
         return curves.auc()
 
     def columns(self, labelled: Labelled) -> np.ndarray:
@@ -76,8 +78,8 @@ class AUCByLabel(AUC, name="auc-by-label"):
 class AveragePrecision(Ranking, name="average-precision"):
     """The precision at each score, weighted by the recall that it adds. The mean over labels, if several."""
 
-    def of_curves(self, curves: ranks.Curves) -> np.ndarray:
-        return curves.average_precision()
+    def of_curves(self, curves: ranks.Curves, grouped: bool) -> np.ndarray:
+        return curves.average_precision(grouped)
 
 
 def _log_odds(labelled: Labelled) -> np.ndarray:

@@ -98,10 +98,14 @@ class Curves(NamedTuple):
         pairs = self.total(self.negatives) * self.total(self.positives)
         return (ordered / np.where(pairs > 0, pairs, np.nan)).reshape(self.shape)
 
-    def average_precision(self) -> np.ndarray:
-        """As scikit-learn's, `[clients, labels]`. NaN without positives."""
+    def average_precision(self, grouped: bool = False) -> np.ndarray:
+        """As scikit-learn's, `[clients, labels]`. NaN without positives.
+
+        If scores were `grouped`, a row's examples are no true tie, and the precision at its end would flatter
+        them. They get that at its middle.
+        """
         both, positives = self.negatives + self.positives, self.total(self.positives)
-        found = positives[self.groups] - self.below(self.positives)
-        raised = self.total(both)[self.groups] - self.below(both)
+        found = positives[self.groups] - self.below(self.positives) - grouped * (self.positives - 1) / 2
+        raised = self.total(both)[self.groups] - self.below(both) - grouped * (both - 1) / 2
         precisions = self.total(self.positives * found / np.maximum(1, raised))
         return (precisions / np.where(positives > 0, positives, np.nan)).reshape(self.shape)

@@ -18,10 +18,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedopt.core.text import printable
+from fedopt.metrics.names import SPREAD, WORST
 from fedopt.report import style
-from fedopt.report.sources import client_rows, partition_of, settings_of
-from fedopt.report.view import MOST_PANELS, View
+from fedopt.report.mathematics import Label
+from fedopt.report.sources import client_rows, partition_of
+from fedopt.report.view import MOST_PANELS, View, quantity
 from fedopt.sweeps.records import Trial
+from fedopt.sweeps.scores import Measure
 
 MOST_CLIENTS, MOST_COLUMNS, MOST_DOTS = 100, 200, 200
 MEANS = ("mean", "plain-mean")
@@ -72,21 +75,31 @@ def partition_figure(partitions: Mapping[str, Mapping[str, Any]]) -> Figure:
 
 
 def spread_charts(view: View) -> Iterator[style.Chart]:
+    metric = view.metric.removesuffix(WORST).removesuffix(SPREAD)
+    split = "unseen" if view.measure.split == "unseen" else "test"
     for suffix, conditions in view.pages():
         scores = {
-            condition: [_client_scores(view, view.cell(variant, condition)) for variant in view.variants]
+            condition: [
+                _client_scores(view.cell(variant, condition), split, metric) * view.scale
+                for variant in view.variants
+            ]
             for condition in conditions
         }
         if scores := {condition: own for condition, own in scores.items() if any(map(len, own))}:
             figure, grid = style.panels(list(scores), min(12, 0.5 + 0.3 * len(view.variants)), sharey=True)
             for axes, own in zip(grid, scores.values(), strict=True):
                 _draw_boxes(axes, own)
-                axes.set_yticks(range(len(own)), [printable(name, 28) for name in view.variants])
+                axes.set_yticks(
+                    range(len(own)), [style.typeset(name, 28) for name in view.variants], parse_math=True
+                )
                 axes.set_ylim(len(own) - 0.5, -0.5)
-            style.label_edges(grid, view.quantity, "")
+            style.label_edges(
+                grid, quantity(Measure(metric, "unseen" if split == "unseen" else "local_test")), ""
+            )
             caption = (
-                "The last model on each client's own test data, over all seeds. Boxes span the quartiles, "
-                f"whiskers the worst to the best client; dots are clients ({MOST_DOTS} at most)."
+                "Each client's figure on its own test data at the last round, over all seeds. It is of the "
+                "client's own model under a personalised method, and else of the server's. Boxes span the "
+                f"quartiles, whiskers the worst to the best client; dots are clients ({MOST_DOTS} at most)."
             )
             yield style.Chart(f"clients{suffix}", caption, figure)
 
@@ -147,14 +160,14 @@ def relative_weights(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], int,
 
 
 def _takes_a_mean(trial: Trial) -> bool:
-    return settings_of(trial.folder).get("server", {}).get("aggregator", {}).get("name") in MEANS
+    return trial.settings.get("server", {}).get("aggregator", {}).get("name") in MEANS
 
 
-def _client_scores(view: View, trials: Sequence[Trial]) -> np.ndarray:
+def _client_scores(trials: Sequence[Trial], split: str, metric: str) -> np.ndarray:
     stable = [trial for trial in trials if trial.outcome.status != "diverged"]
-    rows = [row for trial in stable for row in client_rows(trial, "test", last=True)]
-    values = [own.get(view.metric) for row in rows for own in row["test"].values()]
-    return np.sort([value * view.scale for value in values if value is not None])
+    rows = [row for trial in stable for row in client_rows(trial, split, last=True)]
+    values = [own.get(metric) for row in rows for own in row[split].values()]
+    return np.sort([value for value in values if value is not None])
 
 
 def _draw_boxes(axes: Axes, scores: Sequence[np.ndarray]) -> None:
@@ -174,7 +187,7 @@ def _draw_boxes(axes: Axes, scores: Sequence[np.ndarray]) -> None:
 
 
 def _title(view: View, trial: Trial) -> str:
-    return ": ".join(filter(None, [trial.variant, view.condition(trial)]))
+    return Label(": ".join(filter(None, [trial.variant, view.condition(trial)])))
 
 
 def _name_ticks(axis: Axis, names: Sequence[str], most: int) -> None:

@@ -10,14 +10,17 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from fedopt.core.text import printable
 from fedopt.report import style
+from fedopt.report.mathematics import Label
 from fedopt.report.sources import column, traffic
-from fedopt.report.view import MOST_PANELS, View
+from fedopt.report.view import MOST_PANELS, View, quantity
+from fedopt.report.words import capitalized, setting
 from fedopt.sweeps.records import Trial
-from fedopt.sweeps.scores import direction
+from fedopt.sweeps.scores import Measure
 
 MOST_POINTS = 500
+MARKERS_A_LINE = 6
+TRAINING_LOSS, EPSILON = Measure("loss", "train", -1), Measure("epsilon", "", -1)
 
 
 class Cost(NamedTuple):
@@ -34,14 +37,15 @@ BYTES = Cost("bytes", "Bytes sent and received", traffic)
 
 
 def curve_charts(view: View) -> Iterator[style.Chart]:
-    test = f"test_{view.metric}"
-    plots = [(cost.name, cost, test, view.quantity) for cost in (ROUNDS, SECONDS, BYTES)]
-    plots.append(("train-loss", ROUNDS, "train_loss", "Training loss"))
-    if any("epsilon" in trial.history[-1] for trial in view.trials if trial.history):
-        plots.append(("epsilon", ROUNDS, "epsilon", "Privacy spent (ε)"))
-    for name, cost, key, quantity in plots:
+    plots: list[tuple[str, Cost, Measure | None]] = [
+        (cost.name, cost, None) for cost in (ROUNDS, SECONDS, BYTES)
+    ]
+    for name, measure in (("train-loss", TRAINING_LOSS), ("epsilon", EPSILON)):
+        if measure != view.measure:
+            plots.append((name, ROUNDS, measure))
+    for name, cost, own in plots:
         for suffix, conditions in view.pages():
-            if chart := _curves(view, conditions, name + suffix, cost, key, quantity):
+            if chart := _curves(view, conditions, name + suffix, cost, own):
                 yield chart
 
 
@@ -62,16 +66,17 @@ def band(trials: Sequence[Trial], cost: Cost, key: str) -> tuple[np.ndarray, ...
 
 
 def _curves(
-    view: View, conditions: Sequence[str], name: str, cost: Cost, key: str, quantity: str
+    view: View, conditions: Sequence[str], name: str, cost: Cost, other: Measure | None
 ) -> style.Chart | None:
-    tested = key.startswith("test_")
+    """Of the study's figure, or of an `other` one."""
+    tested, measure = other is None, other or view.measure
     scale = view.scale if tested else 1
     lines = [
         (condition, variant, group, line)
         for condition in conditions
         for variant in view.variants
         for group in _groups(view.cell(variant, condition))
-        if (line := band(group, cost, key))
+        if (line := band(group, cost, (other or view.results.measure_for(group[0])).key))
     ]
     if not lines:
         return None
@@ -80,13 +85,15 @@ def _curves(
     for condition, axes in zip(conditions, grid, strict=True):
         stable = []
         for _, variant, group, (x, mean, deviation) in (line for line in lines if line[0] == condition):
-            look = style.line_style(view.variants.index(variant))
+            look = style.line_style(place := view.variants.index(variant))
             mean, deviation = mean * scale, deviation * scale
             if group[0].outcome.status == "diverged":
-                axes.plot(x, mean, **look, linewidth=0.7, alpha=0.7, marker="x", markevery=[-1])
+                axes.plot(x, mean, **look | {"marker": "x"}, linewidth=0.7, alpha=0.7, markevery=[-1])
                 continue
             stable.append(mean)
-            axes.plot(x, mean, **look, marker="o" if len(x) < 3 else "")
+            # Each variant's markers start elsewhere, so that they do not hide each other.
+            step = math.ceil(len(x) / MARKERS_A_LINE)
+            axes.plot(x, mean, **look, markevery=(place * step // len(view.variants), step))
             if len(group) > 1:
                 axes.fill_between(
                     x, mean - deviation, mean + deviation, color=look["color"], alpha=0.15, lw=0
@@ -94,18 +101,22 @@ def _curves(
             if tested and group[0].target is not None:
                 stable.append(np.array([group[0].target * scale]))
                 axes.axhline(group[0].target * scale, color="#777777", linewidth=0.7, linestyle=(0, (4, 3)))
-        if stable and key != "epsilon":
-            _zoom(axes, stable, direction(key))
+        if stable and measure.split:
+            _zoom(axes, stable, measure.sign)
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost is ROUNDS))
         if cost is BYTES:
             axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
             axes.xaxis.set_major_formatter(EngFormatter("B"))
         axes.grid()
-    style.label_edges(grid, cost.label, quantity)
+    style.label_edges(grid, cost.label, quantity(measure))
     style.add_legend(figure, view.variants)
     notes = _notes(view, [group for _, _, group, _ in lines], cost, tested)
-    return style.Chart(name, " ".join([f"{quantity} against {cost.name}.", *notes]), figure)
+    return style.Chart(
+        name,
+        " ".join(filter(None, [f"{quantity(measure)} against {cost.name}.", view.subject(other), *notes])),
+        figure,
+    )
 
 
 def _notes(view: View, groups: Sequence[Sequence[Trial]], cost: Cost, tested: bool) -> Iterator[str]:
@@ -151,7 +162,7 @@ def score_charts(view: View) -> Iterator[style.Chart]:
     figure, (axes,) = style.panels([""])
     numbers, count = view.numeric_axis(), len(view.conditions)
     for place, (mean, deviation) in enumerate(scores.transpose(0, 2, 1) * view.scale):
-        look = style.line_style(place, marker=True)
+        look = style.line_style(place)
         look["elinewidth"] = 0.8
         if numbers:
             order = np.argsort(numbers)
@@ -165,17 +176,16 @@ def score_charts(view: View) -> Iterator[style.Chart]:
             axes.set_xscale("log")
         axes.set_xticks(numbers, [f"{number:g}" for number in numbers])
         axes.minorticks_off()
-        axes.set(xlabel=printable(view.results.axes[0], style.LONGEST_LABEL), ylabel=view.quantity)
+        axes.set_xlabel(style.typeset(Label(capitalized(setting(view.results.axes[0])))), parse_math=True)
+        axes.set_ylabel(view.quantity)
         axes.grid()
     else:
         figure.set_size_inches(style.PAGE_INCHES, 0.9 + count * min(0.8, 0.2 + 0.065 * len(scores)))
-        axes.set_yticks(
-            range(count), [printable(condition, style.LONGEST_LABEL) for condition in view.conditions]
-        )
+        axes.set_yticks(range(count), list(map(style.typeset, view.conditions)), parse_math=True)
         axes.set(xlabel=view.quantity, ylim=(count - 0.5, -0.5))
         axes.tick_params(axis="y", length=0)
         for place in range(0, count, 2):
             axes.axhspan(place - 0.5, place + 0.5, color="#f5f5f5", zorder=0, linewidth=0)
         axes.grid(axis="x")
-    style.add_legend(figure, view.variants, markers=True)
-    yield style.Chart("scores", f"{view.quantity}, {view.rule}. {view.seeds_note}", figure)
+    style.add_legend(figure, view.variants, lines=bool(numbers))
+    yield style.Chart("scores", f"{view.quantity}, {view.rule}. {view.subject()} {view.seeds_note}", figure)

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from fedopt.core.errors import InputError, SettingsError, suggest
 from fedopt.core.files import write_bytes
 from fedopt.core.text import without_controls
 from fedopt.report import style
+from fedopt.report.mathematics import as_html
 from fedopt.report.table import ReportTable
 
 FORMATS = ("pdf", "png", "svg")
@@ -60,6 +62,7 @@ def write_page(out: Path, sections: Sequence[Section], formats: Sequence[str] = 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    templates.filters["label"] = lambda text: Markup(as_html(text))
     html = templates.get_template("page.html").render(sections=rendered)
     contents = {page.with_suffix("") / name: content for name, content in files.items()}
     for path, content in {**contents, page: without_controls(html).encode()}.items():

@@ -14,6 +14,7 @@ from fedopt.core.errors import SettingsError
 from fedopt.core.validation import validate
 from fedopt.report import clients, curves, sources, tables
 from fedopt.report.html import FORMATS, Part, Section, write_page
+from fedopt.report.mathematics import Label
 from fedopt.report.view import MOST_PAGES, MOST_PANELS, View
 from fedopt.sweeps.study import Scoring
 
@@ -32,7 +33,8 @@ def write_report(
         folders: runs, studies, or folders of them.
         out: the page. Default: report.html in the one folder, or here if there are several.
             Figures and tables go into a folder beside it, of the same name without `.html`.
-        target, metric, score: as in a study file. They replace a study's own.
+        target, metric, score: as in a study file; `metric` is any logged figure.
+            They replace a study's own.
         formats: of the figures' files.
     """
     paths = [Path(folder).expanduser() for folder in folders]
@@ -46,7 +48,7 @@ def write_report(
 
 
 def _section(view: View) -> Section:
-    settings = [own for trials in view.results.cells() if (own := sources.settings_of(trials[0].folder))]
+    settings = [trials[0].settings for trials in view.results.cells() if trials[0].settings]
     common = sources.common_settings(settings) if settings else {}
     if len({trial.seed for trial in view.trials}) > 1:
         common.pop("seed", None)
@@ -54,12 +56,16 @@ def _section(view: View) -> Section:
         clients.partition_charts(view), clients.spread_charts(view), clients.weight_charts(view)
     )
     parts = [
-        Part("Results", tables.headline_tables(view), curves.score_charts(view)),
+        Part(
+            "Results",
+            chain(tables.headline_tables(view), tables.metric_tables(view)),
+            curves.score_charts(view),
+        ),
         Part("Learning curves", charts=curves.curve_charts(view)),
         Part("Clients", charts=of_clients),
         Part("Details", tables.detail_tables(view)),
     ]
-    return Section(view.results.title, _facts(view, common), parts, dump(common))
+    return Section(Label(view.results.title), _facts(view, common), parts, dump(common))
 
 
 def _facts(view: View, common: dict[str, Any]) -> dict[str, object]:
@@ -72,7 +78,7 @@ def _facts(view: View, common: dict[str, Any]) -> dict[str, object]:
             for key in ("data", "partition", "model", "algorithm")
         },
         "Clients": common.get("partition", {}).get("clients"),
-        "A round": common.get("server", {}).get("clients_per_round"),
+        "Clients in a round": common.get("server", {}).get("clients_per_round"),
         "Rounds": common.get("rounds"),
         "Runs": len(trials) if len(trials) > 1 else None,
         **{status.capitalize(): count for status, count in statuses.items()},

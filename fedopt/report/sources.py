@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fedopt.config.files import read_file
 from fedopt.core.errors import InputError
-from fedopt.core.run_files import CLIENTS, CONFIG, MANIFEST, PARTITION, parse_rows, read_manifest
+from fedopt.core.run_files import CLIENTS, MANIFEST, PARTITION, parse_rows, read_manifest
 from fedopt.sweeps.records import INDEX, RunOutcome, Trial
 from fedopt.sweeps.results import Results, load_study
 from fedopt.sweeps.scores import check_target
@@ -32,10 +31,6 @@ def gather(folders: Sequence[Path], scoring: Mapping[str, Any], target: float | 
             trial.target = trial.target if target is None else target
         check_target(results.metric, target)
     return sections
-
-
-def settings_of(folder: Path) -> dict[str, Any]:
-    return read_file(folder / CONFIG) if (folder / CONFIG).exists() else {}
 
 
 def common_settings(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -105,10 +100,10 @@ def _compare(folders: list[Path]) -> Results:
     variants: dict[str, list[Trial]] = {}
     repeats = Counter(folder.name for folder in folders)
     for folder in folders:
-        manifest, settings = read_manifest(folder), settings_of(folder)
-        seed = settings.pop("seed", 0)
         name = folder.name if repeats[folder.name] == 1 else str(folder.relative_to(commonpath(folders)))
-        trial = Trial(name, {}, {}, seed, None, folder)
+        trial = Trial(name, {}, {}, 0, None, folder)
+        manifest, settings = read_manifest(folder), dict(trial.settings)
+        trial.seed = seed = settings.pop("seed", 0)
         if trial.outcome.status == "unfinished" and len(trial.history) >= settings.get("rounds", 1):
             trial.outcome = RunOutcome("done")
         # The settings do not tell apart two models or data sets that were passed in from Python.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,10 +18,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from fedopt.core.text import printable
+from fedopt.report.mathematics import Label, as_mathtext, convert
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#999933")
-DASHES = ("-", "--", ":", "-.")
+DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))
 MARKERS = "osD^vP<>"
 PAGE_INCHES = 7.2  # the text width of a two-column paper
 LONGEST_LABEL = 40
@@ -76,7 +78,7 @@ def panels(titles: Sequence[str], height: float = 2.3, **shared: Any) -> tuple[F
     for spare in grid[count:]:
         spare.remove()
     for axes, title in zip(grid, titles, strict=False):
-        axes.set_title(textwrap.fill(printable(title, 3 * LONGEST_LABEL), 96 // columns))
+        axes.set_title(typeset(title, 3 * LONGEST_LABEL, 96 // columns), parse_math=True)
     return figure, grid[:count]
 
 
@@ -84,25 +86,51 @@ def label_edges(grid: Sequence[Axes], x: str, y: str) -> None:
     """Name the axes along the left side and under each column."""
     for place, axes in enumerate(grid):
         columns = axes.get_gridspec().ncols  # type: ignore[union-attr]
-        axes.set_xlabel(x if place + columns >= len(grid) else "")
-        axes.set_ylabel("" if place % columns else y)
+        axes.set_xlabel(textwrap.fill(x, 96 // columns) if place + columns >= len(grid) else "")
+        axes.set_ylabel("" if place % columns else textwrap.fill(y, 36))
 
 
-def line_style(variant: int, marker: bool = False) -> dict[str, Any]:
-    """Keywords for `plot`, by which the variant with this index looks the same in every figure."""
-    repeat, colour = divmod(variant, len(COLOURS))
-    style = {"color": COLOURS[colour], "linestyle": DASHES[repeat % len(DASHES)]}
-    return style | {"marker": MARKERS[variant % len(MARKERS)]} if marker else style
+def typeset(text: str, longest: int = LONGEST_LABEL, width: int | None = None) -> str:
+    """`text` for an artist with `parse_math=True`: at most `longest` letters, in lines of `width`."""
+    kind = Label if isinstance(text, Label) else str
+    # Lines must not break inside a formula.
+    joined = convert(kind(printable(text, 2 * longest)), str, lambda inside: f"${inside}$".replace(" ", "\0"))
+    spare = min(longest, len(text) - _letters(text))
+    joined = joined if len(joined) <= longest + spare else joined[: longest + spare - 1] + "…"
+    lines = textwrap.wrap(joined, width + spare) if width else [joined]
+    return "\n".join(as_mathtext(kind(line.replace("\0", " "))) for line in lines)
 
 
-def add_legend(figure: Figure, variants: Sequence[str], markers: bool = False) -> None:
+def _letters(text: str) -> int:
+    """About how many it takes when set."""
+    return len(convert(text, str, lambda inside: re.sub(r"\\[A-Za-z]+", "x", inside).strip("{}")))
+
+
+def line_style(variant: int) -> dict[str, Any]:
+    """Keywords for `plot`, by which the variant with this index looks the same in every figure.
+
+    Dashes and markers tell 32 variants apart without their colours.
+    """
+    repeat, place = divmod(variant, len(COLOURS))
+    dashes = DASHES[(place + repeat) % len(DASHES)]
+    return {"color": COLOURS[place], "linestyle": dashes, "marker": MARKERS[place]}
+
+
+def add_legend(figure: Figure, variants: Sequence[str], lines: bool = True) -> None:
+    """`lines`: whether the figure has any, or only markers."""
     if not 1 < len(variants) <= len(COLOURS) * len(DASHES):
         return
-    names = [printable(name, 2 * LONGEST_LABEL) for name in variants]
-    lines = [Line2D([], [], **line_style(place, markers)) for place in range(len(names))]
-    fit = max(1, int(figure.get_figwidth() / (0.55 + 0.066 * max(map(len, names)))))
-    rows = math.ceil(len(names) / fit)
-    figure.legend(lines, names, loc="outside upper center", ncols=math.ceil(len(names) / rows))
+    looks = [line_style(place) | ({} if lines else {"linestyle": ""}) for place in range(len(variants))]
+    longest = min(2 * LONGEST_LABEL, max(map(_letters, variants)))
+    rows = math.ceil(len(variants) / max(1, int(figure.get_figwidth() / (0.75 + 0.066 * longest))))
+    with matplotlib.rc_context({"text.parse_math": True}):
+        figure.legend(
+            [Line2D([], [], **look) for look in looks],
+            [typeset(name, 2 * LONGEST_LABEL) for name in variants],
+            loc="outside upper center",
+            ncols=math.ceil(len(variants) / rows),
+            handlelength=3.5 if lines else 1,
+        )
     figure.set_figheight(figure.get_figheight() + 0.19 * (rows - 1))
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fedopt.core.text import without_controls
+from fedopt.report.mathematics import Label, convert
 
 _LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
@@ -65,13 +66,20 @@ class ReportTable:
 
 
 def _markdown(text: str) -> str:
-    # An underscore inside a word is no emphasis, and a `>` inside a cell no quotation.
-    return re.sub(r"[\\`*\[\]<|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", _one_line(text))
+    def plain(part: str) -> str:
+        # An underscore inside a word is no emphasis, and a `>` inside a cell no quotation.
+        return re.sub(r"[\\`*\[\]<|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", part)
+
+    return convert(_one_line(text), plain, lambda formula: "${}$".format(formula.replace("<", r"\lt{}")))
 
 
 def _latex(text: str) -> str:
-    return _one_line(text).translate(str.maketrans(_LATEX))
+    def formula(inside: str) -> str:
+        return "${}$".format(inside.replace(r"\text{", r"\mathrm{"))  # which needs no package
+
+    return convert(_one_line(text), lambda part: part.translate(str.maketrans(_LATEX)), formula)
 
 
 def _one_line(text: str) -> str:
-    return " ".join(without_controls(text).split())
+    line = " ".join(without_controls(text).split())
+    return Label(line) if isinstance(text, Label) else line

@@ -6,22 +6,95 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from fedopt.metrics.names import SPREAD, WORST, is_accuracy, metric_behind, settings_of, split_of
 from fedopt.report.table import Entry, ReportTable
-from fedopt.report.view import View, mean_and_deviation
+from fedopt.report.view import SPLIT_WORDS, View, mean_and_deviation, quantity
+from fedopt.report.words import capitalized, setting, words
 from fedopt.sweeps.records import Trial
-from fedopt.sweeps.scores import direction, score
+from fedopt.sweeps.scores import Measure, logged_in
 from fedopt.sweeps.study import label
 
 WIDEST = 5  # with more conditions than this, and fewer variants, conditions become the rows
+OVER_CLIENTS = "The worst tenth is the mean over those clients, and the spread the standard deviation."
+SERVER_ONLY = "on the server's test data"
 
 
 def headline_tables(view: View) -> Iterator[ReportTable]:
+    notes = f"{view.subject()} {view.seeds_note}".strip()
     if not view.results.scoring.stop_at_target:
-        caption = f"{view.quantity}, {view.rule}. {view.seeds_note}"
+        caption = f"{view.quantity}, {view.rule}. {notes}"
         yield _grid(view, "scores", caption, view.quantity, lambda trials: _score(view, trials))
     if view.has_target:
-        caption = f"Rounds until the test {view.metric} first reaches {_target_text(view)}. {view.seeds_note}"
+        name = f"{SPLIT_WORDS.get(view.measure.split, view.measure.split)} {words(view.metric)}".strip()
+        caption = f"Rounds until the {name} first reaches {_target_text(view)}. {notes}"
         yield _grid(view, "rounds-to-target", caption, "Rounds", lambda trials: _rounds(view, trials))
+
+
+def metric_tables(view: View) -> Iterator[ReportTable]:
+    """The study's metric on each split and over clients, and the other metrics that the runs name."""
+    results, logged = view.results, set().union(*(logged_in(trial.history[-1:]) for trial in view.trials))
+    if results.scoring.stop_at_target or view.measure.split in ("train", ""):
+        return
+
+    def present(names: Sequence[str]) -> list[Measure]:
+        return [Measure.named(name, results.named_metrics) for name in dict.fromkeys(names) if name in logged]
+
+    metric = metric_behind(view.metric)
+    local = "local_test" if f"local_test_{metric}" in logged else "test"
+    names = [f"{local}_{metric}{end}" for end in ("", WORST, SPREAD)] + [f"unseen_{metric}", f"test_{metric}"]
+    if len(splits := present(names)) > 1:
+        titles = {"unseen": "Unseen clients", "test": "Server's test data", local: "Clients' test data"}
+        header = [
+            {WORST: "Worst tenth", SPREAD: "Spread"}.get(own.metric.removeprefix(metric), titles[own.split])
+            for own in splits
+        ]
+        pooled = [(title, own) for title, own in zip(header, splits, strict=True) if own.metric == metric]
+        caption = " ".join(
+            [
+                f"{quantity(Measure(metric, ''))}, {view.rule}.",
+                *(f"{title}: {_lowered(view.subject(own))}" for title, own in pooled),
+                *[OVER_CLIENTS] * ("Spread" in header),
+                view.seeds_note,
+            ]
+        )
+        yield _by_measure(view, "splits", caption, header, splits)
+    split = view.measure.split
+    named = [
+        key for key in sorted(logged) if settings_of(key, results.named_metrics) and split_of(key)[0] == split
+    ]
+    others = present([key for key in named if metric_behind(key) == key])
+    if others and [own.metric for own in others] != [view.metric]:
+        others = present(
+            [f"{split}_{name}" for name in (view.metric, *(own.metric for own in others), "loss")]
+        )
+        caption = f"The metrics that the runs name, {view.rule}. {view.subject()} {view.seeds_note}"
+        yield _by_measure(view, "metrics", caption, [quantity(own.on("")) for own in others], others)
+
+
+def _lowered(sentences: str) -> str:
+    return sentences[:1].lower() + sentences[1:]
+
+
+def _by_measure(
+    view: View, name: str, caption: str, header: list[str], measures: Sequence[Measure]
+) -> ReportTable:
+    """A row for each variant under each condition, and a column for each figure."""
+    rows = []
+    for condition in view.conditions:
+        variants = [variant for variant in view.variants if view.cell(variant, condition)]
+        columns = [
+            _with_best([_score(view, view.cell(variant, condition), own) for variant in variants])
+            for own in measures
+        ]
+        for variant, *entries in zip(variants, *columns, strict=True):
+            rows.append([*[Entry(condition)] * bool(condition), Entry(variant), *entries])
+    labels = ["Condition"] * any(view.conditions) + ["Variant"]
+    return ReportTable(name, caption, [*labels, *header], rows, len(labels))
+
+
+def _with_best(column: list[Entry]) -> list[Entry]:
+    best = max((own.merit for own in column if not math.isnan(own.merit)), default=math.nan)
+    return [own._replace(best=own.merit == best and len(column) > 1) for own in column]
 
 
 def _target_text(view: View) -> str:
@@ -47,7 +120,7 @@ def detail_tables(view: View) -> Iterator[ReportTable]:
             return Entry(", ".join(values.values()) if len(values) == len(keys) else label(values) or "-")
 
         caption = f"Chosen on validation data: {', '.join(keys)}. † marks the lowest or highest value tried."
-        yield _grid(view, "tuning", caption, ", ".join(keys), chosen)
+        yield _grid(view, "tuning", caption, capitalized(", ".join(map(setting, keys))), chosen)
     if stopped := [trial for trial in view.results.trials if trial.outcome.reason]:
         rows = [
             [Entry(trial.describe()), Entry(trial.outcome.status), Entry(trial.outcome.reason)]
@@ -59,35 +132,36 @@ def detail_tables(view: View) -> Iterator[ReportTable]:
 
 
 def _grid(
-    view: View, name: str, caption: str, quantity: str, entry: Callable[[list[Trial]], Entry]
+    view: View, name: str, caption: str, title: str, entry: Callable[[list[Trial]], Entry]
 ) -> ReportTable:
     """A table of variants by conditions, with the best `entry` under each condition marked."""
     columns = []
     for condition in view.conditions:
         cells = [view.cell(variant, condition) for variant in view.variants]
-        column = [entry(trials) if trials else Entry("unfinished") for trials in cells]
-        best = max((own.merit for own in column if not math.isnan(own.merit)), default=math.nan)
-        columns.append([own._replace(best=own.merit == best and len(column) > 1) for own in column])
-    conditions = [condition or quantity for condition in view.conditions]
+        columns.append(_with_best([entry(trials) if trials else Entry("unfinished") for trials in cells]))
+    conditions = [condition or title for condition in view.conditions]
     if len(conditions) > max(WIDEST, len(view.variants)):
-        rows = [[Entry(title), *column] for title, column in zip(conditions, columns, strict=True)]
-        return ReportTable(name, caption, ["", *view.variants], rows)
+        rows = [[Entry(own), *column] for own, column in zip(conditions, columns, strict=True)]
+        return ReportTable(name, caption, ["Condition", *view.variants], rows)
     rows = [[Entry(variant), *row] for variant, *row in zip(view.variants, *columns, strict=True)]
-    return ReportTable(name, caption, ["", *conditions], rows)
+    return ReportTable(name, caption, ["Variant", *conditions], rows)
 
 
-def _score(view: View, trials: Sequence[Trial]) -> Entry:
-    form = ".2f" if view.scale == 100 else ".4g"
-    mean, deviation = (value * view.scale for value in view.mean_score(trials))
+def _score(view: View, trials: Sequence[Trial], measure: Measure | None = None) -> Entry:
+    """The entry of one variant's seeds. By default it is of the study's figure."""
+    apart = measure is None and view.stands_apart(trials[0])
+    measure = measure or view.results.measure_for(trials[0])
+    scale, form = (100, ".2f") if is_accuracy(measure.metric) else (1, ".4g")
+    values = [view.results.score(trial, measure) * scale for trial in trials]
+    mean, deviation = mean_and_deviation(values)
     others = Counter(trial.outcome.status for trial in trials if trial.outcome.status != "done")
     if not math.isnan(mean):
         text = _plus_minus(mean, deviation, form)
-        if not others:
-            return Entry(text, direction(view.metric) * float(format(mean, form)))
-        return Entry(
-            f"{text} ({', '.join(f'{n} of {len(trials)} {status}' for status, n in others.items())})"
-        )
-    so_far = score(trials[0].history, "test", view.metric, view.results.scoring.score) * view.scale
+        remarks = [f"{n} of {len(trials)} {status}" for status, n in others.items()] + [SERVER_ONLY] * apart
+        if remarks:
+            return Entry(f"{text} ({', '.join(remarks)})")
+        return Entry(text, measure.sign * float(format(mean, form)))
+    so_far = measure.score(trials[0].history, view.results.scoring.score) * scale
     if others == {"unfinished": 1} and not math.isnan(so_far):
         return Entry(f"{so_far:{form}} (after {len(trials[0].history)} rounds)")
     return Entry(", ".join(others) or "not measured")
@@ -101,7 +175,7 @@ def _rounds(view: View, trials: Sequence[Trial]) -> Entry:
     mean, deviation = mean_and_deviation(rounds)
     text = _plus_minus(mean, deviation, ".0f")
     if not missed:
-        return Entry(text, -round(mean))
+        return Entry(f"{text} ({SERVER_ONLY})") if view.stands_apart(trials[0]) else Entry(text, -round(mean))
     if len(missed) < len(trials):
         return Entry(f"{text} ({len(trials) - len(missed)} of {len(trials)} seeds)")
     lengths = [len(trial.history) for trial in missed if trial.outcome.status == "done"]

@@ -6,31 +6,41 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+from fedopt.metrics.names import SPREAD, is_accuracy
+from fedopt.report.mathematics import Label
+from fedopt.report.words import capitalized, setting, words
 from fedopt.sweeps.records import Trial
 from fedopt.sweeps.results import Results
+from fedopt.sweeps.scores import Measure
 
 MOST_PANELS, MOST_PAGES = 12, 4
+NAMED_IN_CAPTIONS = 8
+SPLIT_WORDS = {"train": "training", "test": "test", "local_test": "local test", "validation": "validation"}
 
 
 class View:
     def __init__(self, results: Results) -> None:
-        self.results, self.metric = results, results.metric
+        self.results, self.measure, self.metric = results, results.measure, results.metric
         labels = {label for trial in results.trials for label in trial.condition.values()}
         self._standalone = {
             label for label in labels if " " in label or (len(results.axes) == 1 and label[:1].isalpha())
         }
         self._cells = {(trials[0].variant, self.condition(trials[0])): trials for trials in results.cells()}
         self.trials = [trial for trials in self._cells.values() for trial in trials]
-        self.variants = list(dict.fromkeys(trial.variant for trial in results.trials))
+        self.variants = list(dict.fromkeys(Label(trial.variant) for trial in results.trials))
         self.conditions = list(dict.fromkeys(map(self.condition, results.trials)))
         self.has_target = any(trial.target is not None for trial in self.trials)
-        self.scale = 100 if self.metric.endswith("accuracy") else 1
-        self.quantity = f"Test {self.metric.replace('_', ' ')}" + (" (%)" if self.scale == 100 else "")
+        self.scale = 100 if is_accuracy(self.metric) else 1
+        self.quantity = quantity(self.measure)
 
     def condition(self, trial: Trial) -> str:
         """The trial's condition as text. `Dirichlet 0.5` stands alone, but `0.5` gets its axis's name."""
         pairs = trial.condition.items()
-        return ", ".join(label if label in self._standalone else f"{axis} = {label}" for axis, label in pairs)
+        parts = (
+            label if label in self._standalone else f"{setting(axis)} = {label}" for axis, label in pairs
+        )
+        named = next(iter(trial.condition.values()), "") not in self._standalone
+        return Label(capitalized(", ".join(parts)) if named else ", ".join(parts))
 
     def cell(self, variant: str, condition: str) -> list[Trial]:
         return self._cells.get((variant, condition), [])
@@ -62,16 +72,67 @@ class View:
             return (
                 "at the last round" if score in ("last", 1) else f"averaged over the last {score} evaluations"
             )
-        judged = any(
-            f"validation_{self.metric}" in row for trial in self.trials for row in trial.history[-1:]
-        )
+        if self.measure.split in ("train", ""):
+            return "at the best round"
+        judged = any(self.measure.judge(trial.history[-1:]) for trial in self.trials)
         return "at the best round on validation data" if judged else "at the best round on the test data"
+
+    def subject(self, measure: Measure | None = None) -> str:
+        """Which model and data a figure is of, as sentences for a caption. By default the study's figure."""
+        by_subject: dict[str, dict[str, None]] = {}
+        for trial in self.trials:
+            own = measure or self.results.measure_for(trial)
+            if own.measured(trial.history) and (text := _subject(trial, own.split)):
+                by_subject.setdefault(text, {})[trial.variant] = None
+        if len(by_subject) == 1:
+            return f"It is of {next(iter(by_subject))}."
+        return " ".join(
+            f"For {_some(list(variants))} it is of {text}." for text, variants in by_subject.items()
+        )
+
+    def stands_apart(self, trial: Trial) -> bool:
+        """Whether the run has only the server's test data, in a study that is scored on the clients'."""
+        scored = trial.scored.get(self.results.measure_for(trial).split, {})
+        return self.measure.split == "local_test" and scored.get("data") == "server"
 
     @property
     def seeds_note(self) -> str:
         counts = {len(trials) for trials in self._cells.values()} or {1}
         many = f"{min(counts)} to {max(counts)}" if len(counts) > 1 else max(counts)
         return "One seed." if counts == {1} else f"Mean ± standard deviation over {many} seeds."
+
+
+def quantity(measure: Measure) -> str:
+    """A figure's name in words, with its unit."""
+    name = words(measure.metric)
+    if measure.split == "unseen":
+        name = f"{name}, unseen clients"
+    elif measure.split and not measure.metric.endswith(SPREAD):
+        name = f"{SPLIT_WORDS[measure.split]} {name}"
+    return capitalized(name) + " (%)" * is_accuracy(measure.metric)
+
+
+def _subject(trial: Trial, split: str) -> str:
+    if split == "train":
+        return "the models that clients train in the round, on their own training examples"
+    kind = "validation" if split == "validation" else "test"
+    if not (scored := trial.scored.get(split)):  # earlier releases do not say
+        return {"": "", "local_test": "each client's own test data, pooled"}.get(
+            split, f"the run's {kind} data"
+        )
+    own = scored["model"] == "clients"
+    model, whose = ("each client's own model", "its") if own else ("the server's model", "the clients'")
+    data = {
+        "server": f"the server's {kind} data",
+        "clients": f"{whose} own {kind} data, pooled",
+    }
+    return f"{model} on {data.get(scored['data'], 'the test data of clients that never trained, pooled')}"
+
+
+def _some(names: Sequence[str]) -> str:
+    if len(names) > NAMED_IN_CAPTIONS:
+        return f"{', '.join(names[: NAMED_IN_CAPTIONS - 1])} and {len(names) - NAMED_IN_CAPTIONS + 1} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:

@@ -10,6 +10,13 @@ _WORDS = {
     "dice": "Dice",
     "lr": "learning rate",
 }
+_PHRASES = {
+    "auc_by_label": "mean AUC over labels",
+    "epsilon": "privacy spent (ε)",
+    "seconds": "seconds a round",
+    "bytes_up": "bytes that clients send a round",
+    "bytes_down": "bytes that clients receive a round",
+}
 
 
 def words(name: str) -> str:
@@ -21,9 +28,16 @@ def words(name: str) -> str:
         return f"{words(of_class[1].removesuffix('_by_label'))} of {of_class[2]}"
     if top := re.fullmatch(r"top_(\d+)", name):
         return f"top-{top[1]} accuracy"
-    if name == "auc_by_label":
-        return "mean AUC over labels"
+    if name in _PHRASES:
+        return _PHRASES[name]
     return " ".join(_WORDS.get(word, word) for word in re.split(r"[_.]", name))
+
+
+def setting(path: str) -> str:
+    """`server learning rate` for `server.optimizer.lr`. A name that the user gave an axis stays as it is."""
+    if not re.fullmatch(r"[a-z][a-z0-9_.]*", path):
+        return path
+    return " ".join(_WORDS.get(word, word) for word in re.split(r"[_.]", path.replace("optimizer.lr", "lr")))
 
 
 def heading(name: str) -> str:
@@ -32,4 +46,4 @@ def heading(name: str) -> str:
 
 
 def capitalized(text: str) -> str:
-    return text[:1].upper() + text[1:]
+    return text[:1].upper() + text[1:] if text[:1].isascii() else text

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,10 +13,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from fedopt.config.schema import Config
 from fedopt.core.parts import Part
 from fedopt.engine.rounds import Engine
+from fedopt.metrics.base import Metric
 from fedopt.trackers.base import Callback
 
 SECONDS_BETWEEN_LINES = 2
 UNTIMED_LINES = 20
+NAMED_IN_HEADLINE = 2
 
 
 def summary(config: Config, engine: Engine) -> str:
@@ -37,19 +39,26 @@ def summary(config: Config, engine: Engine) -> str:
         lines["upload"] = f"{config.compression.name}, {strategy.spec.upload_bytes:,} bytes a client"
     for extension in config.extensions:
         lines |= extension.summary()
-    lines |= strategy.policy.summary()
+    lines |= engine.evaluation.summary() | strategy.policy.summary()
     return "\n".join(f"{label:8}{text}" for label, text in lines.items())
 
 
-def headline(row: Mapping[str, Any]) -> str:
-    shown = [
-        key for key in ("train_loss", "test_loss", "test_accuracy", "epsilon") if row.get(key) is not None
-    ]
+def headline(row: Mapping[str, Any], metrics: Sequence[Metric] = ()) -> str:
+    """A row's main figures in one line, with the first two of the run's `metrics`."""
+    named = [metric.logged_as for metric in metrics[:NAMED_IN_HEADLINE]]
+    main = next((name for name in (*named, "accuracy") if f"test_{name}" in row), "loss")
+    keys = (
+        "train_loss",
+        *(f"test_{name}" for name in ("loss", "accuracy", *named)),
+        *(f"{split}_{main}" for split in ("local_test", "unseen")),
+        "epsilon",
+    )
+    shown = [key for key in dict.fromkeys(keys) if row.get(key) is not None]
     return "  ".join(f"{key.replace('_', ' ')} {row[key]:.4g}" for key in shown)
 
 
 @contextmanager
-def progress_bar(done: int, rounds: int) -> Iterator[Callback]:
+def progress_bar(done: int, rounds: int, metrics: Sequence[Metric] = ()) -> Iterator[Callback]:
     """A bar on a terminal, and a line now and then anywhere else."""
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
@@ -68,7 +77,7 @@ def progress_bar(done: int, rounds: int) -> Iterator[Callback]:
     def show(row: Mapping[str, Any]) -> None:
         nonlocal printed
         latest.update(row)
-        bar.update(task, completed=row["round"], description=headline(latest))
+        bar.update(task, completed=row["round"], description=headline(latest, metrics))
         if timed := row["seconds"] is not None:
             due = time.monotonic() - printed >= SECONDS_BETWEEN_LINES
         else:  # privacy withholds how long rounds take, so the clock may neither show nor decide
@@ -79,7 +88,9 @@ def progress_bar(done: int, rounds: int) -> Iterator[Callback]:
         if due and not live:
             printed, left = time.monotonic(), timed and bar.tasks[0].time_remaining
             remaining = f"  {left:.0f} s left" if left else ""
-            console.out(f"round {row['round']}/{rounds}  {headline(latest)}{remaining}", highlight=False)
+            console.out(
+                f"round {row['round']}/{rounds}  {headline(latest, metrics)}{remaining}", highlight=False
+            )
 
     if live:
         bar.start()

@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedopt.algorithms.base import Algorithm
+from fedopt.config.builder import federation_of
 from fedopt.config.resolve import resolve
 from fedopt.config.schema import Config
-from fedopt.core.errors import DivergedError, FedoptError, describe
+from fedopt.core.errors import DivergedError, FedoptError, RunError, describe
 from fedopt.core.files import write_text, writing
 from fedopt.core.parts import Part
 from fedopt.core.run_files import METRICS, read_rows
-from fedopt.data.federation import Federation, federate
+from fedopt.data.federation import Federation
 from fedopt.data.source import DataSplits
 from fedopt.executors.job_queue import Lost
+from fedopt.metrics.names import figure_name, split_of
 from fedopt.runs.simulation import run
 from fedopt.sweeps import scores
 from fedopt.sweeps.identity import Identities
@@ -42,6 +45,14 @@ class RunJob:
 Outcomes = Generator[tuple[int, RunOutcome | Lost], None, None]
 
 
+# Trains a config in a folder, or carries on there, and calls the callbacks with each round's row.
+Runner = Callable[[Config, Path, Sequence[Callback]], object]
+
+
+class SweepStopped(RunError):
+    """A runner raises it to end the whole sweep. Its run stays unfinished."""
+
+
 class _TargetReached(Exception):
     pass
 
@@ -59,13 +70,16 @@ class DataCache:
 
     def key(self, config: Config) -> str:
         """The same for runs that can share a federation."""
-        return self.identities.of(data=config.data, partition=config.partition, seed=config.seed)
+        # A method that asks for validation examples itself may go by any setting.
+        asks = type(config.algorithm).validation_share is not Algorithm.validation_share
+        rest = config if asks and config.data.validation is None else None
+        return self.identities.of(data=config.data, partition=config.partition, seed=config.seed, rest=rest)
 
     def federation(self, config: Config) -> Federation:
         key = self.key(config)
         if self._federation is None or self._federation[0] != key:
             self._federation = None  # first, so that two are never in memory at once
-            self._federation = key, federate(config.data, config.partition, config.seed, self._load(config))
+            self._federation = key, federation_of(config, self._load(config))
         return self._federation[1]
 
     def _load(self, config: Config) -> DataSplits:
@@ -80,14 +94,28 @@ class DataCache:
 data_cache = DataCache()
 
 
-def run_job(job: RunJob, federation: Federation | None = None) -> RunOutcome:
-    """Start or resume a run in its folder. However it ends, that is recorded and not raised."""
+def run_job(job: RunJob, federation: Federation | None = None, runner: Runner | None = None) -> RunOutcome:
+    """Start or resume a run in its folder. However it ends, that is recorded and not raised.
+
+    It is simulated, on any `federation` that is given, unless there is a `runner`.
+    """
     outcome, config = RunOutcome("done"), None
     try:
         config = resolve(job.settings, job.folder)
         with contextlib.suppress(_TargetReached):
-            federation = federation or data_cache.federation(config)
-            run(config, job.folder, True, [_stop_at_target(job)], federation=federation)
+            callbacks = [_stop_at_target(job, config)]
+            if runner is not None:
+                runner(config, job.folder, callbacks)
+            else:
+                run(
+                    config,
+                    job.folder,
+                    True,
+                    callbacks,
+                    federation=federation or data_cache.federation(config),
+                )
+    except SweepStopped:
+        raise
     except DivergedError as error:
         outcome = RunOutcome("diverged", str(error).partition(". Lower ")[0])
     except (Exception, SystemExit) as error:
@@ -119,19 +147,25 @@ def register(parts: set[type[Part]]) -> None:
         part.registered()[part.name] = part
 
 
-def _stop_at_target(job: RunJob) -> Callback:
-    """Stops the run once every split that is evaluated has reached the target."""
+def _stop_at_target(job: RunJob, config: Config) -> Callback:
+    """Stops the run once every split that the study may count has reached the target."""
     rows: list[Mapping[str, Any]] = []
+    named = [metric.dump() for metric in config.metrics]
 
     def watch(row: Mapping[str, Any]) -> None:
-        metric = scores.metric_of([row], job.metric)
-        if job.stop_at is None or metric is None:
+        if not any(split_of(key)[0] not in ("train", "") for key in row):
+            return
+        measure = scores.measure_of([[row]], job.metric, named)
+        if job.stop_at is None:
             return
         # A resumed run may have reached the target on one split already.
         rows.extend([row] if rows else read_rows(job.folder / METRICS))
-        splits = [split for split in ("test", "validation") if f"{split}_{metric}" in row]
-        if any(scores.reaches(row, split, metric, job.stop_at) for split in splits) and all(
-            scores.rounds_to(rows, split, metric, job.stop_at) > 0 for split in splits
+        splits = [measure.split]
+        if measure.key != figure_name(job.metric or "") and measure.on("local_test").key in row:
+            splits = ["local_test"] if config.personalised else ["local_test", "test"]
+        watched = [own for own in map(measure.on, [*splits, "validation"]) if own.key in row]
+        if any(own.reaches(row, job.stop_at) for own in watched) and all(
+            own.rounds_to(rows, job.stop_at) > 0 for own in watched
         ):
             raise _TargetReached
 

@@ -30,10 +30,16 @@ class StudyPlan:
         base: the settings that its variants change.
         overrides: settings by dotted path that are laid over every run.
         out: the study's folder, which may hold runs already.
+        deployed: whether the runs train at sites, whose data this process cannot see.
     """
 
     def __init__(
-        self, study: StudySettings, base: dict[str, Any], overrides: Mapping[str, Any], out: Path
+        self,
+        study: StudySettings,
+        base: dict[str, Any],
+        overrides: Mapping[str, Any],
+        out: Path,
+        deployed: bool = False,
     ) -> None:
         forget_edited()
         trials = load_study(out).trials if (out / INDEX).exists() else []
@@ -44,6 +50,7 @@ class StudyPlan:
             if not (trial.identity and trial.folder.name.endswith(trial.identity))
         }
         self._study, self._base, self._overrides, self._out = study, base, overrides, out
+        self._deployed = deployed
         self._seeds: list[int] = study.seeds or [overrides.get("seed", base.get("seed", 0))]
         self._cells = list(study.cells())
         self._tunes = any(len(cell.candidates) > 1 for cell in self._cells)
@@ -69,6 +76,11 @@ class StudyPlan:
 
     def check_data(self) -> None:
         """Load and split each kind of data once, so that bad input stops the study before it starts."""
+        if self._deployed:
+            for cell in self._cells:
+                with _naming_cell(cell):
+                    scores.check_target(self._study.metric, cell.target)
+            return
         seen: dict[str, tuple[bool, str | None]] = {}
         for cell, trials in zip(self._cells, self._trials, strict=True):
             for trial in trials:
@@ -79,7 +91,8 @@ class StudyPlan:
                     key = data_cache.identities.of(data=config.data, partition=config.partition)
                     if key not in seen:
                         data = data_cache.federation(config)
-                        seen[key] = bool(data.validation), "accuracy" if data.description.classes else None
+                        validates = bool(data.validation or data.description.validation)
+                        seen[key] = validates, "accuracy" if data.description.classes else None
                     validates, usual_metric = seen[key]
                     scores.check_target(self._study.metric or usual_metric, cell.target)
                     if len(cell.candidates) > 1 and not validates:
@@ -91,16 +104,28 @@ class StudyPlan:
             if len(cell.candidates) == 1:
                 continue
             groups = [[trial for trial in trials if trial.tuned is tuned] for tuned in cell.candidates]
-            winners = max(groups, key=lambda group: self._merit(group, cell))
+            winners = self._best(groups, cell)
             trials += [self._add(cell, winners[0].tuned, seed) for seed in self._seeds[len(winners) :]]
             for trial in trials:
                 trial.chosen = trial.tuned is winners[0].tuned
         self.still_to_choose = 0
 
-    def _merit(self, group: list[Trial], cell: StudyCell) -> tuple[int, float, float]:
-        finished = sum(read_outcome(trial.folder).status == "done" for trial in group)
-        histories = [read_history(trial.folder) for trial in group]
-        return finished, *scores.merit(histories, self._study, cell.target)
+    def _best(self, groups: list[list[Trial]], cell: StudyCell) -> list[Trial]:
+        """The runs of the best candidate, from those of each."""
+        histories = {trial.folder: read_history(trial.folder) for group in groups for trial in group}
+        done = {folder for folder in histories if read_outcome(folder).status == "done"}
+        named = [metric.dump() for folder in histories for metric in self.configs[folder].metrics]
+        measure = scores.measure_of([histories[folder] for folder in done], self._study.metric, named)
+        if done and not any(measure.judge(histories[folder]) for folder in done):
+            with _naming_cell(cell):
+                raise SettingsError(f"tune: the runs log no validation_{measure.metric} to choose on")
+
+        def merit(group: list[Trial]) -> tuple[int, float, float]:
+            own = [histories[trial.folder] for trial in group]
+            finished = sum(trial.folder in done for trial in group)
+            return finished, *scores.merit(own, measure, self._study, cell.target)
+
+        return max(groups, key=merit)
 
     def _first_seeds(self, cell: StudyCell) -> list[int]:
         return self._seeds[: self._study.tune_seeds] if len(cell.candidates) > 1 else self._seeds
@@ -114,7 +139,9 @@ class StudyPlan:
         with _naming_cell(cell):
             config = resolve(settings)
         stop_at = cell.target if study.stop_at_target else None
-        extra = None if stop_at is None else [study.metric, stop_at]
+        extra: Any = None if stop_at is None else [study.metric, stop_at]
+        if self._deployed:
+            extra = ["deployed", config.deployment.sites, config.deployment.clients, extra]
         identity = data_cache.identities.of_run(config, extra, [cell.variant, cell.condition])
         folder, chosen = self._out / RUNS / f"seed{seed}-{identity}", len(cell.candidates) == 1
         trial = Trial(cell.variant, cell.condition, tuned, seed, cell.target, folder, chosen, identity)

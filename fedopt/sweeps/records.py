@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from fedopt.config.files import read_file
 from fedopt.core.errors import InputError
-from fedopt.core.run_files import METRICS, read_rows
+from fedopt.core.run_files import CONFIG, MANIFEST, METRICS, read_manifest, read_rows
 from fedopt.core.text import printable
 from fedopt.sweeps.study import label
 
@@ -50,6 +51,21 @@ class Trial:
     @cached_property
     def outcome(self) -> RunOutcome:
         return read_outcome(self.folder)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Its config.yaml. Empty until it has started."""
+        return read_file(self.folder / CONFIG) if (self.folder / CONFIG).exists() else {}
+
+    @cached_property
+    def scored(self) -> dict[str, dict[str, str]]:
+        """By split: whose `model` its figures are of, and on whose `data`. Earlier releases do not say."""
+        return read_manifest(self.folder).get("scored", {}) if (self.folder / MANIFEST).exists() else {}
+
+    @property
+    def personalised(self) -> bool:
+        """Whether its clients are tested on models of their own."""
+        return any(own.get("model") == "clients" for own in self.scored.values())
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 from fedopt.core.errors import InputError
 from fedopt.core.files import write_text
 from fedopt.core.spreadsheet import to_csv
+from fedopt.metrics.names import figure_name
 from fedopt.sweeps import scores
 from fedopt.sweeps.records import FORMAT, INDEX, RUNS, Trial, read_stored
+from fedopt.sweeps.scores import Measure
 from fedopt.sweeps.study import Scoring, label
 
 if TYPE_CHECKING:
@@ -31,10 +33,31 @@ class Results:
     folder: Path
 
     @cached_property
+    def named_metrics(self) -> list[dict[str, Any]]:
+        """The entries of the runs' `metrics` setting."""
+        return [metric for trials in self.cells() for metric in trials[0].settings.get("metrics") or ()]
+
+    @cached_property
+    def measure(self) -> Measure:
+        """What the study compares. If any method is personalised, that is the clients' own tests."""
+        wanted, histories = self.scoring.metric, [trial.history for trial in self.trials]
+        measure = scores.measure_of(histories, wanted, self.named_metrics)
+        local = measure.on("local_test")
+        if measure.key == figure_name(wanted or "") or not any(map(local.measured, histories)):
+            return measure
+        personalised = any(trial.personalised for trial in self.trials)
+        return local if personalised or not any(map(measure.measured, histories)) else measure
+
+    @property
     def metric(self) -> str:
         """The study's own metric. Otherwise accuracy if every evaluated run has one, else loss."""
-        found = {scores.metric_of(trial.history, self.scoring.metric) for trial in self.trials} - {None}
-        return max(map(str, found), default="loss")
+        return self.measure.metric
+
+    def measure_for(self, trial: Trial) -> Measure:
+        """The study's figure in this run, which calls local tests `test` if its server has no test data."""
+        measure = self.measure
+        absent = measure.split == "local_test" and not measure.measured(trial.history)
+        return measure.on("test") if absent else measure
 
     @cached_property
     def axes(self) -> list[str]:
@@ -58,7 +81,7 @@ class Results:
             runs = pd.DataFrame([self._row(trial, {}) for trial in trials])
             row = {**_label_columns(trials[0]), "seeds": len(runs)}
             row |= {status: int((runs["status"] == status).sum()) for status in ("done", "diverged")}
-            for name in (f"test_{self.metric}", "rounds_to_target"):
+            for name in (*(own.key for own in self._columns), "rounds_to_target"):
                 # A mean over only the seeds that got there would flatter the variant.
                 partial = name == "rounds_to_target" and runs[name].isna().any()
                 row[name], row[f"{name}_std"] = (
@@ -86,13 +109,13 @@ class Results:
                 cells.setdefault((trial.variant, *trial.condition.values()), []).append(trial)
         return list(cells.values())
 
-    def score(self, trial: Trial, split: str = "test") -> float:
-        """NaN unless the run came to its end."""
+    def score(self, trial: Trial, measure: Measure | None = None) -> float:
+        """The run's figure, by default the study's. NaN unless the run came to its end."""
         done = trial.outcome.status == "done"
-        return scores.score(trial.history if done else [], split, self.metric, self.scoring.score)
+        return (measure or self.measure_for(trial)).score(trial.history if done else [], self.scoring.score)
 
-    def rounds_to_target(self, trial: Trial, split: str = "test") -> float:
-        return scores.rounds_to(trial.history, split, self.metric, trial.target)
+    def rounds_to_target(self, trial: Trial) -> float:
+        return self.measure_for(trial).rounds_to(trial.history, trial.target)
 
     def save_index(self) -> None:
         trials = [{**asdict(trial), "folder": trial.folder.name} for trial in self.trials]
@@ -104,6 +127,11 @@ class Results:
         write_text(self.folder / "results.csv", to_csv(self.runs))
         write_text(self.folder / "summary.csv", to_csv(self.summary))
 
+    @property
+    def _columns(self) -> list[Measure]:
+        """The study's figure, and beside local tests the server's."""
+        return [self.measure, *[self.measure.on("test")] * (self.measure.split == "local_test")]
+
     def _row(self, trial: Trial, tuned: dict[str, None]) -> dict[str, Any]:
         last = trial.history[-1] if trial.history else {}
         return {
@@ -111,7 +139,7 @@ class Results:
             "seed": trial.seed,
             "chosen": trial.chosen,
             "status": trial.outcome.status,
-            **{f"{split}_{self.metric}": self.score(trial, split) for split in ("test", "validation")},
+            **{own.key: self.score(trial, own) for own in (*self._columns, self.measure.on("validation"))},
             "rounds_to_target": self.rounds_to_target(trial),
             "rounds_run": len(trial.history),
             "seconds": sum(row["seconds"] or 0 for row in trial.history),

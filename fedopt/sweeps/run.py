@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fedopt.config.files import read_file
+from fedopt.config.schema import Config
 from fedopt.core.devices import find_device
 from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.files import claim
@@ -19,7 +20,7 @@ from fedopt.core.validation import validate
 from fedopt.executors.job_queue import Lost
 from fedopt.executors.ray import Ray
 from fedopt.runs.display import headline
-from fedopt.sweeps.job import data_cache, record
+from fedopt.sweeps.job import Outcomes, Runner, data_cache, record, run_job
 from fedopt.sweeps.plan import StudyPlan
 from fedopt.sweeps.pool import ProcessPool
 from fedopt.sweeps.records import INDEX, RunOutcome, Trial, read_history
@@ -34,6 +35,7 @@ def sweep(
     workers: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     progress: bool = False,
+    runner: Runner | None = None,
     **keys: Any,
 ) -> Results:
     """Train every run of a study that `out` does not hold yet.
@@ -44,6 +46,8 @@ def sweep(
         workers: the most cores to use; on GPUs, the most runs at a time. Default: all.
         overrides: settings by dotted path that are laid over every run.
         progress: print a line for each run on standard error.
+        runner: trains one run at real sites, in place of simulating it. It gets the config, the run's folder
+            and callbacks, and is called for one run after another.
         keys: the keys of a study file.
     """
     if workers is not None and workers < 1:
@@ -56,12 +60,14 @@ def sweep(
     checked = validate(StudySettings, keys)
     with ExitStack() as stack:
         stack.callback(data_cache.clear)
-        plan = StudyPlan(checked, checked.base_settings(home), flatten(overrides or {}), folder)
+        plan = StudyPlan(
+            checked, checked.base_settings(home), flatten(overrides or {}), folder, runner is not None
+        )
         plan.check_data()
         _check_folder(folder)
         lock = claim(folder, "a sweep", patience=2)  # a killed sweep's workers take a moment to go
         stack.callback(lock.release)
-        pool = ProcessPool(workers, len(plan.jobs), _gpus(plan))
+        pool = runner or ProcessPool(workers, len(plan.jobs), _gpus(plan))
         Results(checked.title, checked, plan.trials, folder).save_index()
         tried = _run_pending(plan, set(), pool, workers, progress)
         plan.choose()
@@ -84,13 +90,16 @@ def _gpus(plan: StudyPlan) -> list[int]:
 
 
 def _run_pending(
-    plan: StudyPlan, tried: set[Path], pool: ProcessPool, workers: int | None, progress: bool
+    plan: StudyPlan, tried: set[Path], pool: ProcessPool | Runner, workers: int | None, progress: bool
 ) -> set[Path]:
     """Run the unfinished jobs whose folders are not in `tried`, and return these folders."""
     jobs = [job for job in plan.pending() if job.folder not in tried]
     if not jobs:
         return set()
-    if isinstance(executor := plan.configs[jobs[0].folder].executor, Ray):
+    outcomes: Outcomes
+    if not isinstance(pool, ProcessPool):
+        place, outcomes = "the sites", ((index, run_job(job, runner=pool)) for index, job in enumerate(jobs))
+    elif isinstance(executor := plan.configs[jobs[0].folder].executor, Ray):
         from fedopt.sweeps.ray import run_jobs_on_ray
 
         executor = executor.model_copy(update={"workers": workers or executor.workers})
@@ -106,14 +115,14 @@ def _run_pending(
             if isinstance(outcome, Lost):
                 outcome = record(jobs[index], RunOutcome("failed", outcome.reason))
             if progress:
-                line = _progress_line(trials[jobs[index].folder], outcome)
+                line = _progress_line(trials[folder := jobs[index].folder], plan.configs[folder], outcome)
                 print(f"{number}/{total}  {line}", file=sys.stderr, flush=True)
     return {job.folder for job in jobs}
 
 
-def _progress_line(trial: Trial, outcome: RunOutcome) -> str:
+def _progress_line(trial: Trial, config: Config, outcome: RunOutcome) -> str:
     if outcome.status == "done":
-        return f"{trial.describe()}:  {headline(read_history(trial.folder)[-1])}"
+        return f"{trial.describe()}:  {headline(read_history(trial.folder)[-1], config.metrics)}"
     return f"{trial.describe()}:  {outcome.status}: {outcome.reason}"
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedopt.core.errors import SettingsError
+from fedopt.metrics.names import split_of
 from fedopt.trackers.base import Callback, Tracker
-
-SPLITS = ("train", "test", "validation", "local_test")
 
 
 class TensorBoard(Tracker, name="tensorboard"):
@@ -63,5 +62,5 @@ class TensorBoard(Tracker, name="tensorboard"):
 
 def _tag(key: str) -> str:
     """TensorBoard groups its charts by what stands before the slash."""
-    split = next((split for split in SPLITS if key.startswith(f"{split}_")), None)
-    return f"{split}/{key.removeprefix(f'{split}_')}" if split else f"round/{key}"
+    split, name = split_of(key)
+    return f"{split or 'round'}/{name}"

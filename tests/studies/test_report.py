@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -29,7 +30,7 @@ ODD = r"_<script>x</script> $\frac$ & 5% | 医院"
 
 
 def trial(variant, accuracies, status="done", seed=0):
-    made = Trial(variant, {}, {}, seed, 0.5, None)
+    made = Trial(variant, {}, {}, seed, 0.5, Path("absent"))
     made.history = [
         {"round": number, "seconds": 2.0 + seed, "test_accuracy": value}
         for number, value in enumerate(accuracies, 1)

@@ -10,6 +10,7 @@ from fedopt.config.resolve import validate
 from fedopt.core.errors import SettingsError
 from fedopt.sweeps import scores
 from fedopt.sweeps.plan import StudyPlan
+from fedopt.sweeps.scores import Measure
 from fedopt.sweeps.study import Scoring, StudySettings
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -82,25 +83,31 @@ def test_a_wrong_study_is_refused_with_its_cause(keys, message):
 
 def test_scores_by_hand():
     history = rows(test_accuracy=[0.2, 0.9, None, 0.4], test_loss=[3, 1, None, 2])
-    assert [scores.score(history, "test", "accuracy", rule) for rule in ("last", "best", 2)] == [
+    assert [Measure.named("accuracy").score(history, rule) for rule in ("last", "best", 2)] == [
         0.4,
         0.9,
         0.65,
     ]
-    assert scores.score(history, "test", "loss", "best") == 1
-    assert scores.rounds_to(history, "test", "accuracy", 0.9) == 2
-    assert scores.rounds_to(history, "test", "loss", 1.5) == 2
-    assert math.isnan(scores.rounds_to(history, "test", "accuracy", 0.95))
+    assert Measure.named("loss").score(history, "best") == 1
+    assert Measure.named("accuracy").rounds_to(history, 0.9) == 2
+    assert Measure.named("loss").rounds_to(history, 1.5) == 2
+    assert math.isnan(Measure.named("accuracy").rounds_to(history, 0.95))
 
 
 def test_test_data_has_no_say_where_there_is_validation_data():
     quick = rows(test_accuracy=[0.9, 0.9], validation_accuracy=[0.6, 0.7])
     good = rows(test_accuracy=[0.3, 0.1], validation_accuracy=[0.1, 0.8])
-    assert scores.score(good, "test", "accuracy", "best") == 0.1
-    assert scores.merit([good], Scoring(), 0.5) > scores.merit([quick], Scoring(), 0.5)
+    assert Measure.named("accuracy").score(good, "best") == 0.1
+    assert scores.merit([good], Measure("accuracy"), Scoring(), 0.5) > scores.merit(
+        [quick], Measure("accuracy"), Scoring(), 0.5
+    )
     by_rounds = Scoring(choose_by="rounds")
-    assert scores.merit([good], by_rounds, 0.5) < scores.merit([quick], by_rounds, 0.5)
-    assert scores.merit([good], by_rounds, 0.75) > scores.merit([quick], by_rounds, 0.75)
+    assert scores.merit([good], Measure("accuracy"), by_rounds, 0.5) < scores.merit(
+        [quick], Measure("accuracy"), by_rounds, 0.5
+    )
+    assert scores.merit([good], Measure("accuracy"), by_rounds, 0.75) > scores.merit(
+        [quick], Measure("accuracy"), by_rounds, 0.75
+    )
 
 
 @pytest.mark.parametrize("name", ["niid_bench", "local_work", "ida", "server_optimizers"])

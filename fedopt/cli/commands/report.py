@@ -16,7 +16,10 @@ def report(
         typer.Option(metavar="FILE.html", help="Default: report.html in DIR, or here if there are several."),
     ] = None,
     target: Annotated[float | None, typer.Option(help="Count the rounds to this value, such as 0.8.")] = None,
-    metric: Annotated[str | None, typer.Option(help="Default: accuracy if there is one, else loss.")] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(help="Any logged figure, such as dice or unseen_loss. Default: accuracy, else loss."),
+    ] = None,
     score: Annotated[
         str | None, typer.Option(help="last, best, or N for the mean of the last N evaluations.")
     ] = None,

@@ -7,19 +7,14 @@ from hypothesis import strategies as st
 from sklearn import metrics as oracle
 
 from fedopt.data.examples import Sample
-from fedopt.losses import metrics
 from tests.losses.test_losses import labels, make, normal
+from tests.metrics.support import SIZES, metric_set, pooled
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn's, on absent classes
-SIZES = st.lists(st.integers(1, 40), min_size=1, max_size=4)
 
 
 def merged(loss, outputs, targets, sizes):
-    clients = zip(outputs.split(sizes), targets.split(sizes), strict=True)
-    client_sums = [loss.metric_sums(s, Sample(None, y), len(y)) for s, y in clients]
-    for sums in client_sums:
-        metrics.check(sums)
-    return metrics.summarize(metrics.merge(client_sums))
+    return pooled(loss, (), outputs, targets, sizes)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +42,8 @@ def test_auc_stays_sharp_at_any_scale_in_bounded_space(scale, shift):
     torch.manual_seed(0)
     y = labels(2, 100_000)
     outputs = (normal(len(y)) + y) * scale + shift
-    sums = make("logistic", 2).metric_sums(outputs, Sample(None, y), len(y))
+    metrics = metric_set(make("logistic", 2))
+    sums = metrics.sums(outputs, Sample(None, y), len(y))
     assert metrics.summarize(sums)["auc"] == pytest.approx(oracle.roc_auc_score(y, outputs), abs=1e-4)
     assert len(sums["ranks"]) < 20_000
 
@@ -76,9 +72,29 @@ def test_rmse_is_pooled_and_in_the_labels_own_unit():
 
 @pytest.mark.parametrize(
     "change",
-    [{"hits": [1]}, {"loss": math.nan}, {"examples": -1}, {"ranks": [[1, 2]]}, {"other": 1}, {"classes": 1}],
+    [
+        {"hits": [1]},
+        {"loss": math.nan},
+        {"examples": -1},
+        {"ranks": [[1, 2]]},
+        {"other": 1},
+        {"classes": 1},
+        {"classes": [[1, 1, 1]] * 1001},
+        {"ranks": [[1e9, 0, 1, 1]]},
+    ],
 )
 def test_malformed_sums_are_refused(change):
     sums = {"examples": 1, "loss": 1, "weight": 1, **change}
     with pytest.raises(ValueError, match="its metric"):
-        metrics.check({name: torch.tensor(value, dtype=torch.float64) for name, value in sums.items()})
+        metric_set(make("squared")).check(
+            {name: torch.tensor(value, dtype=torch.float64) for name, value in sums.items()}
+        )
+
+
+@given(sizes=SIZES, width=st.integers(2, 5), seed=st.integers(0, 99))
+def test_f1_of_several_labels_an_example_is_the_mean_over_labels(sizes, width, seed):
+    torch.manual_seed(seed)
+    outputs = normal(sum(sizes), width)
+    targets = (torch.rand_like(outputs) < torch.rand(width)).to(outputs.dtype)
+    expected = oracle.f1_score(targets, outputs > 0, average="macro", zero_division=0)
+    assert merged(make("logistic"), outputs, targets, sizes)["f1"] == pytest.approx(expected)
