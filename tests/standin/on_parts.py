@@ -15,6 +15,7 @@ import fedopt
 from fedopt.core.parts import KINDS
 from fedopt.faults.settings import Faults
 from tests.data.helpers import write_pictures
+from tests.data.test_downloads import SERVED, write_leaf, writer
 from tests.stacking import zoo
 from tests.standin.backend import DEVICE, card
 from tests.standin.compare import (
@@ -78,7 +79,12 @@ def test_compression(name):
 
 
 @each("partition")
-def test_partitions(name):
+def test_partitions(name, tmp_path):
+    if name == "file":
+        (tmp_path / "split.json").write_text('[[0, 3, 5], {"train": [1, 2], "test": [4]}]')
+        partition = {"name": name, "path": tmp_path / "split.json"}
+        assert_like_the_cpu(partition=partition, data=CLIENTS[0], model="linear", rounds=1)
+        return
     assert_like_the_cpu(
         partition=name, clients=random_clients([100, 100], dtype=torch.float32), model="linear", rounds=1
     )
@@ -248,6 +254,14 @@ def write_source(name, folder):
                     gzip.compress(header + values.astype("u1").tobytes())
                 )
         return {"path": folder}
+    if name in ("cifar10", "cifar100", "emnist"):
+        for file, content in SERVED.items():
+            (folder / file).write_bytes(content)
+        return {"path": folder, "normalize": True, "crop": 2}
+    if name == "leaf":
+        return write_leaf(
+            folder, train=[{"a": writer(0, 9), "b": writer(9, 20)}], test=[{"a": writer(20, 24)}]
+        )
     if name == "images":
         return {"path": write_pictures(folder, ["cat", "dog"], count=10)}
     if name == "npz":
