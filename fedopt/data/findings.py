@@ -90,15 +90,22 @@ def odd_profiles(name: str, sites: Mapping[str, ColumnProfile | None], is_label:
     for kind, words in (
         ("absent", "is not offered by {}."),
         ("empty", "has no values, or almost none, at {}."),
-        ("unreadable", "holds numbers, and cells that are none, at {}. The site's log names the first."),
+        (
+            "unreadable",
+            "has unreadable cells among its numbers or dates at {}. The site's log names the first.",
+        ),
     ):
         if kind in kinds:
             yield f"{name!r} {words.format(_sites(kinds[kind]))}"
-    if "number" in kinds and "text" in kinds:
-        yield f"{name!r} holds numbers at {_sites(kinds['number'])}, but text at {_sites(kinds['text'])}."
+    contents = {"number": "numbers", "date": "dates", "text": "text"}
+    mixed = [f"{words} at {_sites(kinds[kind])}" for kind, words in contents.items() if kind in kinds]
+    if len(mixed) > 1:
+        yield f"{name!r} holds {', but '.join(mixed)}."
     held = {site: own for site, own in sites.items() if own is not None and own.present}
     if sparse := [site for site, own in held.items() if own.gaps >= MOST_GAPS * (own.gaps + own.present)]:
         yield f"{name!r} is missing in half of the rows or more at {_sites(sparse)}."
+    if "date" in kinds:
+        return
     spreads = {site: spread for site, own in held.items() if (spread := spread_of(own))}
     yield from odd_numbers(name, spreads)
     for site, own in held.items():

@@ -13,12 +13,12 @@ from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Examples, Sample
 from fedopt.data.reading.arrays import unpack
-from fedopt.data.reading.datasets import DatasetExamples, is_dataset
+from fedopt.data.reading.datasets import is_dataset
+from fedopt.data.reading.parties import Arrays, open_party
 from fedopt.data.reading.site_schema import Task
 from fedopt.data.reading.transforms import transformed
 from fedopt.data.source import Source
 from fedopt.data.sources.file_source import existing_path
-from fedopt.data.sources.given import Arrays
 from fedopt.data.sources.images import Images
 from fedopt.data.sources.npz import Npz
 from fedopt.data.sources.picture_source import holds_pictures
@@ -74,12 +74,10 @@ def _from_path(source: Any, path: Path, description: Description) -> Examples:
 def _from_memory(source: Source, given: Any, description: Description) -> Examples:
     task = _task(source, description)
     if is_dataset(given):
-        lazy = DatasetExamples.of(given, INPUT)
-        if not len(lazy):
-            return lazy
-        if (given := lazy.tensors()) is None:
-            return transformed(lazy.records(task).encode(description)[0], description)
-    inputs, targets, weights = given if isinstance(given, Sample) else unpack(given, INPUT)
+        if not len(data := open_party(given, INPUT, task, testing=True).data):
+            raise InputError(f"{INPUT} holds no examples")
+        return transformed(data.records(task).encode(description)[0], description)
+    inputs, targets, weights = unpack(given, INPUT)
     if not len(new := source.read_inputs(inputs, description).examples):
         return new
     encoded = new.take(torch.arange(len(new))).inputs

@@ -47,8 +47,9 @@ class Cell(Settings):
 
 
 class ColumnProfile(Settings):
+    # date: its numbers are days since 1970.
     # unreadable: numbers with some cells that are none. withheld: it may identify people.
-    kind: Literal["number", "text", "empty", "unreadable", "withheld"]
+    kind: Literal["number", "date", "text", "empty", "unreadable", "withheld"]
     cells: tuple[Cell, ...] = Field(default=(), max_length=5_000)
     few_gaps: bool = False  # it has gaps, but too few for a cell
 

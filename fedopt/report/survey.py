@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter
 
 from fedopt.core.files import write_bytes
 from fedopt.core.spreadsheet import to_csv
 from fedopt.core.text import printable
 from fedopt.data.profile import Cell, ColumnProfile, Survey, round_width
+from fedopt.data.sources.table import dates
 from fedopt.report import style
 from fedopt.report.html import Part, Section, write_page
 from fedopt.report.table import Entry, ReportTable
@@ -80,12 +82,9 @@ def _column_rows(survey: Survey) -> Iterator[dict[str, Any]]:
             }
             if column is not None and column.cells:
                 low, high = _range(column) or (None, None)
-                facts |= {
-                    "gaps": _gaps(survey, site, column),
-                    "low": low,
-                    "median": column.median,
-                    "high": high,
-                }
+                ends = {"low": low, "median": column.median, "high": high}
+                facts["gaps"] = _gaps(survey, site, column)
+                facts |= {key: _dated(column, own) for key, own in ends.items()}
             yield facts
 
 
@@ -97,9 +96,9 @@ def _cell_rows(survey: Survey) -> Iterator[dict[str, Any]]:
                     "site": site,
                     "column": name,
                     "kind": cell.kind,
-                    "value": _name(cell) if cell.kind == "value" else None,
-                    "low": cell.low if cell.kind == "bin" else None,
-                    "high": cell.high if cell.kind == "bin" else None,
+                    "value": _name(cell, column) if cell.kind == "value" else None,
+                    "low": _dated(column, cell.low) if cell.kind == "bin" else None,
+                    "high": _dated(column, cell.high) if cell.kind == "bin" else None,
                     "count": cell.count,
                     "share": round(cell.count / (survey.sites[site].rows or 1), 6),
                     "exact": cell.exact,
@@ -136,7 +135,9 @@ def _column_table(survey: Survey, columns: Mapping[str, Sites]) -> ReportTable:
 
 def _values_in_words(column: ColumnProfile) -> str:
     cells = sorted((cell for cell in column.cells if cell.kind != "gaps"), key=lambda cell: -cell.count)
-    if (span := _range(column)) and (len(cells) > 4 or any(cell.kind == "bin" for cell in cells)):
+    if (span := _range(column)) and column.kind == "date":
+        return "{} to {}, median about {}".format(*(_dated(column, day) for day in (*span, column.median)))
+    if span and (len(cells) > 4 or any(cell.kind == "bin" for cell in cells)):
         return f"{_number(span[0])} to {_number(span[1])}, median about {_number(column.median or 0, 3)}"
     listed = ", ".join(f"{printable(_name(cell), 40)} ({_count(cell)})" for cell in cells[:4])
     return listed + (f" and {len(cells) - 4} more" if len(cells) > 4 else "")
@@ -151,6 +152,9 @@ def _charts(columns: Mapping[str, Sites], sites: Sequence[str]) -> Iterator[styl
             (_draw_histograms if _has_bins(columns[name]) else _draw_shares)(axes, columns[name])
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
             axes.set_ylim(bottom=0)
+            if _has_dates(columns[name]):
+                axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=5))
+                axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
         style.add_legend(figure, sites)
         caption = "Each value's or bin's share of a site's rows, among those that have a value."
         yield style.Chart(f"columns-{start // PANELS + 1}", caption, figure)
@@ -189,7 +193,11 @@ def _has_bins(sites: Sites) -> bool:
     cells = [cell for column in sites.values() if column for cell in column.cells]
     numbers = {cell.value for cell in cells if isinstance(cell.value, float)}
     binned = sum(cell.count for cell in cells if cell.kind == "bin")
-    return len(numbers) > MOST_VALUES or 10 * binned > sum(cell.count for cell in cells)
+    return _has_dates(sites) or len(numbers) > MOST_VALUES or 10 * binned > sum(cell.count for cell in cells)
+
+
+def _has_dates(sites: Sites) -> bool:
+    return {own.kind for own in sites.values() if own is not None and own.spans} == {"date"}
 
 
 def _commonest(sites: Sites) -> list[str]:
@@ -221,16 +229,21 @@ def _gaps(survey: Survey, site: str, column: ColumnProfile) -> str:
     return f"{'' if exact else '≤'}{column.gaps}"
 
 
+def _dated(column: ColumnProfile | None, value: Any) -> Any:
+    return dates.as_text(value) if column and column.kind == "date" and isinstance(value, float) else value
+
+
 def _count(cell: Cell) -> str:
     return f"{'' if cell.exact else '≤'}{cell.count:,}"
 
 
-def _name(cell: Cell) -> str:
+def _name(cell: Cell, column: ColumnProfile | None = None) -> str:
     if cell.kind == "bin":
         return f"{_number(cell.low)} to {_number(cell.high)}"
     if cell.value is None:
         return f"({cell.kind})"
-    return cell.value if isinstance(cell.value, str) else _number(cell.value)
+    value = _dated(column, cell.value)
+    return value if isinstance(value, str) else _number(value)
 
 
 def _number(value: float, digits: int = 12) -> str:

@@ -127,7 +127,7 @@ def test_it_points_out_what_looks_wrong_and_nothing_else(tmp_path):
     findings = surveyed(data=data(folder)).findings
     expected = [
         "'bmi' is not offered by site 'north'",
-        "'cost' holds numbers, and cells that are none, at site 'south'",
+        "'cost' has unreadable cells among its numbers or dates at site 'south'",
         "'ward' shares no value with another site at site 'east'",
         "times larger at site 'north'",
         "'chol' is constant at site 'south': always 0",

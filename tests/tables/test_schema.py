@@ -92,8 +92,8 @@ def test_sites_of_any_size_train(tmp_path):
 @pytest.mark.parametrize(
     ("odd", "settings", "cause"),
     [
-        (clinic().drop(columns="bmi"), {}, "site 'c' has no column 'bmi'"),
-        (clinic().assign(pulse=1), {}, "no column 'pulse', which site 'c' has"),
+        (clinic().drop(columns="bmi"), {"incomplete": "drop"}, "site 'c' has no column 'bmi'"),
+        (clinic().assign(pulse=1), {"incomplete": "drop"}, "no column 'pulse', which site 'c' has"),
         (
             clinic().assign(age="old"),
             {},

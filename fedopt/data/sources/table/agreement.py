@@ -1,9 +1,11 @@
 """From the sites' summaries, and what the settings declare, to one schema."""
 
+import difflib
 import logging
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -36,6 +38,7 @@ from fedopt.data.sources.table.schema import (
 )
 from fedopt.data.sources.table.settings import TableSettings
 
+MISSPELLING = 0.8  # the least similarity of two names, by difflib
 _YES_OR_NO = ({"yes", "no"}, {"true", "false"}, {"y", "n"})
 
 log = logging.getLogger(__name__)
@@ -61,8 +64,6 @@ def parse_summary(settings: TableSettings, site: str, given: Any) -> SiteSummary
     for fault, present in faults.items():
         if present:
             raise InputError(f"site {site!r} sent a malformed summary: {fault}")
-    if absent := set(settings.declarations) - keys:
-        raise InputError(f"site {site!r} has no column {min(absent)!r}")
     return summary
 
 
@@ -71,7 +72,8 @@ def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Desc
     sites = dict(sorted(summaries.items()))
     by_site = _columns_by_site(settings, sites)
     found = {name: _feature(settings, name, columns) for name, columns in by_site.items()}
-    features = tuple(feature for feature in found.values() if feature is not None)
+    used = {name: feature for name, feature in found.items() if feature is not None}
+    features = tuple(_with_gaps(settings, used, by_site, len(sites)))
     if not features:
         raise InputError(
             f"no column is left to learn from. A site describes a column only from {settings.min_count} "
@@ -88,7 +90,7 @@ def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Desc
         key: own for key in ("event", "dtype") if (own := getattr(settings, key)) not in (None, "float32")
     }
     schema = Schema(features=features, label=label, mean_weight=mean_weight, **unusual)
-    if len(features) < len(found) and settings.holdout == "by-identity":
+    if len(used) < len(found) and settings.holdout == "by-identity":
         schema = schema.model_copy(update={"unused": tuple(name for name in found if found[name] is None)})
     return schema.describe(classes)
 
@@ -96,7 +98,7 @@ def agree(settings: TableSettings, summaries: Mapping[str, SiteSummary]) -> Desc
 def check_fit(settings: TableSettings, description: Description) -> None:
     """Raise InputError unless the settings agree with an earlier run's schema."""
     schema = Schema.of(description)
-    features = {name_key(feature.name): feature for feature in schema.features}
+    features = {name_key(feature.name): feature for feature in schema.columns}
     kept = features.keys() if settings.features is None else settings.declarations.keys()
     if lost := features.keys() - (kept - settings.ignored - set(map(name_key, settings.roles.values()))):
         raise InputError(
@@ -129,7 +131,7 @@ def check_same_rows(
     settings: TableSettings, summaries: Mapping[str, SiteSummary], before: Description
 ) -> None:
     """Raise InputError if the training rows changed. Compares means, which are all that a run stores."""
-    means = {name_key(each.name): each.fill for each in Schema.of(before).features if not each.categories}
+    means = {name_key(each.name): each.fill for each in Schema.of(before).columns if not each.categories}
     for name, columns in _columns_by_site(settings, summaries).items():
         moments = [column.moments for column in columns.values() if column.moments]
         if moments and not math.isclose(
@@ -150,30 +152,64 @@ def _columns_by_site(
         for name, column in summary.columns.items():
             by_key.setdefault(key := name_key(name), {})[site] = column
             names.setdefault(key, name)
-    if settings.features is not None:
-        return {name: by_key.get(name_key(name), {}) for name in settings.features}
     ignored = {name_key(name) for summary in sites.values() for name in summary.ignored}
-    for name in settings.ignore:
-        if name_key(name) not in ignored and not any(summary.withholds for summary in sites.values()):
-            hint = suggest(name, names.values())
-            raise SettingsError(f"data.ignore: no table has a column {name!r}. {hint:.600}")
+    known = {*by_key, *ignored, *map(name_key, settings.roles.values())}
+    named = {
+        "features": settings.features or (),
+        "categorical": settings.categorical,
+        "missing": settings.missing if isinstance(settings.missing, Mapping) else (),
+        "ignore": () if any(summary.withholds for summary in sites.values()) else settings.ignore,
+    }
+    for setting in ["features"] if settings.features is not None else named:
+        for name in named[setting]:
+            if sites and name_key(name) not in known:
+                hint = suggest(name, names.values())
+                raise SettingsError(f"data.{setting}: no table has a column {name!r}. {hint:.600}")
     # The column that most sites have comes first, so that the odd site is the one named.
     for key, holders in sorted(by_key.items(), key=lambda item: -len(item[1])):
-        lacking = [site for site in sites if site not in holders]
-        if lacking and all(sites[site].withholds for site in lacking):
+        if not (lacking := [site for site in sites if site not in holders]):
+            continue
+        if all(sites[site].withholds for site in lacking):
             log.warning(
                 "Leaving out the column %r, which site %s does not offer", names[key], quoted_list(lacking)
             )
             del by_key[key]
-        elif lacking := [site for site in lacking if not sites[site].withholds]:
+            continue
+        instead = [other for other, own in by_key.items() if own.keys().isdisjoint(holders)]
+        digits = [other for other in instead if re.sub(r"\D", "", other) == re.sub(r"\D", "", key)]
+        if (alike := difflib.get_close_matches(key, digits, 1, MISSPELLING)) or settings.incomplete == "drop":
+            advice = f"If {names[alike[0]]!r} is the same, rename it" if alike else "Add it"
             raise Misfit(
                 f"site {quoted_list(lacking)} has no column {names[key]!r}, "
-                f"which site {quoted_list(list(holders))} has. "
-                "Add or rename it, or list it under data.ignore",
+                f"which site {quoted_list(list(holders))} has. {advice}, or list it under data.ignore",
                 f"it has no column {names[key]!r}",
                 lacking,
             )
+        log.warning("The column %r is missing at site %s", names[key], quoted_list(lacking))
+    if settings.features is not None:
+        return {name: by_key.get(name_key(name), {}) for name in settings.features}
     return {names[key]: by_key[key] for key in sorted(by_key)}
+
+
+def _with_gaps(
+    settings: TableSettings,
+    features: Mapping[str, Feature],
+    columns: Mapping[str, Mapping[str, ColumnSummary]],
+    sites: int,
+) -> Iterator[Feature]:
+    """The features, each marked if some site lacks it, and followed by its indicator if it is to have one."""
+    wanted, keys = settings.indicate_gaps, set(map(name_key, features))
+    listed = set() if isinstance(wanted, bool) else set(map(name_key, wanted))
+    if unknown := listed - keys:
+        raise SettingsError(
+            f"data.indicate_gaps: {min(unknown)!r} is no feature. {suggest(min(unknown), keys):.600}"
+        )
+    for name, feature in features.items():
+        optional = len(columns[name]) < sites
+        yield feature.model_copy(update={"optional": True}) if optional else feature
+        has_gaps = optional or not sites or any(column.gaps for column in columns[name].values())
+        if name_key(name) in listed or (wanted is True and has_gaps):
+            yield Feature(name=f"{name:.900} (missing)", indicates=name)
 
 
 def _feature(settings: TableSettings, name: str, columns: Mapping[str, ColumnSummary]) -> Feature | None:
@@ -185,7 +221,8 @@ def _feature(settings: TableSettings, name: str, columns: Mapping[str, ColumnSum
     if _holds_numbers(name, columns):
         if moments := [column.moments for column in columns.values() if column.moments]:
             pooled = pooled_scale(moments)
-            return Feature(name=name, fill=pooled.mean, **(pooled.dump() if settings.scale else {}))
+            date = {"date": True} if _holds_dates(name, columns) else {}
+            return Feature(name=name, fill=pooled.mean, **(pooled.dump() if settings.scale else {}), **date)
     elif categories := _union(name, columns):
         _warn_of_disjoint_values(name, columns)
         return Feature(name=name, categories=categories)
@@ -218,6 +255,18 @@ def _holds_numbers(name: str, columns: Mapping[str, ColumnSummary]) -> bool:
             textual,
         )
     return bool(numeric)
+
+
+def _holds_dates(name: str, columns: Mapping[str, ColumnSummary]) -> bool:
+    dated = [site for site, column in columns.items() if column.date]
+    if dated and (plain := [site for site, own in columns.items() if own.kind == "number" and not own.date]):
+        raise Misfit(
+            f"the column {name!r} holds dates at site {quoted_list(dated)} but plain numbers at site "
+            f"{quoted_list(plain)}, which could count from any day. Save them as dates",
+            f"the column {name!r} holds dates at some sites and plain numbers at others",
+            plain,
+        )
+    return bool(dated)
 
 
 def _union(name: str, columns: Mapping[str, ColumnSummary]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fedopt.core.errors import InputError
 from fedopt.data.keys import hashed
-from fedopt.data.sources.table import numerals
+from fedopt.data.sources.table import dates, numerals
 from fedopt.data.sources.table.normalize import (
     GAP_SPELLINGS,
     MISSING,
@@ -62,6 +62,9 @@ class Column:
         self._listed = set(settings.class_indices(settings.classes or ()) if self._is_label else listed)
         self._coded: dict[frozenset[str], CategoryCodes] = {}
 
+    def __len__(self) -> int:
+        return len(self._cells)
+
     def error(self, row: int, problem: str, advice: str) -> InputError:
         value = self._cells[row].as_py()
         cell = "an empty cell" if value is None else f"{value!r:.80}"
@@ -72,16 +75,9 @@ class Column:
         """`number` if half of its values look numeric, so that a few stray words do not make it text."""
         if not self._is_text:
             return "empty" if np.isnan(self.numbers).all() else "number"
-        with suppress(pa.ArrowInvalid):
-            if pc.any(pc.is_finite(self._cells[:SAMPLED].cast(pa.float64()))).as_py():
-                return "number"
-        starts = range(0, len(self._cells), max(len(self._cells), SAMPLED) // 10)
-        values = self._present(
-            numerals.joined(self._cells[start : start + SAMPLED // 10] for start in starts)
-        )
-        if len(values) < SAMPLED // 10 < len(self._cells) // 10:
-            values = numerals.joined([self._present(self._cells)[:SAMPLED]])
-        if not len(values):
+        if self._first_number is not None or self.is_date:
+            return "number"
+        if not len(values := self._sample):
             return "empty"
         distinct = values.dictionary_encode()
         numeric = np.asarray(numerals.look_numeric(distinct.dictionary))
@@ -90,11 +86,23 @@ class Column:
         )
 
     @cached_property
+    def is_date(self) -> bool:
+        """Whether it holds dates, whose `numbers` are days since 1970."""
+        first = self._first_number
+        if self._request.settings.dates == "text" or not (first is None or 1e7 < first < 1e8):
+            return False
+        return bool(len(self._sample)) and dates.look_like_dates(self._sample)
+
+    @cached_property
     def numbers(self) -> np.ndarray:
         """float64, with NaN for a missing value."""
-        parsed = self._parse_numbers() if self._is_text else self._cells.cast(pa.float64(), safe=False)
+        if self.is_date:
+            parsed = self._parse_dates()
+        else:
+            parsed = self._parse_numbers() if self._is_text else self._cells.cast(pa.float64(), safe=False)
         values: np.ndarray = parsed.to_numpy(zero_copy_only=False)
-        if markers := [float(marker) for marker in self._markers if is_number(marker)]:
+        markers = [float(marker) for marker in self._markers if is_number(marker)]
+        if markers and not self.is_date:
             values = np.where(np.isin(values, markers), np.nan, values)
         self._range = np.fmin.reduce(values, initial=np.inf), np.fmax.reduce(values, initial=-np.inf)
         self._refuse_beyond(values, 0, LARGEST_NUMBER)
@@ -143,11 +151,6 @@ class Column:
             if self.high_cardinality
             else len({*map(value_key, self._texts)} - MISSING)
         )
-
-    @property
-    def some_texts(self) -> list[str]:
-        """A few of its values, as they were typed."""
-        return list(self._dictionary.dictionary[:20].cast(pa.string()).to_pylist())
 
     def merged(self) -> list[str]:
         """The spellings that were taken for another value, or for a gap."""
@@ -198,6 +201,46 @@ class Column:
     @cached_property
     def _gap_markers(self) -> pa.Array:
         return pa.array([*GAP_SPELLINGS, *self._markers])
+
+    @cached_property
+    def _first_number(self) -> float | None:
+        """The largest of the first cells, if all of those are bare numbers or empty."""
+        with suppress(pa.ArrowInvalid):
+            largest = pc.max(self._cells[:SAMPLED].cast(pa.float64(), safe=False)).as_py()
+            return float(largest) if largest is not None and np.isfinite(largest) else None
+        return None
+
+    @cached_property
+    def _sample(self) -> pa.Array:
+        """Cleaned cells from all over the column, without gaps."""
+        starts = range(0, len(self._cells), max(len(self._cells), SAMPLED) // 10)
+        runs = (self._cells[start : start + SAMPLED // 10].cast(pa.string()) for start in starts)
+        values = self._present(numerals.joined(runs))
+        if len(values) < SAMPLED // 10 < len(self._cells) // 10:
+            values = numerals.joined([self._present(self._cells.cast(pa.string()))[:SAMPLED]])
+        return values
+
+    def _parse_dates(self) -> pa.Array:
+        cells = self._without_gaps(numerals.cleaned(self._dictionary.dictionary.cast(pa.string())))
+        readings, order = dates.read(cells), self._request.settings.dates
+        present = np.asarray(cells.is_valid())
+        by_order = {"day-first": readings.day_first, "month-first": readings.month_first}
+        if order == "auto":  # the cells show it, as 31/01/2024 does
+            faults = {name: int((np.isnan(days) & present).sum()) for name, days in by_order.items()}
+            order = "month-first" if faults["month-first"] < faults["day-first"] else "day-first"
+            either = (np.abs(readings.day_first - readings.month_first) > 0) & ~readings.dotted
+            if not any(faults.values()) and either.any():
+                raise self.error(
+                    self._first_row(pa.array(either)),
+                    "is an ambiguous date: either the day or the month may come first",
+                    "Write dates as 2024-01-31, or set data.dates to day-first or month-first",
+                )
+        if (wrong := np.isnan(days := by_order[order]) & present).any():
+            row = self._first_row(pa.array(wrong))
+            ordered = f" with the {order.replace('-', ' ')}" if readings.valid[self._indices[row]] else ""
+            advice = "Correct it, or list it under data.missing if it marks a gap"
+            raise self.error(row, f"is not a date{ordered}", advice)
+        return pa.array(days).take(self._dictionary.indices)
 
     def _present(self, cells: pa.Array) -> pa.Array:
         cells = numerals.cleaned(cells.drop_null())

@@ -22,6 +22,14 @@ _ABBREVIATED = re.compile(
     r"(id|no|nr|num|number|nummer|key|code|#)|(patient|subject|person) ?(nr|no|num|key|code)"
     r"|pseudo(nym| ?id))"
 )
+_CASE_NUMBER = re.compile(
+    r"(.* )?(case|fall|encounter|admission|accession|episode|visit|file|hospital|insurance|sample) ?"
+    r"(id|no|nr|num|number|nummer|#)"
+)
+_BIRTH = re.compile(r"birth|\bborn\b|\bgeb|naissance")
+_BIRTH_DATE = re.compile(
+    r"\b(d ?o ?b|birth ?(date|day|dt)|date ?(of)? ?birth|brthdtc?|geb(urts)? ?dat(um)?)\b"
+)
 _PROSE = {"note", "notes", "comment", "comments", "remarks"}
 _CODE = re.compile(rf"^({DATE})$|@|\d{{6}}")
 
@@ -63,16 +71,27 @@ def may_abbreviate_person(name: str) -> bool:
     return _ABBREVIATED.fullmatch(" ".join(_words(name))) is not None
 
 
-def holds_dates(column: Column) -> bool:
-    texts = column.some_texts
-    return 2 * sum(re.fullmatch(DATE, text.strip().lower()) is not None for text in texts) > len(texts)
-
-
 def named_as_identifier(column: Column) -> bool:
+    return plainly_named_as_identifier(column) or _is_birth_date(column) or _is_case_number(column)
+
+
+def plainly_named_as_identifier(column: Column) -> bool:
     last = _words(column.name)[-1]
     if last in _KEYS or named_as_person(column.name):
         return True
     return last in _PEOPLE | _PERSONAL | _PROSE and column.kind == "text"
+
+
+def _is_birth_date(column: Column) -> bool:
+    """Not a birth weight or a year of birth."""
+    name = " ".join(_words(column.name))
+    return bool(_BIRTH_DATE.search(name) or (_BIRTH.search(name) and column.is_date))
+
+
+def _is_case_number(column: Column) -> bool:
+    """A visit number with few values counts one person's visits."""
+    named = may_abbreviate_person(column.name) or _CASE_NUMBER.fullmatch(" ".join(_words(column.name)))
+    return bool(named) and column.distinct > min(FEW_VALUES, len(column) - 1)
 
 
 def mentions_identifier(text: str) -> bool:

@@ -1,13 +1,16 @@
 """A sheet's rows as tensors, by the agreed schema."""
 
 import logging
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 
+from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample
+from fedopt.data.sources.table import dates
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.events import read_events
 from fedopt.data.sources.table.normalize import name_key, quoted_list, value_keys
@@ -15,6 +18,7 @@ from fedopt.data.sources.table.schema import MOST_CELLS, Feature, Scale, Schema
 from fedopt.data.sources.table.sheet import Sheet
 
 BLOCK_ROWS = 16384  # written a column at a time, so they should stay in the cache
+FAR, MOST_WARNINGS = 5, 10  # standard deviations; columns
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +42,11 @@ def encode_features(sheet: Sheet, schema: Schema, parts: Sequence[np.ndarray]) -
         raise sheet.request.error(
             f"{len(sheet):,} rows of {schema.width:,} inputs are over the limit of {MOST_CELLS:,} cells"
         )
-    columns = []
-    for feature in schema.features:
-        column = sheet.column(feature.name)
-        if feature.categories:
-            columns.append(_categories(sheet, column, feature))
-        else:
-            _require_float32(column, feature)
-            columns.append(column.numbers)
+    values = {feature.name: _values(sheet, feature) for feature in schema.columns}
+    columns = [
+        values[feature.name] if feature.indicates is None else _gaps(sheet, feature.indicates, values)
+        for feature in schema.features
+    ]
     encoded = [np.zeros((len(rows), schema.width), schema.dtype) for rows in parts]
     blocks = [
         (inputs[first : first + BLOCK_ROWS], rows[first : first + BLOCK_ROWS])
@@ -54,6 +55,47 @@ def encode_features(sheet: Sheet, schema: Schema, parts: Sequence[np.ndarray]) -
     ]
     sheet.map(lambda block: _fill(*block, schema.features, columns), blocks)
     return list(map(torch.from_numpy, encoded))
+
+
+def warn_of_far_values(sheet: Sheet, schema: Schema) -> None:
+    """By the training rows' means and deviations. Their extremes are single people's, so no run has them."""
+    scaled = [each for each in schema.columns if (each.mean, each.std) != (0, 1)]
+    columns = [(each, sheet.column(each.name)) for each in scaled if name_key(each.name) in sheet.names]
+    warned = 0
+    for feature, column in columns:
+        far = np.abs(_scaled(column.numbers, feature)) > FAR
+        if 0 < feature.mean < 1 and math.isclose(feature.std**2, feature.mean * (1 - feature.mean)):
+            far &= ~np.isin(column.numbers, (0, 1))  # a flag that is rarely set
+        if far.any() and (warned := warned + 1) <= MOST_WARNINGS:
+            centre = dates.as_text(feature.mean) if feature.date else f"{feature.mean:.4g}"
+            problem = f"is far outside what the model trained on ({centre} ± {feature.std:.3g})"
+            advice = f"{far.sum():,} of {len(far):,} rows are. Check the unit, and doubt their answers"
+            log.warning("%s", column.error(int(far.argmax()), problem, advice))
+
+
+def _values(sheet: Sheet, feature: Feature) -> np.ndarray:
+    """Numbers with NaN for a gap, or the indices of categories with -1 for none."""
+    if feature.optional and name_key(feature.name) not in sheet.names:
+        return np.full(len(sheet), -1 if feature.categories else np.nan)
+    column = sheet.column(feature.name)
+    if feature.categories:
+        return _categories(sheet, column, feature)
+    _require_float32(column, feature)
+    declared = isinstance(sheet.request.settings.declarations.get(name_key(feature.name)), Scale)
+    if column.is_date != feature.date and not declared and not (gaps := np.isnan(column.numbers)).all():
+        wanted = "a date, such as 2024-01-31" if feature.date else "a plain number"
+        raise column.error(int(gaps.argmin()), f"is not {wanted}", "The model trained on those")
+    return column.numbers
+
+
+def _gaps(sheet: Sheet, name: str, values: Mapping[str, np.ndarray]) -> np.ndarray:
+    if name not in values:
+        raise InputError(f"the table's schema cannot be read: it has no feature {name!r:.80} to indicate")
+    own = values[name]
+    if own.dtype.kind == "f":
+        return np.isnan(own).astype(np.float64)
+    rare = sheet.column(name).coded.codes >= 0 if name_key(name) in sheet.names else False
+    return np.where(rare, 0.0, own < 0)
 
 
 def _fill(
@@ -103,6 +145,8 @@ def _targets(sheet: Sheet, schema: Schema, classes: tuple[str, ...]) -> np.ndarr
         _require_float32(column, schema.label)
         if schema.event is None:
             return _scaled(column.numbers, schema.label).astype(schema.dtype)
+        if column.is_date:
+            raise column.error(0, "is a date", "With data.event, the label is the time that has passed")
         if (negative := column.numbers < 0).any():
             raise column.error(int(negative.argmax()), "is a negative time", "Correct it, or empty the cell")
         return np.stack([column.numbers, read_events(sheet, schema.event)], 1).astype(schema.dtype)

@@ -111,9 +111,11 @@ def _pairs(values: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 def _identifiers(column: Column) -> np.ndarray | None:
     """A number for each row's value, if the column holds whole numbers or text other than dates."""
+    if column.is_date:
+        return None
     with suppress(InputError):  # codes such as `12a` are text
         if column.kind == "number":
             return None if (column.numbers % 1 > 0).any() else column.numbers
-    if column.kind == "empty" or disclosure.holds_dates(column):
+    if column.kind == "empty":
         return None
     return np.where(column.hashes, column.hashes, np.nan)

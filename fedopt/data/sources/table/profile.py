@@ -47,6 +47,7 @@ class TableProfiler:
         trusted = {
             "label",
             "decimal",
+            "dates",
             *({"group", "site_column"} if own is None else {"group", "missing"} & given),
         }
         self._own = TableSettings.model_construct(**{key: getattr(self._asked, key) for key in trusted})
@@ -96,7 +97,8 @@ class TableProfiler:
             words = {*self._own.gap_markers(name_key(name)), *(m for m in markers if not is_number(m))}
             marked = sheet.read_as(self._own.model_construct(**{**dict(self._own), "missing": (*words,)}))
             try:
-                return profile_numbers(marked.column(name).numbers, own, asked)
+                profile = profile_numbers(marked.column(name).numbers, own, asked)
+                return profile.model_copy(update={"kind": "date"}) if marked.column(name).is_date else profile
             except InputError as error:
                 if not approved:
                     log.warning("%s", error)

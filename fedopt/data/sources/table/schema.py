@@ -49,6 +49,8 @@ class ColumnSummary(Settings):
     kind: Kind
     moments: Moments | None = None  # None where there are too few values to hide any one
     categories: Categories = ()
+    date: bool = False
+    gaps: bool = False  # whether it has any; told only under `indicate_gaps: true`
 
 
 class LabelSummary(ColumnSummary):
@@ -73,6 +75,9 @@ class Feature(Scale):
     name: Text
     categories: Categories = ()  # empty for a number
     fill: float = 0  # stands in for a missing number
+    date: bool = False  # its numbers are days since 1970
+    optional: bool = False  # some site lacks the column, so any table may
+    indicates: Text | None = None  # no column: it is 1 where the feature of this name has a gap
 
     @property
     def width(self) -> int:
@@ -101,6 +106,11 @@ class Schema(Settings):
             return cls.model_validate(description.encoding)
         except ValidationError as error:
             raise InputError(f"the table's schema cannot be read: {first_problem(error)}") from None
+
+    @property
+    def columns(self) -> tuple[Feature, ...]:
+        """The features that are read from a column of their own."""
+        return tuple(feature for feature in self.features if feature.indicates is None)
 
     @property
     def width(self) -> int:

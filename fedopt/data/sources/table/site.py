@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -138,13 +139,17 @@ class TableSite:
 
     def split(self, description: Description) -> SiteExamples:
         schema, settings = Schema.of(description), self._settings
-        features = [feature.name for feature in schema.features]
+        offered = self._shown.keys() - self._identifiers
+        absent = {name_key(each.name) for each in schema.columns if each.optional} - offered
+        features = [each.name for each in schema.columns if name_key(each.name) not in absent]
         self._consent.require(features)
         for name in filter(None, (schema.label.name, schema.event)):
             self._consent.require_label(name)
-        self._compared = [*features, *schema.unused]
+        self._compared = [*features, *(name for name in schema.unused if name_key(name) in offered)]
         testing = np.flatnonzero(self.held)
-        train, test = encode(self.sheet, description, [self._training, testing])
+        if absent & (sheet := self.sheet).names.keys():  # it has such a column, and keeps that to itself
+            (sheet := copy.copy(sheet)).keep(sheet.names.keys() - absent)
+        train, test = encode(sheet, description, [self._training, testing])
         if settings.weight is not None:
             weights = encode_weights(self.sheet.column(settings.weight), description, self._training)
             train = train._replace(weights=weights)
@@ -166,6 +171,11 @@ class TableSite:
             train.targets.numpy() if description.classes else None,
             None if settings.holdout == "by-position" else self._keys[self._training],
         )
+
+    @property
+    def test_keys(self) -> np.ndarray | None:
+        """Of its test rows, once it is split."""
+        return None if self._settings.holdout == "by-position" else self._keys[self.held]
 
     @cached_property
     def owners(self) -> tuple[np.ndarray, list[str]]:
@@ -267,12 +277,12 @@ class TableSite:
 
     def _features(self) -> list[Column]:
         settings, sheet = self._settings, self.sheet
+        # One of several sites may lack a column. That none has it comes out when they agree.
+        may_lack = self._name is not None and settings.incomplete == "fill"
         if settings.features is not None:
-            return [sheet.column(name) for name in settings.features]
-        for name in [
-            *settings.categorical,
-            *(settings.missing if isinstance(settings.missing, dict) else ()),
-        ]:
+            return [sheet.column(n) for n in settings.features if not may_lack or name_key(n) in sheet.names]
+        marked = settings.missing if isinstance(settings.missing, dict) else ()
+        for name in () if may_lack else [*settings.categorical, *marked]:
             sheet.column(name)
         unused = settings.ignored | self._identifiers | set(map(name_key, settings.roles.values()))
         return [sheet.column(name) for key, name in self._shown.items() if key not in unused]
@@ -289,9 +299,11 @@ class TableSite:
     @cached_property
     def _identifiers(self) -> set[str]:
         settings, found = self._settings, set()
+        plain = settings.find_people == "by-name"
+        named = disclosure.plainly_named_as_identifier if plain else disclosure.named_as_identifier
         configured = {*settings.ignored, *settings.declarations, *map(name_key, settings.roles.values())}
         for key, name in self._shown.items():
-            if key not in configured and disclosure.named_as_identifier(self.sheet.column(name)):
+            if key not in configured and key not in self.sheet.repeated and named(self.sheet.column(name)):
                 found.add(key)
                 log.warning(
                     "%s: leaving out the column %r, named like an identifier or free text. "
@@ -320,6 +332,11 @@ class TableSite:
         )
 
     def _column_summary(self, column: Column) -> ColumnSummary:
+        summary = self._values_summary(column)
+        wanted = self._settings.indicate_gaps is True and self._consent.may_describe(column.name, 0)
+        return summary.model_copy(update={"gaps": wanted and bool(self._gaps(column)[self._training].any())})
+
+    def _values_summary(self, column: Column) -> ColumnSummary:
         settings, kind = self._settings, self._kind(column)
         declared = settings.declarations.get(name_key(column.name), "auto")
         if not isinstance(declared, str):  # declared in full, so there is nothing to say
@@ -327,7 +344,8 @@ class TableSite:
         if not self._consent.may_describe(column.name, 0 if kind == "number" else disclosure.FEW_VALUES):
             return ColumnSummary(kind="empty" if kind == "number" else kind)
         if kind == "number":
-            return ColumnSummary(kind="number", moments=disclosure.moments(column.numbers, self._scope))
+            moments = disclosure.moments(column.numbers, self._scope)
+            return ColumnSummary(kind="number", moments=moments, date=column.is_date)
         values = disclosure.categories(column, self._scope, self._consent.approves(column.name))
         if values:
             self._warn_of_merged_values(column, f"data.features: {{{column.name}: [...]}}")

@@ -91,12 +91,12 @@ class TableSource(TableSettings, name="table"):
         return labelled_rows(self, given, description)
 
     def read_inputs(self, given: Any, description: Description) -> Inputs:
-        from fedopt.data.sources.table.encoding import encode_features
+        from fedopt.data.sources.table.encoding import encode_features, warn_of_far_values
         from fedopt.data.sources.table.reading import frame_sheet, read_sheet
         from fedopt.data.sources.table.sheet import ReadRequest
 
         schema = Schema.of(description)
-        wanted = [feature.name for feature in schema.features]
+        wanted = [feature.name for feature in schema.columns]
         if isinstance(given, str | PathLike):
             sheet = read_sheet(Path(given).expanduser(), ReadRequest(self, str(given), wanted))
         else:
@@ -104,6 +104,7 @@ class TableSource(TableSettings, name="table"):
         used = set(map(name_key, wanted))
         shown = {name: sheet.cells(key).to_pandas() for key, name in sheet.names.items() if key not in used}
         (inputs,) = encode_features(sheet, schema, [np.arange(len(sheet))])
+        warn_of_far_values(sheet, schema)
         return Inputs(TensorExamples(Sample(inputs, None)), shown)
 
     def restore_targets(self, values: np.ndarray, description: Description) -> np.ndarray:

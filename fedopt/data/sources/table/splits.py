@@ -15,7 +15,7 @@ from fedopt.data.findings import warn_of_odd_numbers
 from fedopt.data.joined import join, join_arrays
 from fedopt.data.population import Population, stable_argsort
 from fedopt.data.source import DataSplits
-from fedopt.data.sources.table.encoding import encode
+from fedopt.data.sources.table.encoding import encode, warn_of_far_values
 from fedopt.data.sources.table.normalize import name_key, quoted_list
 from fedopt.data.sources.table.reading import SUFFIXES
 from fedopt.data.sources.table.schema import Schema
@@ -49,14 +49,16 @@ def load_splits(table: TableSettings, seed: int) -> DataSplits:
     sites, folder = open_sites(table, seed), table.path is not None and table.path.is_dir()
     description = table.declared() or table.agree({name: site.summary() for name, site in sites.items()})
     if table.site_column is not None and not table.declared():
-        (site,), features = sites.values(), Schema.of(description).features
+        (site,), features = sites.values(), Schema.of(description).columns
         if len(site.owners[1]) <= MOST_COMPARED:
             warn_of_odd_numbers(
                 (each.name, site.spreads(each.name)) for each in features if not each.categories
             )
-    trains, tests, labels, keys = zip(*(site.split(description) for site in sites.values()), strict=True)
+    shares = [site.split(description) for site in sites.values()]
+    trains, tests = [share.train for share in shares], [share.test for share in shares]
     train, own_test = join(trains), join([test for test in tests if test]) if any(tests) else None
-    labels, keys = join_arrays(labels), join_arrays(keys)
+    labels, keys = join_arrays([own.labels for own in shares]), join_arrays([own.keys for own in shares])
+    test_keys = join_arrays([site.test_keys for site in sites.values()])
     test = table.server_test(description)
 
     if not folder and table.site_column is None:
@@ -64,11 +66,15 @@ def load_splits(table: TableSettings, seed: int) -> DataSplits:
             raise SettingsError(
                 "data.test_path: the table has test rows of its own, and no sites to keep them"
             )
-        return DataSplits(train, test or own_test, description, labels, keys=keys)
+        return DataSplits(
+            train, test or own_test, description, labels, keys=keys, test_keys=None if test else test_keys
+        )
     names = [name for site in sites.values() for name in site.owners[1]]
     owners = np.concatenate([site.owners[0] + number for number, site in enumerate(sites.values())])
     held = np.concatenate([site.held for site in sites.values()])
-    local_test = Population.by_owner(own_test, owners[held], names) if own_test else None
+    local_test = (
+        Population.by_owner(own_test, owners[held], names).with_people(test_keys) if own_test else None
+    )
     return DataSplits(train, test, description, labels, owners[~held], names, local_test, keys)
 
 
@@ -79,6 +85,7 @@ def labelled_rows(table: TableSettings, given: Any, description: Description) ->
         sites = {"": TableSite(table, given, None, 0)}
     found: dict[str, Examples] = {}
     for name, site in sites.items():
+        warn_of_far_values(site.sheet, Schema.of(description))
         owners, names = np.zeros(len(site.sheet), np.int64), [name]
         if table.site_column is not None and name_key(table.site_column) in site.sheet.names:
             owners, names = site.owners
