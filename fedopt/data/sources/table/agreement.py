@@ -198,17 +198,20 @@ def _with_gaps(
     sites: int,
 ) -> Iterator[Feature]:
     """The features, each marked if some site lacks it, and followed by its indicator if it is to have one."""
-    wanted, keys = settings.indicate_gaps, set(map(name_key, features))
+    wanted, keys = (
+        settings.indicate_gaps,
+        {name_key(name) for name in features if not features[name].categories},
+    )
     listed = set() if isinstance(wanted, bool) else set(map(name_key, wanted))
     if unknown := listed - keys:
         raise SettingsError(
-            f"data.indicate_gaps: {min(unknown)!r} is no feature. {suggest(min(unknown), keys):.600}"
+            f"data.indicate_gaps: {min(unknown)!r} is no feature of numbers. {suggest(min(unknown), keys):.600}"
         )
     for name, feature in features.items():
         optional = len(columns[name]) < sites
         yield feature.model_copy(update={"optional": True}) if optional else feature
         has_gaps = optional or not sites or any(column.gaps for column in columns[name].values())
-        if name_key(name) in listed or (wanted is True and has_gaps):
+        if name_key(name) in listed or (wanted is True and has_gaps and not feature.categories):
             yield Feature(name=f"{name:.900} (missing)", indicates=name)
 
 

@@ -2,12 +2,11 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
-from fedopt.core.errors import InputError
 from fedopt.data.description import Description
 from fedopt.data.examples import Sample
 from fedopt.data.sources.table import dates
@@ -44,7 +43,7 @@ def encode_features(sheet: Sheet, schema: Schema, parts: Sequence[np.ndarray]) -
         )
     values = {feature.name: _values(sheet, feature) for feature in schema.columns}
     columns = [
-        values[feature.name] if feature.indicates is None else _gaps(sheet, feature.indicates, values)
+        values[feature.name] if feature.indicates is None else 1.0 * np.isnan(values[feature.indicates])
         for feature in schema.features
     ]
     encoded = [np.zeros((len(rows), schema.width), schema.dtype) for rows in parts]
@@ -86,16 +85,6 @@ def _values(sheet: Sheet, feature: Feature) -> np.ndarray:
         wanted = "a date, such as 2024-01-31" if feature.date else "a plain number"
         raise column.error(int(gaps.argmin()), f"is not {wanted}", "The model trained on those")
     return column.numbers
-
-
-def _gaps(sheet: Sheet, name: str, values: Mapping[str, np.ndarray]) -> np.ndarray:
-    if name not in values:
-        raise InputError(f"the table's schema cannot be read: it has no feature {name!r:.80} to indicate")
-    own = values[name]
-    if own.dtype.kind == "f":
-        return np.isnan(own).astype(np.float64)
-    rare = sheet.column(name).coded.codes >= 0 if name_key(name) in sheet.names else False
-    return np.where(rare, 0.0, own < 0)
 
 
 def _fill(

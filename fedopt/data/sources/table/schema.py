@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from fedopt.core.errors import InputError
 from fedopt.core.parts import Settings
@@ -99,6 +99,12 @@ class Schema(Settings):
     dtype: Literal["float32", "float64"] = "float32"
     mean_weight: float = Field(default=1, gt=0)
     unused: tuple[Text, ...] = ()  # columns that are no features, but count in the rows' keys
+
+    @model_validator(mode="after")
+    def _indicates_its_own(self) -> Self:
+        if {each.indicates for each in self.features} - {None, *(each.name for each in self.columns)}:
+            raise ValueError("an indicator has no feature")
+        return self
 
     @classmethod
     def of(cls, description: Description) -> Schema:

@@ -38,7 +38,7 @@ class TableSettings(SiteSource):
     categorical: Texts = ()
     missing: Texts | dict[Text, Texts] = ()
     incomplete: Literal["fill", "drop"] = "fill"
-    indicate_gaps: bool | Texts = False  # True: in every column that has any
+    indicate_gaps: bool | Texts = False  # True: in every column of numbers that has any
     dates: Annotated[Literal["auto", "day-first", "month-first", "text"], Formerly("text")] = "auto"
     scale: bool = True
     dtype: Literal["float32", "float64"] = "float32"
