@@ -84,7 +84,9 @@ def _config(saved: SavedModel, given: Mapping[str, Any], deployed: bool, notes: 
     """As little of the run's settings as sites need, so that a new one needs no plugin for its training."""
     stored, settings = saved.settings, {key: own for key, own in given.items() if key != "metrics"}
     extensions = validate(Config, {key: stored[key] for key in _extension_keys() if stored.get(key)})
-    protecting = {key: own for key, own in extensions if getattr(own, "protects_evaluation", False)}
+    protecting = {
+        key: own for key, own in extensions if isinstance(own, Extension) and own.protects_evaluation
+    }
     if extensions.hides_clients and not protecting:
         notes.append("These figures have no noise. The run's epsilon does not cover them.")
     if personalised(saved) or protecting:

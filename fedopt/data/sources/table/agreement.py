@@ -205,7 +205,7 @@ def _with_gaps(
     listed = set() if isinstance(wanted, bool) else set(map(name_key, wanted))
     if unknown := listed - keys:
         raise SettingsError(
-            f"data.indicate_gaps: {min(unknown)!r} is no feature of numbers. {suggest(min(unknown), keys):.600}"
+            f"data.indicate_gaps: {min(unknown)!r} is no numeric feature. {suggest(min(unknown), keys):.600}"
         )
     for name, feature in features.items():
         optional = len(columns[name]) < sites
