@@ -89,6 +89,8 @@ def _config(saved: SavedModel, given: Mapping[str, Any], deployed: bool, notes: 
     }
     if extensions.hides_clients and not protecting:
         notes.append("These figures have no noise. The run's epsilon does not cover them.")
+    if protecting:
+        notes.append("Sites add noise to these figures, as in the run. The intervals do not allow for it.")
     if personalised(saved) or protecting:
         settings |= {key: stored[key] for key in OWN_MODELS if key in stored} | protecting
     if personalised(saved):

@@ -54,7 +54,7 @@ def test_the_analysts_walk_through(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     plain = {}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/predict.md").read_text(), re.S)[-1], plain)
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/predict.md").read_text(), re.S)[1], plain)
     ours = fedopt.predict("demo/run", plain["patient"]).filter(like="probability")
     np.testing.assert_allclose(plain["probabilities"].detach(), ours, atol=1e-6)
 

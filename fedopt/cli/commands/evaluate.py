@@ -13,7 +13,7 @@ from fedopt.cli.logs import Format, LogFormat, service_log
 from fedopt.core.errors import SettingsError
 
 # Settings that say how a file is written, and none that would change the encoding or who is held out.
-READING = ("names", "delimiter", "decimal", "encoding", "sheet", "missing", "site_column")
+READING = ("names", "delimiter", "decimal", "dates", "encoding", "sheet", "missing", "site_column")
 WITH_INPUT = ("metrics", *(f"data.{key}" for key in READING))
 WITH_SITES = ("metrics", "deployment", "server.deadline", "server.quorum")
 
