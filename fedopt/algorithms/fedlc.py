@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedopt.algorithms.base import Algorithm
 from fedopt.algorithms.class_scores import class_scores
 from fedopt.backends.context import Context, MiniBatch
-from fedopt.data.examples import IGNORED, map_tensors
+from fedopt.data.examples import IGNORED
 from fedopt.losses.outputs import scores
 from fedopt.models.base import call
 
@@ -30,7 +30,7 @@ class FedLC(Algorithm, name="fedlc", replaceable=True):
         counts = None
         for inputs, targets in batches:
             if counts is None:  # one example's scores tell how many classes there are
-                inputs, first = map_tensors(lambda tensor: tensor[:1], (inputs, targets))
+                inputs, first = (inputs[:1], targets[:1]) if isinstance(inputs, Tensor) else (inputs, targets)
                 rows = class_scores(call(context.global_model, inputs), first, self.name)
                 counts = torch.zeros_like(rows[0], dtype=context.layout.dtype)
             labels = targets.flatten().long()

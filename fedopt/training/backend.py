@@ -17,7 +17,7 @@ from fedopt.backends.stacked.check import TRIAL_EXAMPLES, derive
 from fedopt.backends.stacked.graph import NotStackableError
 from fedopt.backends.stacked.stack import TracedStack
 from fedopt.core.errors import InputError, SettingsError, describe
-from fedopt.data.examples import tensors_in
+from fedopt.data.examples import Sample, tensors_in
 from fedopt.data.population import Population
 from fedopt.training import sizing
 from fedopt.training.batches import Batching
@@ -68,28 +68,34 @@ def choose_backend(problem: Problem, spec: TrainingSpec, population: Population,
     share = population.share(population.first + int(sizes.argmax()))
     # Clients may differ in shape unless the examples are uniform.
     index = population.order[:TRIAL_EXAMPLES] if population.examples.uniform else share[:TRIAL_EXAMPLES]
-    sample = population.examples.take(torch.from_numpy(np.resize(index, TRIAL_EXAMPLES)), 0)
+
+    def take(count: int) -> Sample:
+        return population.examples.take(torch.from_numpy(np.resize(index, count)), 0).map(torch.Tensor.clone)
+
+    sample = take(TRIAL_EXAMPLES)
     if not (problem.client_loss or spec.client_train):
         problem.loss.check_model(problem.model)
     with trial(problem) as shared:
-        step = TrialStep(problem, spec, population.name(population.first), sample)
+        step = TrialStep(problem, spec, population.name(population.first), take)
         try:
             effects = observe(problem, shared, step)
         except InputError:  # it names its cause
             raise
         except (Exception, SystemExit) as error:
-            shapes = ", ".join(f"{[3, *t.shape[1:]]} {t.dtype}" for t in tensors_in(sample))
+            shapes = ", ".join(f"{list(t.shape)} {t.dtype}" for t in tensors_in(take(3)))
             raise InputError(f"the model and loss fail on a batch ({shapes}): {describe(error)}") from error
         if step.states[-1]:
             effects = replace(effects, lasting=effects.lasting or "it sets context.state")
         states = step.states
         example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // TRIAL_EXAMPLES
-        batching = Batching(smallest=step.smallest_batch(), prefetch=PREFETCH_BYTES // example_bytes)
+        batching = Batching(smallest=step.smallest_batch(), prefetch=PREFETCH_BYTES // max(1, example_bytes))
         hook = spec.client_targets
         targets = None if hook is None else Targets(hook, 0, step.allows_onednn(), effects.draws)
         typical = int(np.median(sizes[sizes > 0]))
         try:
             reason = effects.shared or effects.doubt or effects.own or step.unstackable
+            if population.examples.opaque:
+                reason = reason or "its batches are not tensors with a row for each example"
             if reason or not spec.stack:
                 raise NotStackableError(reason or "`stack` is off")
             programs, padding = derive(
@@ -107,7 +113,7 @@ def choose_backend(problem: Problem, spec: TrainingSpec, population: Population,
             )
             return backend.as_serial(problem, str(reason)) if effects.shared or effects.doubt else backend
         at_once = population.examples.uniform * FORWARD_BYTES // programs.first.example_bytes()
-        if targets and step.targets_are_separable():
+        if targets and step.targets_are_separable(sample):
             targets = replace(targets, examples=at_once)
     padding = padding and len(index) == TRIAL_EXAMPLES
     fitting = sizing.capacity(problem, spec, programs.first, typical)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy
 from operator import itemgetter
@@ -25,8 +26,11 @@ from fedopt.training.spec import TrainingSpec
 class TrialStep:
     """Call it on a copy of the model. It runs as a new client and, if that keeps state, once more."""
 
-    def __init__(self, problem: Problem, spec: TrainingSpec, client: str, sample: Sample) -> None:
-        self._problem, self._spec, self._client, self._sample = problem, spec, client, sample
+    def __init__(
+        self, problem: Problem, spec: TrainingSpec, client: str, take: Callable[[int], Sample]
+    ) -> None:
+        """`take` gives a new batch of so many examples."""
+        self._problem, self._spec, self._client, self._take = problem, spec, client, take
         self.reruns = False  # activation checkpointing runs layers again in the backward pass
         self.unstackable = "the method has its own `client_train`" if spec.client_train else None
         self._context: Context | None = None  # of the last trial round, before it trained
@@ -54,12 +58,12 @@ class TrialStep:
         assert self._context is not None
         return sample._replace(targets=hook(self._context.start_batch(sample), self._context))
 
-    def targets_are_separable(self) -> bool:
+    def targets_are_separable(self, sample: Sample) -> bool:
         """Whether `client_targets` gives each example the same, whichever batch it is in."""
         with seeds.seeded(0, self._problem.device), full_precision():
             # Another order than the whole's, so that random draws differ too.
             last, first, whole = (
-                tensors_in(self.with_targets(self._sample.map(itemgetter(part))).targets)
+                tensors_in(self.with_targets(sample.map(itemgetter(part))).targets)
                 for part in (slice(3, None), slice(3), slice(None))
             )
         tolerance = TOLERANCE[self._problem.layout.dtype][0] / 100
@@ -85,7 +89,7 @@ class TrialStep:
         problem, spec = self._problem, self._spec
         server = frozen_copy(problem, lambda: problem.layout.read(problem.model, problem.device))
         context = Context(problem, 1 + bool(state), self._client, state, spec.first_broadcast, server)
-        sample = self._sample.map(lambda tensor: tensor[:examples].clone())
+        sample = self._take(examples)
         if spec.client_start:
             with torch.no_grad():
                 spec.client_start(map(context.start_batch, [sample]), context)
