@@ -15,6 +15,7 @@ from fedopt.core.layout import UPLOADED, Layout, Weights
 from fedopt.core.messages import Field, Tensors
 from fedopt.core.parts import Part
 from fedopt.data.federation import Federation
+from fedopt.models.base import call
 from fedopt.training.spec import Upload
 from fedopt.training.work import LocalWork
 
@@ -108,7 +109,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
             context: the server's model and broadcast, the client's state, and the configured loss.
         """
         inputs, targets = batch
-        return context.loss(model(inputs), targets)
+        return context.loss(call(model, inputs), targets)
 
     def client_train(
         self, model: nn.Module, batches: Iterable[MiniBatch], context: Context

@@ -90,7 +90,9 @@ def choose_backend(problem: Problem, spec: TrainingSpec, population: Population,
         example_bytes = sum(tensor.nbytes for tensor in tensors_in(sample)) // TRIAL_EXAMPLES
         batching = Batching(smallest=step.smallest_batch(), prefetch=PREFETCH_BYTES // max(1, example_bytes))
         hook = spec.client_targets
-        targets = None if hook is None else Targets(hook, 0, step.allows_onednn(), effects.draws)
+        targets = (
+            None if hook is None else Targets(hook, problem.device, 0, step.allows_onednn(), effects.draws)
+        )
         typical = int(np.median(sizes[sizes > 0]))
         try:
             reason = effects.shared or effects.doubt or effects.own or step.unstackable

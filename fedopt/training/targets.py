@@ -21,6 +21,7 @@ MOST_CLIENTS = 8  # a larger stack looks fewer steps ahead, so that the examples
 @dataclass(frozen=True)
 class Targets:
     hook: Callable[..., Any]
+    device: torch.device
     examples: int = 0  # how many of a client's it may be given at once, beyond a batch
     switch: bool = False  # whether a thread that computes alone should send the products to oneDNN
     draws: bool = False  # from the global generators
@@ -28,10 +29,7 @@ class Targets:
     def replaced(self, steps: Iterable[list[Batch]], contexts: Sequence[Context]) -> Iterator[list[Batch]]:
         """The same `steps`, with the hook's targets."""
         for layout, alike in groupby(steps, key=_layout):
-            clients, width = (
-                layout[-1][0].stop,
-                max(shapes[0][1] for _, shapes in layout) if self.examples else 1,
-            )
+            clients, width = layout[-1][0].stop, max(size for _, size, _ in layout)
             ahead = max(1, self.examples // width * min(clients, MOST_CLIENTS) // clients)
             while block := list(islice(alike, ahead)):
                 by_rows = [self._of_rows(batches, contexts) for batches in zip(*block, strict=True)]
@@ -40,6 +38,9 @@ class Targets:
     def _of_rows(self, batches: Sequence[Batch], contexts: Sequence[Context]) -> list[Batch]:
         """For several steps of the same clients."""
         first, count = batches[0], len(batches)
+        if (sample := first.opaque) is not None:
+            targets = self._of_client(sample, contexts[first.rows.start], int(first.seeds[0]))
+            return [replace(first, opaque=sample._replace(targets=targets))]
         parts = [(batch.inputs, batch.targets, batch.weights) for batch in batches]
         joined = Sample(
             *map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts) if count > 1 else parts[0]
@@ -62,7 +63,7 @@ class Targets:
     def _of_client(self, sample: Sample, context: Context, seed: int) -> Any:
         batch = context.start_batch(sample)
         if self.draws:
-            with seeds.seeded(seed ^ 1, tensors_in(sample)[0].device):  # the step itself draws from `seed`
+            with seeds.seeded(seed ^ 1, self.device):  # the step itself draws from `seed`
                 return self.hook(batch, context)
         return (
             with_onednn(self.hook, batch, context)
@@ -71,5 +72,9 @@ class Targets:
         )
 
 
-def _layout(parts: list[Batch]) -> list[tuple[slice, list[torch.Size]]]:
-    return [(batch.rows, [t.shape for t in tensors_in((batch.inputs, batch.targets))]) for batch in parts]
+def _layout(parts: list[Batch]) -> list[tuple[slice, int, list[torch.Size]]]:
+    """Each batch's rows, number of examples and shapes."""
+    return [
+        (own.rows, int(own.sizes.max()), [tensor.shape for tensor in tensors_in((own.inputs, own.targets))])
+        for own in parts
+    ]

@@ -122,6 +122,72 @@ def test_the_summary_says_why_a_loss_is_not_stacked(touch, reason):
     assert_trained_to(result, plain_loop(Net))
 
 
+def pull_to_targets(self, model, batch, context):
+    inputs, targets = batch
+    return context.loss(outputs := model(inputs), targets["labels"]) + F.mse_loss(outputs, targets["scores"])
+
+
+@pytest.mark.parametrize("by_batch", [False, True])
+def test_targets_are_computed_ahead_only_where_that_changes_nothing(by_batch):
+    def teacher(model, inputs):
+        return model(inputs) - by_batch * model(inputs).mean(0)
+
+    def client_targets(self, batch, context):
+        return {"labels": batch[1], "scores": teacher(context.global_model, batch[0])}
+
+    def in_one(self, model, batch, context):
+        return pull_to_targets(self, model, (batch[0], client_targets(self, batch, context)), context)
+
+    result, summary = simulate(
+        Net(), algorithm=method(client_targets=client_targets, client_loss=pull_to_targets)
+    )
+    assert "stacked, up to" in summary
+    assert_same_state(
+        result.model, simulate(Net(), algorithm=method(client_loss=in_one), stack=False)[0].model
+    )
+
+
+def test_client_start_sees_each_example_once_and_in_order():
+    def client_start(self, batches, context):
+        context.state["inputs"] = torch.cat([inputs for inputs, _ in batches])
+
+    def client_train(self, model, batches, context):
+        return float(torch.equal(context.state["inputs"], CLIENTS[int(context.client)][0]))
+
+    own = method(client_start=client_start, client_train=client_train)
+    result = simulate(Net(), 1, algorithm=own, client={"batch_size": 4, "epochs": 2})[0]
+    assert result.history[0]["train_loss"] == 1
+
+
+def test_a_loss_that_reads_the_parameters_only_for_returning_clients_is_stacked():
+    def client_loss(self, model, batch, context):
+        loss = context.loss(model(batch[0]), batch[1])
+        return loss + (model.a.weight - context.state["a"]).square().sum() if "a" in context.state else loss
+
+    own = method(client_loss=client_loss, client_finish=lambda _, model, c: c.state.update(a=model.a.weight))
+    result, summary = simulate(Net(), algorithm=own)
+    assert "stacked, up to" in summary
+    assert_same_state(result.model, simulate(Net(), algorithm=own, stack=False)[0].model)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda y: F.normalize(y).sum(0)[1],
+        lambda y: F.normalize(y.view(-1, 1, 3), dim=-1, eps=0.5).sum((0, 1), keepdim=True).square().mean(),
+        lambda y: F.normalize(y, p=1).sum(axis=0)[0],
+        lambda y: F.softplus(y, beta=3, threshold=1).sum() + y.mean(axis=-1).square().mean(),
+    ],
+)
+def test_the_usual_terms_of_a_loss_are_stacked_and_equal_autograd(term):
+    own = method(
+        client_loss=lambda _, model, batch, context: context.loss(y := model(batch[0]), batch[1]) + term(y)
+    )
+    result, summary = simulate(Net(), 1, algorithm=own)
+    assert "stacked, up to" in summary
+    assert_same_state(result.model, simulate(Net(), 1, algorithm=own, stack=False)[0].model)
+
+
 def test_state_is_kept_only_with_an_accepted_update_and_may_change_its_shape():
     def client_train(self, model, batches, context):
         rounds = torch.cat([context.state.get("rounds", torch.zeros(0)), torch.tensor([context.round])])
@@ -154,7 +220,8 @@ def test_the_global_model_is_frozen_in_evaluation_mode_and_stays_at_the_rounds_s
         ({"client_loss": lambda *_: 1.0}, {}, "`client_loss` returned float"),
         ({"client_train": lambda *_: None}, {}, "must return a loss"),
         ({"client_train": lambda *_: 0}, {"client": {"clip": 1}}, "client.clip: it would do nothing"),
-        ({"client_finish": lambda _, m, c: c.state.update(n=1)}, {}, "'n' is a int"),
+        ({"client_finish": lambda _, m, c: c.state.update(n=1)}, {}, "^context.state .*'n' is a int"),
+        ({"client_targets": lambda *_: 0}, {}, "no `client_loss` to read them"),
         ({"client_finish": lambda _, m, c: c.upload.update(n=1)}, {}, "'n', which the algorithm's `fields`"),
         (
             {"client_finish": lambda _, m, c: c.state.update(n=torch.ones(1))},
