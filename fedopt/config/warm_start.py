@@ -38,6 +38,8 @@ def continued(config: Config) -> Config:
         kept = {key: data[key] for key in (*ENCODING, "classes") if key in unset and key in data}
         if source.validation is None and source.name != "python":  # it must not validate on what has trained
             kept["validation"] = earlier.validation or description.validation
+        if "dates" in unset:
+            kept["dates"] = data.get("dates", "text")
         if source.seed is None:
             if source.name != "python":  # data passed in Python may be entirely new
                 _check_held_out(config, earlier, stored.get("partition") or {}, description)

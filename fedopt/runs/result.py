@@ -96,7 +96,8 @@ class Result:
         Args:
             name: the client's name, which for a list of clients is its index.
         """
-        if self._client_models is not None:
+        # A method that moves the examples may have other clients than the data had.
+        if self._client_models and (self.config.personalised or not self.config.algorithm.hook("arrange")):
             return self._client_models(str(name))
         if not self.config.personalised:
             return copy.deepcopy(self.model)
