@@ -37,6 +37,11 @@ class Loss(Part, kind="loss"):
         """Whether it is the user's own, so that fedopt cannot know what it trains the outputs to mean."""
         return not type(self).__module__.startswith("fedopt.")
 
+    @property
+    def is_survival(self) -> bool:
+        """Whether a target is a time and an event, and the model gives a risk."""
+        return bool(self._description.encoding.get("event"))
+
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each example, from a batch's `outputs` and `targets`."""
         raise NotImplementedError

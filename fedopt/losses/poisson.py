@@ -1,6 +1,6 @@
 """The loss for counts."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from fedopt.losses.base import Loss
 
 class Poisson(Loss, name="poisson", replaceable=True):
     """Half the Poisson deviance, exp(s) - y + y (log y - s), where the model's s is the log of the mean."""
+
+    predicts_numbers: ClassVar[bool] = True
 
     def bind(self, description: Description, device: torch.device) -> Self:
         label = description.encoding.get("label", {})

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fedopt.core.errors import InputError
-from fedopt.core.messages import Tensors
 from fedopt.data.description import Description
 from fedopt.losses.base import Loss
 from fedopt.losses.outputs import scores
@@ -62,6 +61,10 @@ class Cox(Loss, name="cox", replaceable=True):
 
     shortcuts: ClassVar = {}
 
+    @property
+    def is_survival(self) -> bool:
+        return True
+
     def separable(self, targets: Any) -> bool:
         return False
 
@@ -76,9 +79,6 @@ class Cox(Loss, name="cox", replaceable=True):
         log_risks = log_risks.flatten().to(torch.promote_types(log_risks.dtype, torch.float32))
         sets = RiskSets(targets, weights, self.ties, log_risks.dtype)
         return sets.terms(log_risks[sets.order]).mean()
-
-    def measure(self, scores: Tensor, targets: Tensor) -> Tensors:
-        return {}
 
     def labels(self, scores: Tensor, targets: Tensor) -> None:
         return None

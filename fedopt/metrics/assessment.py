@@ -86,6 +86,8 @@ def assess(metrics: MetricSet, sums: Tensors) -> dict[str, Any]:
     for metric, own in by_metric:
         if "mean" in own and metric.logged_as in figures:
             support[metric.logged_as] = int(own["mean"][0])
+        if "pairs" in own and metric.logged_as in figures:
+            support[metric.logged_as] = int(own["pairs"][2])  # events
         found |= dict(_of_means(metric, own, extra, examples))
         if labels == examples:  # an example's labels, such as its pixels, are not independent
             found |= dict(_of_labels(metric, own, extra, figures, classes))
@@ -142,6 +144,8 @@ def _of_labels(
                 yield name, intervals.of_draws(values, figures[name])
     if standard and "auc" in figures and RANKS in sums and (counts := sums[RANKS][:, 2:].sum(0)).all():
         yield "auc", intervals.of_auc(figures["auc"], *counts)
+        if "average_precision" in figures:
+            yield "average_precision", intervals.of_share(figures["average_precision"], counts[1])
 
 
 def _of_ranks(

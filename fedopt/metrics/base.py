@@ -35,6 +35,7 @@ class Metric(Part, kind="metric"):
     better: Literal["higher", "lower"] | None = None
 
     reads_classes: ClassVar[bool] = False  # whether it takes the outputs for scores of classes
+    compares_examples: ClassVar[bool] = False  # whether it needs all of a client's examples in one batch
 
     @property
     def logged_as(self) -> str:

@@ -93,6 +93,8 @@ class ScoredBatch:
         found = self._compared_by_position()
         if found.numel() != self.targets.numel() or self.by_loss is not None:
             raise UnsuitedError("needs a number for each target, and the model here gives scores of classes")
+        if not self.loss.description.classes:
+            found = self.loss.predictions(found)  # under `poisson`, the scores are logarithms
         errors = on_host(found.reshape(len(found), -1)) - on_host(self.targets.reshape(len(found), -1))
         return errors * self.loss.description.encoding.get("label", {}).get("std", 1)
 

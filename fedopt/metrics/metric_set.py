@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from fedopt.core.errors import SettingsError
 from fedopt.core.messages import Tensors
-from fedopt.data.examples import Sample
+from fedopt.data.examples import Sample, map_tensors
 from fedopt.data.source import Source
 from fedopt.losses.base import Loss
 from fedopt.metrics.base import Metric
 from fedopt.metrics.batch import MAX_CLASSES, ScoredBatch, UnsuitedError
+from fedopt.metrics.concordance import CIndex
 from fedopt.metrics.names import SPREAD, WORST, lower_is_better
 from fedopt.metrics.standard import RMSE, AlwaysLogged, Standard
 from fedopt.metrics.sums import (
@@ -28,6 +29,7 @@ from fedopt.metrics.sums import (
     as_arrays,
     as_tensors,
     is_joined,
+    merge,
     of_client,
     with_client_axis,
 )
@@ -43,7 +45,11 @@ class MetricSet:
 
     def __init__(self, loss: Loss, named: Sequence[Metric] = ()) -> None:
         """`loss` is bound to the data, and `named` is the `metrics` setting."""
+        if loss.is_survival and not any(isinstance(metric, CIndex) for metric in named):
+            named = (CIndex(), *named)
         self.loss, self.named = loss, tuple(named)
+        # If so, a set of examples must not be split among calls.
+        self.compares_examples = any(metric.compares_examples for metric in named)
         self._dumped = [metric.dump() for metric in named]
         standard = Standard(
             needs_classes=any(isinstance(own, AlwaysLogged) and own.reads_classes for own in named),
@@ -57,6 +63,14 @@ class MetricSet:
     def sums(self, outputs: Any, sample: Sample, count: int) -> Tensors:
         """The metric sums for a model's `outputs` on `sample`, a batch of `count` examples."""
         return as_tensors(of_client(self._measure(outputs, sample, np.array([count])), 0))
+
+    def sums_of_batches(self, batches: Iterable[tuple[Any, Sample, int]]) -> Tensors:
+        """The sums of one client's `batches`, each as the arguments of `sums`."""
+        if not self.compares_examples:
+            return merge(self.sums(*batch) for batch in batches)
+        parts = [(outputs, sample.targets, sample.weights) for outputs, sample, _ in batches]
+        outputs, targets, weights = map_tensors(lambda *tensors: torch.cat(tensors), *parts)
+        return self.sums(outputs, Sample(None, targets, weights), len(targets))
 
     def sums_by_client(self, scores: Tensor, sample: Sample, sizes: np.ndarray) -> ClientSums:
         """The sums of many clients at once.

@@ -34,7 +34,10 @@ def is_accuracy(figure: str) -> bool:
 
 def settings_of(figure: str, metrics: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
     """The entry of a run's `metrics`, as config.yaml has them, behind a `figure`. Empty if there is none."""
-    by_name = {figure_name(str(own.get("key") or own.get("name"))): own for own in metrics}
+    by_name = {
+        figure_name(str(own.get("key") or own.get("name"))).replace("top_k", f"top_{own.get('k')}"): own
+        for own in metrics
+    }
     name = metric_behind(figure)
     return by_name.get(name) or by_name.get(split_of(name)[1]) or {}
 

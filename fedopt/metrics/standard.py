@@ -12,6 +12,8 @@ from fedopt.metrics.base import Metric, Shape
 from fedopt.metrics.batch import MAX_CLASSES, Labelled, ScoredBatch
 from fedopt.metrics.sums import LENGTHS, RANKS, ROWS_IN_A_MESSAGE, Arrays, mean_of_defined, ratio
 
+RARE = 0.1  # the share of the labels below which one of two classes is rare, and accuracy says little
+
 
 class Standard(Metric):
     """Its sums:
@@ -22,6 +24,7 @@ class Standard(Metric):
     classes         for each class: correct predictions, labels, predictions
     labels          the same for each label, where an example has several
     ranks           with two classes, the table of scores, rounded to float16
+    grouped         present if a site has averaged those scores in groups
     errors          the sum of squared errors, and their count
     """
 
@@ -48,14 +51,26 @@ class Standard(Metric):
         if "labels" in sums:
             figures["f1"] = np.nan_to_num(f1_by_class(sums["labels"])).mean(1)
         if RANKS in sums:
-            figures["auc"] = ranks.Curves.of(sums[RANKS], sums[RANKS + LENGTHS]).auc()[:, 0]
+            curves = ranks.Curves.of(sums[RANKS], sums[RANKS + LENGTHS])
+            figures["auc"] = curves.auc()[:, 0]
+            counts = curves.negatives.sum(), curves.positives.sum()
+            if min(counts) < RARE * sum(counts):
+                figures["average_precision"] = curves.average_precision("grouped" in sums)[:, 0]
         if "errors" in sums:
             figures["rmse"] = np.sqrt(ratio(*sums["errors"].T))
         return figures
 
     def shapes(self) -> Mapping[str, Shape]:
         tables = {"classes": (None, 3), "labels": (None, 3), RANKS: (None, ranks.COLUMNS)}
-        return {"examples": (), "loss": (), "weight": (), "hits": (2,), "errors": (2,), **tables}
+        return {
+            "examples": (),
+            "loss": (),
+            "weight": (),
+            "hits": (2,),
+            "errors": (2,),
+            "grouped": (),
+            **tables,
+        }
 
     def screen(self, sums: Arrays, least: int) -> Arrays:
         """Totals over all examples stay exact."""
@@ -63,7 +78,7 @@ class Standard(Metric):
             name: screen_classes(sums[name], least) for name in sums.keys() & {"classes", "labels"}
         }
         if RANKS in sums:
-            sums[RANKS] = ranks.grouped(sums[RANKS], least, ROWS_IN_A_MESSAGE)
+            sums |= {RANKS: ranks.grouped(sums[RANKS], least, ROWS_IN_A_MESSAGE), "grouped": np.ones(())}
         return sums
 
 

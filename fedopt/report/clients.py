@@ -20,7 +20,6 @@ from matplotlib.ticker import MaxNLocator
 from fedopt.core.text import printable
 from fedopt.metrics.names import SPREAD, WORST
 from fedopt.report import style
-from fedopt.report.mathematics import Label
 from fedopt.report.sources import client_rows, partition_of
 from fedopt.report.view import MOST_PANELS, View, quantity
 from fedopt.sweeps.records import Trial
@@ -39,9 +38,7 @@ def partition_charts(view: View) -> Iterator[style.Chart]:
             distinct.setdefault(json.dumps(held), (trials[0], held))
     if distinct:
         by_condition = len({view.condition(trial) for trial, _ in distinct.values()}) == len(distinct)
-        titled = {
-            view.condition(t) if by_condition else _title(view, t): held for t, held in distinct.values()
-        }
+        titled = {view.condition(t) if by_condition else view.title(t): held for t, held in distinct.values()}
         caption = "Training examples that each client holds, for the first seed."
         if any(len(held["names"]) < held["clients"] for held in titled.values()):
             caption += " Large federations are shown by evenly spaced clients."
@@ -111,7 +108,7 @@ def weight_charts(view: View) -> Iterator[style.Chart]:
         # The weights of a mean only repeat the partition.
         firsts = [trial for trial in firsts if not _takes_a_mean(trial)] or firsts
     logs = ((trial, client_rows(trial, "weights")) for trial in firsts)
-    weighted = ((_title(view, trial), relative_weights(rows)) for trial, rows in logs if rows)
+    weighted = ((view.title(trial), relative_weights(rows)) for trial, rows in logs if rows)
     room = MOST_PANELS - MOST_PANELS % len(view.conditions)  # whole variants
     shown = dict(itertools.islice(weighted, room or MOST_PANELS))
     if not shown:
@@ -184,10 +181,6 @@ def _draw_boxes(axes: Axes, scores: Sequence[np.ndarray]) -> None:
     axes.use_sticky_edges = False
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
-
-
-def _title(view: View, trial: Trial) -> str:
-    return Label(": ".join(filter(None, [trial.variant, view.condition(trial)])))
 
 
 def _name_ticks(axis: Axis, names: Sequence[str], most: int) -> None:

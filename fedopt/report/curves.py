@@ -112,11 +112,8 @@ def _curves(
     style.label_edges(grid, cost.label, quantity(measure))
     style.add_legend(figure, view.variants)
     notes = _notes(view, [group for _, _, group, _ in lines], cost, tested)
-    return style.Chart(
-        name,
-        " ".join(filter(None, [f"{quantity(measure)} against {cost.name}.", view.subject(other), *notes])),
-        figure,
-    )
+    sentences = [f"{quantity(measure)} against {cost.name}.", view.subject(other), *notes]
+    return style.Chart(name, Label(" ".join(filter(None, sentences))), figure)
 
 
 def _notes(view: View, groups: Sequence[Sequence[Trial]], cost: Cost, tested: bool) -> Iterator[str]:
@@ -188,4 +185,6 @@ def score_charts(view: View) -> Iterator[style.Chart]:
             axes.axhspan(place - 0.5, place + 0.5, color="#f5f5f5", zorder=0, linewidth=0)
         axes.grid(axis="x")
     style.add_legend(figure, view.variants, lines=bool(numbers))
-    yield style.Chart("scores", f"{view.quantity}, {view.rule}. {view.subject()} {view.seeds_note}", figure)
+    yield style.Chart(
+        "scores", Label(f"{view.quantity}, {view.rule}. {view.subject()} {view.seeds_note}"), figure
+    )

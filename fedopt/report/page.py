@@ -13,6 +13,7 @@ from fedopt.config.files import dump
 from fedopt.core.errors import SettingsError
 from fedopt.core.validation import validate
 from fedopt.report import clients, curves, sources, tables
+from fedopt.report.coefficients import coefficient_charts, coefficient_tables
 from fedopt.report.html import FORMATS, Part, Section, write_page
 from fedopt.report.mathematics import Label
 from fedopt.report.view import MOST_PAGES, MOST_PANELS, View
@@ -61,6 +62,7 @@ def _section(view: View) -> Section:
             chain(tables.headline_tables(view), tables.metric_tables(view)),
             curves.score_charts(view),
         ),
+        Part("Coefficients", coefficient_tables(view), coefficient_charts(view)),
         Part("Learning curves", charts=curves.curve_charts(view)),
         Part("Clients", charts=of_clients),
         Part("Details", tables.detail_tables(view)),

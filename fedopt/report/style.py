@@ -93,17 +93,16 @@ def label_edges(grid: Sequence[Axes], x: str, y: str) -> None:
 def typeset(text: str, longest: int = LONGEST_LABEL, width: int | None = None) -> str:
     """`text` for an artist with `parse_math=True`: at most `longest` letters, in lines of `width`."""
     kind = Label if isinstance(text, Label) else str
+    spare = min(4 * longest, len(text) - _letters(text))
     # Lines must not break inside a formula.
-    joined = convert(kind(printable(text, 2 * longest)), str, lambda inside: f"${inside}$".replace(" ", "\0"))
-    spare = min(longest, len(text) - _letters(text))
-    joined = joined if len(joined) <= longest + spare else joined[: longest + spare - 1] + "…"
+    joined = convert(kind(printable(text, longest + spare)), str, lambda own: f"${own}$".replace(" ", "\0"))
     lines = textwrap.wrap(joined, width + spare) if width else [joined]
     return "\n".join(as_mathtext(kind(line.replace("\0", " "))) for line in lines)
 
 
 def _letters(text: str) -> int:
     """About how many it takes when set."""
-    return len(convert(text, str, lambda inside: re.sub(r"\\[A-Za-z]+", "x", inside).strip("{}")))
+    return len(convert(text, str, lambda own: re.sub(r"\\\w+(?=\{)|[{}_^]|(?<=\\)[A-Za-z]+", "", own)))
 
 
 def line_style(variant: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from fedopt.metrics.names import SPREAD, WORST, is_accuracy, metric_behind, settings_of, split_of
+from fedopt.report.mathematics import Label
 from fedopt.report.table import Entry, ReportTable
 from fedopt.report.view import SPLIT_WORDS, View, mean_and_deviation, quantity
 from fedopt.report.words import capitalized, setting, words
@@ -48,11 +49,15 @@ def metric_tables(view: View) -> Iterator[ReportTable]:
             {WORST: "Worst tenth", SPREAD: "Spread"}.get(own.metric.removeprefix(metric), titles[own.split])
             for own in splits
         ]
-        pooled = [(title, own) for title, own in zip(header, splits, strict=True) if own.metric == metric]
+        pooled = [
+            (title, own)
+            for title, own in zip(header, splits, strict=True)
+            if own.metric == metric and view.subject(own)
+        ]
         caption = " ".join(
             [
                 f"{quantity(Measure(metric, ''))}, {view.rule}.",
-                *(f"{title}: {_lowered(view.subject(own))}" for title, own in pooled),
+                *(f"{title} ({_as_clause(view.subject(own))})." for title, own in pooled),
                 *[OVER_CLIENTS] * ("Spread" in header),
                 view.seeds_note,
             ]
@@ -71,8 +76,9 @@ def metric_tables(view: View) -> Iterator[ReportTable]:
         yield _by_measure(view, "metrics", caption, [quantity(own.on("")) for own in others], others)
 
 
-def _lowered(sentences: str) -> str:
-    return sentences[:1].lower() + sentences[1:]
+def _as_clause(subject: str) -> str:
+    """The part of `View.subject` on the model."""
+    return "m" + subject[1 : subject.rindex(". Data: ")]
 
 
 def _by_measure(
@@ -89,7 +95,7 @@ def _by_measure(
         for variant, *entries in zip(variants, *columns, strict=True):
             rows.append([*[Entry(condition)] * bool(condition), Entry(variant), *entries])
     labels = ["Condition"] * any(view.conditions) + ["Variant"]
-    return ReportTable(name, caption, [*labels, *header], rows, len(labels))
+    return ReportTable(name, Label(caption), [*labels, *header], rows, len(labels))
 
 
 def _with_best(column: list[Entry]) -> list[Entry]:
@@ -142,9 +148,9 @@ def _grid(
     conditions = [condition or title for condition in view.conditions]
     if len(conditions) > max(WIDEST, len(view.variants)):
         rows = [[Entry(own), *column] for own, column in zip(conditions, columns, strict=True)]
-        return ReportTable(name, caption, ["Condition", *view.variants], rows)
+        return ReportTable(name, Label(caption), ["Condition", *view.variants], rows)
     rows = [[Entry(variant), *row] for variant, *row in zip(view.variants, *columns, strict=True)]
-    return ReportTable(name, caption, ["Variant", *conditions], rows)
+    return ReportTable(name, Label(caption), ["Variant", *conditions], rows)
 
 
 def _score(view: View, trials: Sequence[Trial], measure: Measure | None = None) -> Entry:

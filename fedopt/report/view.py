@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fedopt.metrics.names import SPREAD, is_accuracy
 from fedopt.report.mathematics import Label
@@ -41,6 +41,9 @@ class View:
         )
         named = next(iter(trial.condition.values()), "") not in self._standalone
         return Label(capitalized(", ".join(parts)) if named else ", ".join(parts))
+
+    def title(self, trial: Trial) -> str:
+        return Label(": ".join(filter(None, [trial.variant, self.condition(trial)])))
 
     def cell(self, variant: str, condition: str) -> list[Trial]:
         return self._cells.get((variant, condition), [])
@@ -79,16 +82,14 @@ class View:
 
     def subject(self, measure: Measure | None = None) -> str:
         """Which model and data a figure is of, as sentences for a caption. By default the study's figure."""
-        by_subject: dict[str, dict[str, None]] = {}
+        models: dict[str, dict[str, None]] = {}
+        data: dict[str, dict[str, None]] = {}
         for trial in self.trials:
             own = measure or self.results.measure_for(trial)
-            if own.measured(trial.history) and (text := _subject(trial, own.split)):
-                by_subject.setdefault(text, {})[trial.variant] = None
-        if len(by_subject) == 1:
-            return f"It is of {next(iter(by_subject))}."
-        return " ".join(
-            f"For {_some(list(variants))} it is of {text}." for text, variants in by_subject.items()
-        )
+            if own.split and own.measured(trial.history):
+                for variants, text in zip((models, data), _subject(trial, own.split), strict=True):
+                    variants.setdefault(text, {})[trial.variant] = None
+        return f"Model: {_by_variant(models)}. Data: {_by_variant(data)}." if models else ""
 
     def stands_apart(self, trial: Trial) -> bool:
         """Whether the run has only the server's test data, in a study that is scored on the clients'."""
@@ -112,21 +113,29 @@ def quantity(measure: Measure) -> str:
     return capitalized(name) + " (%)" * is_accuracy(measure.metric)
 
 
-def _subject(trial: Trial, split: str) -> str:
+def _subject(trial: Trial, split: str) -> tuple[str, str]:
+    """The model and the data of a run's figures on `split`."""
     if split == "train":
-        return "the models that clients train in the round, on their own training examples"
+        return "each client's, as it trains", "the training examples of the round's clients"
     kind = "validation" if split == "validation" else "test"
-    if not (scored := trial.scored.get(split)):  # earlier releases do not say
-        return {"": "", "local_test": "each client's own test data, pooled"}.get(
-            split, f"the run's {kind} data"
-        )
-    own = scored["model"] == "clients"
-    model, whose = ("each client's own model", "its") if own else ("the server's model", "the clients'")
+    # Earlier releases do not say.
+    scored = trial.scored.get(split) or {"data": "clients" if split == "local_test" else ""}
+    models = {"server": "the server's", "clients": "each client's own"}
     data = {
-        "server": f"the server's {kind} data",
-        "clients": f"{whose} own {kind} data, pooled",
+        "server": f"the server's {kind} examples",
+        "clients": f"the clients' own {kind} examples, pooled",
+        "unseen clients": "the test examples of clients that never trained, pooled",
     }
-    return f"{model} on {data.get(scored['data'], 'the test data of clients that never trained, pooled')}"
+    return models.get(scored.get("model", ""), "the run's"), data.get(
+        scored["data"], f"the run's {kind} examples"
+    )
+
+
+def _by_variant(variants: Mapping[str, Collection[str]]) -> str:
+    """Each text with the variants that it holds for. Those of the commonest go unnamed."""
+    *rare, common = sorted(variants, key=lambda text: len(variants[text]))
+    named = [f"{text} for {_some(list(variants[text]))}" for text in rare]
+    return "; ".join([*named, f"otherwise {common}"]) if rare else common
 
 
 def _some(names: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ _WORDS = {
 }
 _PHRASES = {
     "auc_by_label": "mean AUC over labels",
+    "c_index": "C-index",
     "epsilon": "privacy spent (ε)",
     "seconds": "seconds a round",
     "bytes_up": "bytes that clients send a round",

@@ -45,12 +45,14 @@ def summary(config: Config, engine: Engine) -> str:
 
 def headline(row: Mapping[str, Any], metrics: Sequence[Metric] = ()) -> str:
     """A row's main figures in one line, with the first two of the run's `metrics`."""
-    named = [metric.logged_as for metric in metrics[:NAMED_IN_HEADLINE]]
-    main = next((name for name in (*named, "accuracy") if f"test_{name}" in row), "loss")
+    # Average precision is logged unasked only for a rare outcome, whose accuracy would mislead.
+    usual = ("auc", "average_precision") if "test_average_precision" in row else ("accuracy", "c_index")
+    names = (*usual, *(metric.logged_as for metric in metrics[:NAMED_IN_HEADLINE]))
+    main = [name for name in dict.fromkeys(names) if f"test_{name}" in row][:2] or ["loss"]
     keys = (
         "train_loss",
-        *(f"test_{name}" for name in ("loss", "accuracy", *named)),
-        *(f"{split}_{main}" for split in ("local_test", "unseen")),
+        *(f"test_{name}" for name in ("loss", *names)),
+        *(f"{split}_{name}" for split in ("local_test", "unseen") for name in main),
         "epsilon",
     )
     shown = [key for key in dict.fromkeys(keys) if row.get(key) is not None]

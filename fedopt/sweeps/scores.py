@@ -13,6 +13,7 @@ from fedopt.metrics.names import SPLITS, WORST, figure_name, is_accuracy, lower_
 from fedopt.sweeps.study import Scoring
 
 Row = Mapping[str, Any]
+USUAL = ("accuracy", "c_index")  # what a study compares unless it says otherwise
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,13 @@ def logged_in(rows: Sequence[Row]) -> set[str]:
 def measure_of(
     histories: Sequence[Sequence[Row]], wanted: str | None, metrics: Sequence[Mapping[str, Any]] = ()
 ) -> Measure:
-    """The `wanted` figure. Otherwise accuracy if every evaluated run has one, else loss."""
+    """The `wanted` figure. Otherwise a `USUAL` one that every evaluated run has, else loss."""
     logged = list(map(logged_in, histories))
     held_out = [{split_of(key)[1] for key in own if split_of(key)[0] not in ("train", "")} for own in logged]
     if wanted is None:
         evaluated = list(filter(None, held_out))
         return Measure.named(
-            "accuracy" if evaluated and all("accuracy" in own for own in evaluated) else "loss"
+            next((name for name in USUAL if evaluated and all(name in own for own in evaluated)), "loss")
         )
     keys, known = set().union(*logged), set().union(*held_out)
     if known and figure_name(wanted) not in keys | known:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fedopt.core.errors import SettingsError
 from fedopt.data.examples import Sample
 from fedopt.metrics.sums import ClientSums, merge
+from fedopt.runs.display import headline
 from tests.losses.test_losses import labels, make, normal
 from tests.metrics.support import SIZES, each_client, metric_set, pooled
 
@@ -230,3 +231,48 @@ def test_one_graph_has_a_row_for_each_node():
     metrics = metric_set(make("cross-entropy", 3), named)
     as_graph, as_rows = (metrics.summarize(metrics.sums(outputs, Sample(None, y), n)) for n in (1, 30))
     assert as_graph == as_rows and as_graph["first"] == pytest.approx(float(outputs[:, 0].mean()))
+
+
+@few
+@given(sizes=SIZES, seed=SEEDS)
+def test_the_c_index_counts_the_pairs_within_each_client(sizes, seed):
+    torch.manual_seed(seed)
+    sizes = [*sizes, 2]
+    count, sites = sum(sizes), np.arange(len(sizes)).repeat(sizes)
+    risks, y = (2 * normal(count, 1)).round(), torch.stack([labels(6, count), labels(2, count)], 1).double()
+    y[-2:] = torch.tensor([[1, 1], [2, 0]])
+    pairs = [
+        (1 + np.sign(float(risks[i] - risks[j]))) / 2
+        for i, (time, event) in enumerate(y.tolist())
+        for j, (later, also) in enumerate(y.tolist())
+        if event and sites[i] == sites[j] and (later > time or (later == time and not also))
+    ]
+    assert pooled(make("cox"), (), risks, y, sizes)["c_index"] == pytest.approx(np.mean(pairs))
+
+
+def test_survival_is_measured_over_all_of_a_clients_batches_at_once():
+    torch.manual_seed(0)
+    risks, y, metrics = normal(30, 1), torch.stack([normal(30), labels(2, 30)], 1), metric_set(make("cox"))
+    batches = [
+        (own, Sample(None, targets), 10) for own, targets in zip(risks.split(10), y.split(10), strict=True)
+    ]
+    whole = metrics.summarize(metrics.sums(risks, Sample(None, y), 30))
+    assert metrics.summarize(metrics.sums_of_batches(batches)) == whole
+    assert whole["loss"] == pytest.approx(float(metrics.loss.mean(risks, y)))
+
+
+def test_the_errors_of_a_poisson_model_are_those_of_its_means():
+    outputs, y = normal(30, 1), labels(9, 30).double()
+    figures = pooled(make("poisson"), "mae", outputs, y, [10, 20])
+    assert figures["mae"] == pytest.approx(oracle.mean_absolute_error(y, outputs.exp()))
+    assert figures["rmse"] == pytest.approx(oracle.root_mean_squared_error(y, outputs.exp()))
+
+
+def test_a_rare_outcome_is_shown_by_auc_and_average_precision():
+    torch.manual_seed(0)
+    y = (torch.arange(200) % 25 == 0).long()
+    outputs = (8 * (normal(200) + y)).round() - 30
+    figures = pooled(make("logistic", 2), (), outputs, y, [80, 120])
+    assert figures["average_precision"] == pytest.approx(oracle.average_precision_score(y, outputs))
+    line = headline({f"test_{name}": value for name, value in figures.items()})
+    assert "test auc" in line and "test average precision" in line and "accuracy" not in line

@@ -34,6 +34,9 @@ def test_merged_clients_give_scikit_learns_pooled_figures(name, classes, width, 
     }
     if classes == 2 and len(y.unique()) == 2:
         expected["auc"] = oracle.roc_auc_score(y, outputs[:, -1] - (width - 1) * outputs[:, 0])
+    if classes == 2 and y.any() and min(y.sum(), (1 - y).sum()) < 0.1 * len(y):
+        margins = outputs[:, -1] - (width - 1) * outputs[:, 0]
+        expected["average_precision"] = oracle.average_precision_score(y, margins)
     assert merged(loss, outputs, y, sizes) == pytest.approx(expected)
 
 
