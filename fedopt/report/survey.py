@@ -172,7 +172,8 @@ def _draw_histograms(axes: Axes, sites: Sites) -> None:
         shares = np.diff(
             column.share_below(edges - 1e-6 * width)
         )  # or rounding could move a value on an edge
-        axes.stairs(shares, edges, linewidth=1.3, **style.line_style(place))
+        look = {key: own for key, own in style.line_style(place).items() if key in ("color", "linestyle")}
+        axes.stairs(shares, edges, linewidth=1.3, **look)
 
 
 def _draw_shares(axes: Axes, sites: Sites) -> None:

@@ -68,7 +68,7 @@ def admitted(rows=40, seed=0):
     return clinic(rows, seed).assign(seen=[date(2023, 1, 1) + timedelta(9 * row) for row in range(rows)])
 
 
-def test_sites_may_spell_dates_differently_but_not_as_plain_numbers(tmp_path):
+def test_sites_may_spell_dates_differently_but_not_as_plain_numbers(tmp_path, caplog):
     a, b = admitted(), admitted(30, 1)
     clean = table(sites(tmp_path / "clean", a=a, b=b), test_fraction=0.3).load(0)
     folder = sites(tmp_path / "saved", a=a.assign(seen=[f"{each:%m/%d/%Y}" for each in a.seen]))
@@ -83,6 +83,8 @@ def test_sites_may_spell_dates_differently_but_not_as_plain_numbers(tmp_path):
         table(sites(tmp_path / "mixed", a=a, b=serial)).load(0)
     with pytest.raises(fedopt.InputError, match="45000 is not a date"):
         table().read_inputs(serial, clean.description)
+    table(save(tmp_path / "t.csv", serial.rename(columns={"seen": "visit date"}))).load(0)
+    assert "taking the column 'visit date' for plain numbers" in caplog.text
 
 
 def test_birth_dates_and_case_numbers_are_identifiers_however_they_are_written(tmp_path):

@@ -1,5 +1,6 @@
 """Dates as people write them, read a column at a time as days since 1970."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +69,11 @@ def look_like_dates(sample: pa.Array) -> bool:
     valid = read(sample).valid & ~np.asarray(pc.match_substring_regex(sample, _SHORT_WITH_DOTS))
     bare = np.asarray(pc.ascii_is_decimal(sample)).mean() > 0.5
     return bool(valid.all() if bare else valid.mean() >= 0.5)
+
+
+def may_be_serial(name: str, mean: float) -> bool:
+    """Whether a column of plain numbers may be days as a spreadsheet counts them."""
+    return 25_000 < mean < 55_000 and re.search(r"dat(e|um)|day|time|admi|discharg", name.lower()) is not None
 
 
 def as_text(days: float) -> str:

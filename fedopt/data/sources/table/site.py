@@ -19,7 +19,7 @@ from fedopt.data.holdout import held_out
 from fedopt.data.population import stable_argsort
 from fedopt.data.profile import SiteProfile
 from fedopt.data.sites import SiteExamples
-from fedopt.data.sources.table import disclosure
+from fedopt.data.sources.table import dates, disclosure
 from fedopt.data.sources.table.column import Column
 from fedopt.data.sources.table.column_rules import permitted_sheet
 from fedopt.data.sources.table.consent import Consent
@@ -345,6 +345,13 @@ class TableSite:
             return ColumnSummary(kind="empty" if kind == "number" else kind)
         if kind == "number":
             moments = disclosure.moments(column.numbers, self._scope)
+            if moments and not column.is_date and dates.may_be_serial(column.name, moments.mean):
+                log.warning(
+                    "%s: taking the column %r for plain numbers. If they are a spreadsheet's dates, which "
+                    "count from another day than 1970, save them as dates",
+                    self._origin,
+                    column.name,
+                )
             return ColumnSummary(kind="number", moments=moments, date=column.is_date)
         values = disclosure.categories(column, self._scope, self._consent.approves(column.name))
         if values:
