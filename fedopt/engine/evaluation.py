@@ -158,6 +158,7 @@ class Evaluation:
     def _sums(self, task: Task, examples: Examples, metrics: MetricSet) -> Tensors:
         count = len(examples)
         size = CHUNK * min(LONGEST_JOB, -(-count // (CHUNK * self._cores)))
+        size = count if metrics.compares_examples else size
         shares = (np.arange(at, min(at + size, count)) for at in range(0, count, size))
         return merge(
             self._executor.parallel_map(

@@ -68,7 +68,7 @@ class Session:
                 if progress:
                     resuming = f"\nresuming after round {engine.round}" if engine.round else ""
                     _say(display.summary(config, engine) + resuming)
-                    bar = display.progress_bar(engine.round, config.rounds)
+                    bar = display.progress_bar(engine.round, config.rounds, config.metrics)
                     self._callbacks.append(stack.enter_context(bar))
                 yield
         finally:
@@ -77,10 +77,7 @@ class Session:
             if progress and not engine.finished and not isinstance(sys.exception(), Exception):
                 _say(f"Stopped after round {len(self.history)}.{self._where()}")
         if progress and engine.finished:
-            kept = f"\nThe model is in {path / MODEL}" if path else ""
-            if start := display.headline(self.initial or {}):
-                _say(f"Before round 1: {start}")
-            _say(f"Done after {engine.round} rounds: {display.headline(self.history[-1])}{kept}")
+            _say(self._ending())
 
     def step(self, whole: bool = False) -> dict[str, Any]:
         """Run a round and return its row. If `whole`, a first Ctrl-C waits for its end."""
@@ -164,6 +161,19 @@ class Session:
         if isinstance(error, WriteError) or not (isinstance(error, RunError) or is_users_failure(error)):
             return None
         return RunError(f"round {number} failed: {describe(error)}.{self._where()}")
+
+    def _ending(self) -> str:
+        last, metrics = self.history[-1], self._experiment.config.metrics
+        start = display.headline(self.initial or {}, metrics)
+        lines = [f"Before round 1: {start}"] if start else []
+        if (best := last.get("best_round")) == 0:
+            lines.append(
+                "No round did better on validation data than the model before round 1, which is kept."
+            )
+        elif best not in (None, last["round"]):
+            lines.append(f"The model of round {best} did best, and is kept.")
+        lines.append(f"Done after {self.engine.round} rounds: {display.headline(last, metrics)}")
+        return "\n".join([*lines, *([f"The model is in {self._path / MODEL}"] if self._path else [])])
 
     def _where(self) -> str:
         return f" The model so far is in {self._path / MODEL}; --resume carries on." if self._path else ""

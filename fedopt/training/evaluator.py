@@ -23,7 +23,7 @@ from fedopt.core.messages import Tensors
 from fedopt.data.examples import Examples, Sample, TensorExamples, map_tensors, tensors_in
 from fedopt.data.population import Population
 from fedopt.metrics.metric_set import MetricSet
-from fedopt.metrics.sums import ClientSums, merge
+from fedopt.metrics.sums import ClientSums
 from fedopt.models.copying import clone
 from fedopt.training.personal import ClientModels
 
@@ -71,7 +71,7 @@ class Evaluator:
             self._lock if self._effects.shared else nullcontext(),
             closing(self._by_module(weights, examples, rows, state)) as scored_batches,
         ):
-            return merge(metrics.sums(*batch) for batch in scored_batches)
+            return metrics.sums_of_batches(scored_batches)
 
     def groups(
         self, held: Population, clients: np.ndarray, own_models: bool, workers: int

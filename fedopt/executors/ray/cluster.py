@@ -23,6 +23,7 @@ from fedopt.core.cores import usable_cores
 from fedopt.core.errors import RunError, SettingsError, describe
 
 CONNECT_SECONDS = 10
+_TOKEN = secrets.token_hex(32)  # of every private cluster, because Ray reads it once in a process
 
 
 @contextmanager
@@ -60,7 +61,7 @@ def _start(home: Path) -> None:
     # Workers run users' code, which expects its caches under the real home.
     real_home = dict.fromkeys(["HOME", "USERPROFILE"], str(Path.home()))
     # Newer versions of Ray need a token. They would store one in `home`, where workers do not look.
-    token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+    token = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN
     # Ray read the loopback variable into this constant when it was imported.
     with (
         patch.dict(os.environ, quiet_environment(home), RAY_AUTH_TOKEN=token),
