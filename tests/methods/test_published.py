@@ -88,8 +88,7 @@ def test_a_method_resumes_to_the_same_bits(method, tmp_path):
     run(method, dropping(), 2, **settings, clients=SINGLE, out=tmp_path)
     resumed = run(method, dropping(), **settings, clients=SINGLE, out=tmp_path, resume=True)[0]
     assert_same_state(resumed.model, whole.model, 0)
-    if method["name"] != "pooled":
-        assert_same_state(resumed.client_model("0"), whole.client_model("0"), 0)
+    assert_same_state(resumed.client_model("0"), whole.client_model("0"), 0)
 
 
 @pytest.mark.parametrize(
