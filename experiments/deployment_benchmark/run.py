@@ -6,6 +6,7 @@ python experiments/deployment_benchmark/run.py [small] [large] [small-tls] [larg
 import argparse
 import json
 import os
+import signal
 import socket
 import statistics
 import subprocess
@@ -34,23 +35,33 @@ def started(words: list, folder: Path, log: str) -> Iterator[subprocess.Popen]:
     with (folder / log).open("w") as out, (folder / "errors").open("a") as errors:
         environment = os.environ | ENVIRONMENT
         process = subprocess.Popen(
-            list(map(str, words)), cwd=folder, stdout=out, stderr=errors, env=environment
+            list(map(str, words)), cwd=folder, stdout=out, stderr=errors, env=environment, process_group=0
         )
     try:
         yield process
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # a SuperLink has children
         process.wait()
 
 
-def play(server: list, clients: list[list], port: int, folder: Path) -> int:
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        return holder.getsockname()[1]
+
+
+def wait_for(server: subprocess.Popen, port: int) -> None:
+    while server.poll() is None:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.1)
+
+
+def run_parties(server: list, clients: list[list], port: int, folder: Path) -> int:
     """Run the parties to the end, and return the server's peak memory in MiB."""
     with ExitStack() as stack:
         process = stack.enter_context(started(server, folder, "server.out"))
-        while process.poll() is None:
-            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.1)
+        wait_for(process, port)
         for client in clients:
             stack.enter_context(started(client, folder, "client.out"))
         if process.returncode is None:
@@ -60,11 +71,12 @@ def play(server: list, clients: list[list], port: int, folder: Path) -> int:
     raise SystemExit((folder / "errors").read_text())
 
 
-def measure(peer: str, case: str, settings: list[str], rounds: int | None) -> dict[str, float]:
+def measure(
+    peer: str, case: str, settings: list[str], rounds: int | None, sites: int = CLIENTS
+) -> dict[str, float]:
     size, _, tls = case.partition("-")
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        port = holder.getsockname()[1]
-    address, names = f"127.0.0.1:{port}", [f"c{i}" for i in range(CLIENTS)]
+    port = free_port()
+    address, names = f"127.0.0.1:{port}", [f"c{i}" for i in range(sites)]
     rounds = rounds or ROUNDS[peer][size]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -72,7 +84,7 @@ def measure(peer: str, case: str, settings: list[str], rounds: int | None) -> di
         subprocess.run([*FEDOPT, *certs], check=True, capture_output=True)
         if peer == "flower":
             server = [*FLOWER, "server", address, size, rounds, *(["server"] if tls else [])]
-            peak = play(
+            peak = run_parties(
                 server, [[*FLOWER, "client", address, *([n] if tls else [])] for n in names], port, folder
             )
             result = json.loads((folder / "server.out").read_text().splitlines()[-1])
@@ -85,16 +97,16 @@ def measure(peer: str, case: str, settings: list[str], rounds: int | None) -> di
                 f"model={PARTS}:Zeros",
                 f"model.large={size == 'large'}",
             ]
-            run += [f"rounds={rounds}", f"partition.clients={CLIENTS}", "evaluate_every=0", *settings]
+            run += [f"rounds={rounds}", f"partition.clients={sites}", "evaluate_every=0", *settings]
             server = [*FEDOPT, "server", *run, "--listen", address, "--out", "run", *proof["server"]]
             client = [*FEDOPT, "client", "--server", address, "--plugin", PARTS, "--model", f"{PARTS}:Zeros"]
             clients = [
                 [*client, "--state", ".", "--name", n, "--partition", i, *proof[n]]
                 for i, n in enumerate(names)
             ]
-            peak = play(server, clients, port, folder)
+            peak = run_parties(server, clients, port, folder)
             rows = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))
-            assert {row["clients"] for row in rows} == {CLIENTS}
+            assert {row["clients"] for row in rows} == {sites}
             seconds = np.diff(np.loadtxt(folder / "server.out")).tolist()
             value = load_file(folder / "run/model.safetensors")["tensors.0"][-1, -1]
     assert abs(value - rounds) < 0.01, f"{peer} ended at {value} after {rounds} rounds"

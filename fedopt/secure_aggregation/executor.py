@@ -44,6 +44,7 @@ from fedopt.secure_aggregation.words import Words
 log = logging.getLogger(__name__)
 
 MOST_ATTEMPTS = 5  # in one round, beyond any waiting for clients
+WAIT_SECONDS = 0.5
 NO_WEIGHTS = Weights(torch.empty(0), torch.empty(0), torch.empty(0))
 
 
@@ -55,11 +56,13 @@ class SecureExecutor:
         graph_of: Callable[..., Graph],
         fixed_point: FixedPoint,
         masked: bool,
+        quorum: int,
         patience: float,
     ) -> None:
         """`sites` submits the protocol's tasks. A round waits `patience` seconds for a client it needs."""
         self._executor, self._sites, self._graph_of = executor, sites, graph_of
         self._fixed_point, self._masked, self._patience = fixed_point, masked, patience
+        self._quorum = quorum
         self._scales, self._history = fixed_point.first_scales(), SumHistory()
         self._next_scales = self._scales
         self._failures: dict[int, Failure] = {}  # in the last attempt
@@ -77,7 +80,7 @@ class SecureExecutor:
             raise SettingsError("secure_aggregation: the server gets no single updates, so none can be kept")
         failed_before, self._failures = self._failures, {}
         try:
-            survivors, total = self._sum(replace(task, weighting=None), clients.tolist(), failed_before)
+            survivors, total = self._sum(task, clients.tolist(), failed_before)
         except TooFewError as error:
             self._repeat(task.round, str(error), possible=not self._executor.simulated)
             # The rest share the first failure's kind, so that simulated drop-outs end only the round.
@@ -113,13 +116,17 @@ class SecureExecutor:
     def _sum(self, task: Task, clients: list[int], failed_before: Collection[int]) -> tuple[list[int], Total]:
         ask, terms = partial(self._ask, task.round), SumTerms.of(task.broadcast)
         scales = self._fixed_point.scales_for(terms, len(clients)) if terms else self._next_scales
-        graph_of = partial(self._graph_of, least=math.ceil(terms.clients) if terms else 0)
+        graph_of = partial(self._graph_of, least=max(self._quorum, math.ceil(terms.clients) if terms else 0))
         attempt = ServerAttempt(graph_of, ask) if self._masked else UnmaskedAttempt(graph_of)
-        trainers, senders = attempt.begin(self._safe_cohort(task.round, clients, failed_before), scales)
+        cohort = self._safe_cohort(task.round, clients, failed_before, graph_of(0).min_clients)
+        trainers, senders = attempt.begin(cohort, scales, task.weighting or "examples")
         fields = self._fixed_point.wire_fields(scales)
         broadcast = task.broadcast | {MESSAGE: senders.tensor()}
         request = replace(
-            task, broadcast=broadcast, reply_bytes=sum(field.nbytes for field in fields.values())
+            task,
+            broadcast=broadcast,
+            weighting=None,
+            reply_bytes=sum(field.nbytes for field in fields.values()),
         )
         words, survivors = None, []
         for reply in self._sites(request, np.array(trainers, np.int64)):
@@ -146,23 +153,25 @@ class SecureExecutor:
         total = self._fixed_point.decode(words, scales, len(survivors))
         return survivors, replace(total, usable=True) if terms else total
 
-    def _safe_cohort(self, round: int, clients: list[int], failed_before: Collection[int]) -> list[int]:
-        least = self._graph_of(0).min_clients
+    def _safe_cohort(
+        self, round: int, clients: list[int], failed_before: Collection[int], least: int
+    ) -> list[int]:
+        """Those who may be summed. While they are fewer than `least`, a deployment waits for more."""
         safe = self._safe_part(round, clients)
-        if (
-            self._history.has(round)
-            and len(rest := self._safe_part(round, {*clients} - {*failed_before})) >= least
-        ):
-            safe = rest
+        if self._history.has(round):  # one that fails again would spoil the attempt for all
+            rest = self._safe_part(round, {*clients} - {*failed_before})
+            safe = rest if len(rest) >= least else safe
+        if len(safe) < least and not self._executor.simulated:
+            if self._waiting_since is None:
+                self._waiting_since = time.monotonic()
+                log.warning(
+                    "round %d waits: %d clients can be summed, and it needs %d", round, len(safe), least
+                )
+            if time.monotonic() - self._waiting_since < self._patience:
+                time.sleep(WAIT_SECONDS)
+                raise RepeatRoundError
         reason = "with it, this sum and an earlier one of the round would show a client's update"
         self._failures |= {client: Failure(client, reason) for client in {*clients} - {*safe}}
-        if len(safe) < least <= len(clients):
-            self._waiting_since = self._waiting_since or time.monotonic()
-            if time.monotonic() - self._waiting_since < self._patience:
-                time.sleep(1)
-                self._failures = {}
-                raise RepeatRoundError
-            raise TooFewError("the round was summed before, over clients that must be back to sum it again")
         return safe
 
     def _safe_part(self, round: int, clients: Collection[int]) -> list[int]:

@@ -47,8 +47,8 @@ class Total:
 
 
 class FixedPoint:
-    def __init__(self, fields: Mapping[str, Field], weighting: Weighting) -> None:
-        self._fields, self._weighting = dict(sorted(fields.items())), weighting
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self._fields = dict(sorted(fields.items()))
         self._sizes = {name: math.prod(field.shape) for name, field in self._fields.items()}
         self._exact = [name for name, size in self._sizes.items() if size <= MOST_EXACT]
         self.rounded = [name for name, size in self._sizes.items() if size > MOST_EXACT]
@@ -70,10 +70,12 @@ class FixedPoint:
             for name in self.rounded
         }
 
-    def encode(self, updates: Updates, row: int, scales: Scales, terms: SumTerms | None = None) -> Words:
+    def encode(
+        self, updates: Updates, row: int, weighting: Weighting, scales: Scales, terms: SumTerms | None = None
+    ) -> Words:
         """One client's update, times its weight. Raises ArithmeticError if it is not finite."""
         examples = int(updates.examples[row])
-        weight = examples if self._weighting == "examples" else 1
+        weight = examples if weighting == "examples" else 1
         weights = {name: 1 if field.reduction == "sum" else weight for name, field in self._fields.items()}
         flat = {name: _flat(updates.tensors[name][row]) for name in self._fields}
         largest = {name: float(max(flat[name].max(), -flat[name].min())) for name in self.rounded}

@@ -23,6 +23,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter
 from torch import Tensor
 
+from fedopt.core.messages import Weighting
 from fedopt.secure_aggregation.fixed_point import Scales
 from fedopt.secure_aggregation.shamir import SHARE_BYTES
 
@@ -82,6 +83,7 @@ class Senders(Message):
     stage: Literal["senders"] = "senders"
     places: list[NonNegativeInt]  # of those who have sent their shares
     scales: Scales
+    weighting: Weighting = "examples"  # a client is not told the server's aggregator
 
 
 class Survivors(Message):

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from fedopt.core.messages import Weighting
 from fedopt.secure_aggregation import masks, shamir
 from fedopt.secure_aggregation.client import mask_context
 from fedopt.secure_aggregation.fixed_point import Scales
@@ -47,10 +48,12 @@ class UnmaskedAttempt:
     def __init__(self, graph_of: Callable[[int], Graph]) -> None:
         self._graph_of = graph_of
 
-    def begin(self, clients: Collection[int], scales: Scales) -> tuple[list[int], Senders]:
+    def begin(
+        self, clients: Collection[int], scales: Scales, weighting: Weighting
+    ) -> tuple[list[int], Senders]:
         """Those who are to train, and what they are told."""
         self._least = self._graph_of(len(clients)).least_survivors
-        return sorted(clients), Senders(places=[], scales=scales)
+        return sorted(clients), Senders(places=[], scales=scales, weighting=weighting)
 
     def confirm(self, survivors: Collection[int]) -> None:
         if len(survivors) < self._least:
@@ -65,7 +68,9 @@ class ServerAttempt(UnmaskedAttempt):
         super().__init__(graph_of)
         self._ask = ask
 
-    def begin(self, clients: Collection[int], scales: Scales) -> tuple[list[int], Senders]:
+    def begin(
+        self, clients: Collection[int], scales: Scales, weighting: Weighting
+    ) -> tuple[list[int], Senders]:
         adverts = self._ask(dict.fromkeys(clients, Begin(attempt=secrets.token_bytes(16))), Advert)
         self._clients = sorted(adverts, key=lambda client: adverts[client].keys)  # by place
         self._graph = graph = self._graph_of(len(adverts))
@@ -77,7 +82,9 @@ class ServerAttempt(UnmaskedAttempt):
             for place in range(graph.size)
         }
         self._shares = self._ask_places(cohorts, Shares)
-        self._senders = Senders(places=self._require(sorted(self._shares)), scales=scales)
+        self._senders = Senders(
+            places=self._require(sorted(self._shares)), scales=scales, weighting=weighting
+        )
         return sorted(self._clients[place] for place in self._shares), self._senders
 
     def confirm(self, survivors: Collection[int]) -> None:

@@ -65,7 +65,12 @@ class SecureAggregation(Extension):
         from fedopt.secure_aggregation.simulation import SimulatedSites
 
         executor, spec = strategy.executor, strategy.spec
-        fixed_point = _fixed_point(spec)
+        fixed_point = FixedPoint(spec.fields)
+        if spec.weighting is None:
+            raise SettingsError(
+                f"algorithm: {spec.algorithm.name} needs figures of single clients, and secure_aggregation "
+                "gives only their sum"
+            )
         if strategy.combiner.weighting is None:
             raise SettingsError(
                 "secure_aggregation: privacy for whole clients has the server clip each update, and it "
@@ -79,12 +84,14 @@ class SecureAggregation(Extension):
         sites, masked = executor.submit, self.protocol or not executor.simulated
         if executor.simulated:
             sites = SimulatedSites(executor, partial(self._site, spec, Identity(), ""), masked).submit
-        secure: Any = SecureExecutor(executor, sites, self._graph, fixed_point, masked, self._patience)
+        secure: Any = SecureExecutor(
+            executor, sites, self._graph, fixed_point, masked, spec.settings.quorum or 1, self._patience
+        )
         combiner = WithoutShares(strategy.problem, spec, executor.parallel_map)
         return replace(strategy, executor=secure, combiner=combiner)
 
     def summary(self) -> dict[str, str]:
-        return {"secure aggregation": f"the server sees only sums of {self.min_clients} or more updates"}
+        return {"secure": f"the server sees only sums of {self.min_clients} or more updates"}
 
     def least_survivors(self, cohort_size: int) -> int:
         return self._graph(cohort_size).least_survivors
@@ -95,13 +102,4 @@ class SecureAggregation(Extension):
     def _site(self, spec: ServerSpec, identity: Identity, run: str) -> SecureSite:
         from fedopt.secure_aggregation.site import SecureSite  # which imports cryptography
 
-        return SecureSite(identity, self._graph, run, _fixed_point(spec))
-
-
-def _fixed_point(spec: ServerSpec) -> FixedPoint:
-    if spec.weighting is None:
-        raise SettingsError(
-            f"algorithm: {spec.algorithm.name} needs figures of single clients, and secure_aggregation gives "
-            "only their sum"
-        )
-    return FixedPoint(spec.fields, spec.weighting)
+        return SecureSite(identity, self._graph, run, FixedPoint(spec.fields))

@@ -67,7 +67,7 @@ class SecureSite:
             terms = SumTerms.of(task.broadcast)
             if terms and any(scale.exponent > math.log2(terms.step) for scale in senders.scales.values()):
                 raise ProtocolViolation("the scale is so coarse that it would round the noise away")
-            words = self._fixed_point.encode(updates, row, senders.scales, terms)
+            words = self._fixed_point.encode(updates, row, senders.weighting, senders.scales, terms)
             if masked:
                 self._current().mask(senders, model_digest(task), words, terms.clients if terms else 0)
         except ArithmeticError as error:

@@ -25,7 +25,7 @@ def test_enough_shares_give_the_secret_and_fewer_do_not(secret, threshold, rng):
 
 
 def total_of(fixed_point, updates, scales):
-    uploads = [fixed_point.encode(updates, row, scales) for row in range(len(updates.clients))]
+    uploads = [fixed_point.encode(updates, row, "examples", scales) for row in range(len(updates.clients))]
     words, *others = (Words.of(each.tensors()) for each in uploads)
     for other in others:
         words.add(other)
@@ -52,7 +52,7 @@ def test_no_size_of_values_or_counts_wraps(kind, power, examples, alike):
     fields = {name: Field(each.shape[1:], each.dtype) for name, each in tensors.items()}
     fields["plain"] = fields["plain"]._replace(reduction="sum")
     updates = Updates(1, list(range(count)), torch.tensor(examples), tensors, {"loss": rows[:, 0]})
-    fixed_point = FixedPoint(fields, "examples")
+    fixed_point = FixedPoint(fields)
 
     total = total_of(fixed_point, updates, fixed_point.first_scales())
     if not total.usable:
@@ -75,7 +75,7 @@ def test_no_size_of_values_or_counts_wraps(kind, power, examples, alike):
 @pytest.mark.parametrize("growth", [1e-6, 0.1, 1, 10, 17, 33, 1e6])
 def test_a_sum_at_an_earlier_rounds_scale_is_right_or_known_to_be_unusable(growth):
     fixed_point, rows = (
-        FixedPoint({"delta": Field((100,), torch.float32)}, "equal"),
+        FixedPoint({"delta": Field((100,), torch.float32)}),
         torch.ones(3, 100) * 1.33,
     )
 

@@ -58,7 +58,7 @@ def run(identities, leaves_at, graph_of=GRAPH):
         return {client: reply.of(answer(client, request).tensor()) for client, request in sent.items()}
 
     server = ServerAttempt(graph_of, ask)
-    trainers, senders = server.begin(range(len(identities)), {})
+    trainers, senders = server.begin(range(len(identities)), {}, "equal")
     survivors, total = [client for client in trainers if stays(client, "upload")], None
     for client in survivors:
         clients[client].mask(senders, b"model", words := words_of(client))
