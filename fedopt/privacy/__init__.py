@@ -1,1 +1,1 @@
-"""Client-level differential privacy: its settings, its accountant, the mechanism and its ledger."""
+"""Differential privacy: for whole clients at the server, and in `dp_sgd` for each example at the sites."""

@@ -51,7 +51,7 @@ class Ledger:
 
     def record(self, round: int, release: Release) -> None:
         write_tensors(self._path(round), release._asdict(), {"format": str(FORMAT)})
-        _sync_names(self._folder)
+        sync_names(self._folder)
         self._forget(self._checkpointed())
         self._kept.append(round)
 
@@ -59,7 +59,7 @@ class Ledger:
         """Delete the releases that the checkpoint holds. Their count stays, to refuse an older one."""
         if self.terms is not None and self._kept:
             self._write_terms(self.terms | {"released": self._kept[-1]})
-            _sync_names(self._folder)
+            sync_names(self._folder)
             self._forget(self._checkpointed())
 
     def _forget(self, checkpointed: int) -> None:
@@ -97,7 +97,7 @@ class Ledger:
             raise InputError(f"cannot read {path}: {error}") from None
 
 
-def _sync_names(folder: Path) -> None:
+def sync_names(folder: Path) -> None:
     """Make a new file's name survive a power cut."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)

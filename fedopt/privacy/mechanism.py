@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
+from fedopt.backends.clipping.gradients import MARGIN, lengths
 from fedopt.core.messages import Updates
 from fedopt.privacy.randomness import Randomness
 from fedopt.privacy.terms import PrivacyTerms
 
 COUNT_SHARE = 0.1  # the part of a round's privacy that adaptive clipping spends on its count
-STRETCH = 1024  # numbers under one running sum of squares
-MARGIN = 64  # in units of the last place: rounding must not carry an update past the bound
 
 
 class Release(NamedTuple):
@@ -35,9 +33,9 @@ class ClippedSum:
 
     def add(self, updates: Updates) -> None:
         rows = updates.tensors["delta"]
-        lengths = _lengths(rows).mul_(1 + MARGIN * torch.finfo(rows.dtype).eps)
-        self._sum.addmv_(rows.T, (self._clip / lengths).clamp_(max=1))
-        self._votes += int((lengths <= self._clip).sum()) - len(rows) / 2
+        norms = lengths(rows).mul_(1 + MARGIN * torch.finfo(rows.dtype).eps)
+        self._sum.addmv_(rows.T, (self._clip / norms).clamp_(max=1))
+        self._votes += int((norms <= self._clip).sum()) - len(rows) / 2
 
     def release(
         self, privacy: PrivacyTerms, noise_multiplier: float, cohort: int, randomness: Randomness, round: int
@@ -53,12 +51,3 @@ class ClippedSum:
             next_clip *= math.exp(-privacy.clip_rate * (share_within - privacy.clip_quantile))
         randomness.add_noise(round, "sum", self._sum, noise_multiplier * self._clip)
         return Release(self._sum.div_(cohort), torch.tensor(next_clip, dtype=torch.float64))
-
-
-def _lengths(rows: Tensor) -> Tensor:
-    """L2 norms, in stages: one running sum in float32 stops growing, and would let a long update through."""
-    while rows.shape[1] > STRETCH:
-        full = rows.shape[1] // STRETCH * STRETCH
-        stretches = vector_norm(rows[:, :full].unflatten(1, (-1, STRETCH)), dim=2)
-        rows = torch.cat([stretches, vector_norm(rows[:, full:], dim=1, keepdim=True)], 1)
-    return vector_norm(rows, dim=1)

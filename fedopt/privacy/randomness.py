@@ -1,5 +1,6 @@
 """Where the sampling and the noise come from: the seed in an experiment, the operating system otherwise."""
 
+import math
 import os
 from typing import Protocol
 
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from fedopt.core import seeds
+from fedopt.privacy.terms import PrivacyTerms
 
-NOISE_AT_ONCE = 1 << 18
+NOISE_AT_ONCE = 1 << 15
+_ZEROS = bytes(8 * NOISE_AT_ONCE)
 
 
 class Randomness(Protocol):
@@ -18,6 +21,9 @@ class Randomness(Protocol):
 
     def add_noise(self, round: int, purpose: str, vector: Tensor, deviation: float) -> None:
         """Add Gaussian noise in place."""
+
+    def words(self, round: int, purpose: str, count: int) -> np.ndarray:
+        """Independent and uniform uint64."""
 
 
 class Seeded:
@@ -32,20 +38,65 @@ class Seeded:
         noise = torch.randn(vector.shape, generator=rng, dtype=vector.dtype)
         vector.add_(noise.to(vector.device), alpha=deviation)
 
+    def words(self, round: int, purpose: str, count: int) -> np.ndarray:
+        return np.asarray(seeds.generator(self._seed, purpose, round).bit_generator.random_raw(count))
+
 
 class Secret:
-    """Every draw is fresh from the system's cryptographic generator: there is no state to steal or infer."""
+    """Every draw starts afresh from the system's cryptographic generator, so there is no state to steal."""
 
     def tickets(self, round: int, population: int) -> np.ndarray:
-        return _words(population) % np.uint64(population)
+        return self.words(round, "", population) % np.uint64(population)
 
     def add_noise(self, round: int, purpose: str, vector: Tensor, deviation: float) -> None:
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+        # The system's own bytes would take longer than a small model's training step.
+        stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+        words = np.empty(min(NOISE_AT_ONCE, len(vector) + 1) + 2, np.uint64)
         for part in vector.split(NOISE_AT_ONCE):
-            uniform = ((_words(len(part)) >> np.uint64(12)) + 0.5) * 2.0**-52
-            noise = torch.special.ndtri(torch.from_numpy(uniform)).mul_(deviation)
+            count = len(part) + len(part) % 2
+            stream.update_into(memoryview(_ZEROS)[: 8 * count], words.view(np.uint8).data)
+            noise = _normal(words[:count], deviation)[: len(part)]
             # Added in float64 and then rounded, which in float32 leaves no gaps between possible results.
             part.copy_(noise.add_(part.cpu()))
 
+    def words(self, round: int, purpose: str, count: int) -> np.ndarray:
+        return np.frombuffer(bytearray(os.urandom(8 * count)), np.uint64)
 
-def _words(count: int) -> np.ndarray:
-    return np.frombuffer(os.urandom(8 * count), np.uint64)
+
+def randomness_for(privacy: PrivacyTerms, seed: int) -> Randomness:
+    return Secret() if privacy.secret else Seeded(seed)
+
+
+def poisson_sample(randomness: Randomness, round: int, purpose: str, total: int, rate: float) -> np.ndarray:
+    """The numbers below `total` that are drawn, each by itself at `rate`. It draws the gaps between them."""
+    if rate == 1:
+        return np.arange(total)
+    parts, last = [], -1.0
+    while last < total:
+        count = int(total * rate + 4 * math.sqrt(total * rate)) + 8
+        uniform = _uniform(randomness.words(round, f"{purpose}, part {len(parts)}", count))
+        parts.append(last + np.cumsum(np.floor(np.log(uniform) / math.log1p(-rate)) + 1))
+        last = parts[-1][-1]
+    drawn = np.concatenate(parts)
+    return np.asarray(drawn[drawn < total].astype(np.int64))
+
+
+def _uniform(words: np.ndarray) -> np.ndarray:
+    """In (0, 1), in the memory of `words`: their low 52 bits are the fraction of a number in [1, 2)."""
+    words &= np.uint64((1 << 52) - 1)
+    words |= np.float64(1).view(np.uint64)
+    numbers = words.view(np.float64)
+    numbers -= 1 - 2.0**-53
+    return numbers
+
+
+def _normal(words: np.ndarray, deviation: float) -> Tensor:
+    """Box and Muller's transform, in the memory of an even number of `words`."""
+    numbers = torch.from_numpy(_uniform(words))
+    first, second = numbers.chunk(2)
+    radius = first.log().mul_(-2 * deviation**2).sqrt_()
+    torch.cos(second.mul_(2 * math.pi), out=first).mul_(radius)
+    second.sin_().mul_(radius)
+    return numbers

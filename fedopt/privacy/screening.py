@@ -18,7 +18,8 @@ from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.federation import Federation
 from fedopt.data.partition import Natural
-from fedopt.data.sources.given import CLASSES, SHAPES, TOKENS, Given
+from fedopt.data.sources.given import Given
+from fedopt.data.sources.labelled import CLASSES, SHAPES, TOKENS
 from fedopt.losses.classification import CrossEntropy
 from fedopt.losses.outputs import by_label, scores
 from fedopt.models.base import Model
@@ -41,7 +42,8 @@ def screen(privacy: PrivacyTerms, config: Any, federation: Federation) -> tuple[
         if privacy.guards_schema:
             description = _for_own_model(config, data, description, federation.train.examples)
         # The config is part of the result.
-        config = config.model_copy(update={"data": data.model_copy(update={"clients": None, "pooled": None})})
+        blank = dict.fromkeys(["clients", "pooled", "local_test"])
+        config = config.model_copy(update={"data": data.model_copy(update=blank)})
     return config, replace(federation, description=description)
 
 

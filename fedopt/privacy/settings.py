@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from pydantic import PrivateAttr
 
 from fedopt.aggregators.mean import Mean, PlainMean
 from fedopt.algorithms.auto import Auto, chooses_optimizer
 from fedopt.algorithms.base import Algorithm
 from fedopt.backends.problem import Problem
 from fedopt.core.errors import SettingsError
+from fedopt.core.validation import validate
 from fedopt.data.federation import Federation
 from fedopt.data.sites import SiteSource
-from fedopt.engine.extension import Extension
+from fedopt.engine.extension import Extension, Handler, Site
 from fedopt.engine.sampler import Uniform
 from fedopt.engine.strategy import RoundStrategy
 from fedopt.privacy.screening import screen
@@ -23,13 +27,18 @@ from fedopt.training.spec import TrainingSpec
 
 
 class Privacy(PrivacyTerms, Extension):
+    """What holds for every unit. Validating it gives the subclass for the unit. Accountants load slowly."""
+
+    @classmethod
+    def _build(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        if cls is not Privacy or not isinstance(given, Mapping):
+            return super()._build(given, validate)
+        return (ClientPrivacy if given.get("unit", "client") == "client" else SitePrivacy).model_validate(
+            given
+        )
+
     def check(self, config: Any) -> None:
-        aggregator, data = config.server.aggregator, config.data
-        if type(aggregator) not in (Mean, PlainMean):
-            raise SettingsError(
-                f"server.aggregator: privacy's noise is sized for a sum of clipped updates, and under "
-                f"'{aggregator.name}' one client can move the result further. Use 'mean'."
-            )
+        data, server = config.data, config.server
         if isinstance(data, SiteSource) and self.guards_schema and data.declared() is None:
             raise SettingsError(
                 "data: privacy does not cover the schema that is read from the clients' data (classes, "
@@ -39,17 +48,12 @@ class Privacy(PrivacyTerms, Extension):
             )
         if config.algorithm.hook("arrange"):
             raise SettingsError(
-                f"privacy: it protects each client, and {config.algorithm.name} moves examples between them"
+                f"privacy: it protects data at its client, and {config.algorithm.name} moves examples"
             )
         if data.validation and data.validate_at == "clients" and not self.diagnostics:
             raise SettingsError(
                 "data.validate_at: privacy does not cover figures on the clients' own examples. "
                 "Remove it, or set privacy.diagnostics=true for a study."
-            )
-        server = config.server
-        if type(server.sampler) is not Uniform:
-            raise SettingsError(
-                "server.sampler: privacy's accounting needs its own Poisson sampling. Remove it."
             )
         if server.optimizer.needs_loss:
             raise SettingsError(
@@ -90,20 +94,99 @@ class Privacy(PrivacyTerms, Extension):
     def wrap_training(self, spec: TrainingSpec, problem: Problem, population: int) -> TrainingSpec:
         return replace(spec, expects_sums=False, keeps_state=False, checks=(*spec.checks, refuse_state))
 
+    def summary(self) -> dict[str, str]:
+        terms = self.model_dump(include={"epsilon", "delta", "noise_multiplier"}, exclude_none=True)
+        unit = f" for each {self.unit}" if self.at_sites else ""
+        return {"privacy": ", ".join(f"{key} {value:g}" for key, value in terms.items()) + unit}
+
+
+class ClientPrivacy(Privacy):
+    """For whole clients: the server clips their updates, and adds the noise."""
+
+    def check(self, config: Any) -> None:
+        if type(aggregator := config.server.aggregator) not in (Mean, PlainMean):
+            raise SettingsError(
+                f"server.aggregator: privacy's noise is sized for a sum of clipped updates, and under "
+                f"'{aggregator.name}' one client can move the result further. Use 'mean'."
+            )
+        super().check(config)
+        if type(config.server.sampler) is not Uniform:
+            raise SettingsError(
+                "server.sampler: privacy's accounting needs its own Poisson sampling. Remove it."
+            )
+        if config.client.keep_optimizer:
+            raise SettingsError("client.keep_optimizer: privacy assumes that clients remember nothing")
+        for key in ("examples", "shared_noise", "loss_clip"):
+            if getattr(self, key) is not None:
+                raise SettingsError(f"privacy.{key}: it is for privacy.unit=example or group")
+
     def wrap_strategy(self, strategy: RoundStrategy) -> RoundStrategy:
-        from fedopt.privacy.strategy import made_private  # its accountant is slow to import
+        from fedopt.privacy.strategy import made_private
 
         return made_private(strategy, self)
 
-    def summary(self) -> dict[str, str]:
-        terms = self.model_dump(include={"epsilon", "delta", "noise_multiplier"}, exclude_none=True)
-        return {"privacy": ", ".join(f"{key} {value:g}" for key, value in terms.items())}
+
+class SitePrivacy(Privacy):
+    """For each example or person: the sites clip their gradients, and add the noise."""
+
+    _sections: Any = PrivateAttr(default=None)
+
+    @property
+    def protects_evaluation(self) -> bool:
+        return True
+
+    def check(self, config: Any) -> None:
+        from fedopt.privacy.dp_sgd.checks import check_run
+
+        super().check(config)
+        check_run(self, config)
+
+    def configure(self, config: Any) -> Any:
+        from fedopt.privacy.dp_sgd.sections import Sections
+
+        config = super().configure(config)
+        changes: dict[str, Any] = {"privacy": self.model_copy()}
+        changes["privacy"]._sections = Sections.of(config)
+        if self.secret and "checkpoint_seconds" not in config.model_fields_set:
+            changes["checkpoint_seconds"] = 0  # a round that is lost has still been paid for
+        return config.model_copy(update=changes)
+
+    def screen(self, config: Any, federation: Federation) -> tuple[Any, Federation]:
+        from fedopt.privacy.dp_sgd.simulation import as_sites
+
+        config, federation = as_sites(self, config, federation)
+        return super().screen(config, federation)
+
+    def wrap_training(self, spec: TrainingSpec, problem: Problem, population: int) -> TrainingSpec:
+        from fedopt.privacy.dp_sgd.answers import NoisyAnswers
+        from fedopt.privacy.dp_sgd.training import PrivateUpdate
+
+        terms = PrivacyTerms.model_validate(self.dump())
+        return replace(
+            super().wrap_training(spec, problem, population),
+            update=PrivateUpdate(terms, spec.update),
+            answerer=None if self.diagnostics else partial(NoisyAnswers, terms),
+        )
+
+    def wrap_strategy(self, strategy: RoundStrategy) -> RoundStrategy:
+        from fedopt.privacy.dp_sgd.strategy import with_dp_sgd
+
+        return with_dp_sgd(strategy, self, self._sections)
+
+    def wrap_client(self, handle: Handler, site: Site) -> Handler:
+        from fedopt.privacy.dp_sgd.site import PayingSite
+
+        return PayingSite(self, handle, site).handle
 
 
 def private_preset(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
     """How the default method differs in a run whose `given` settings ask for privacy."""
     if given.get("privacy") is None or not isinstance(algorithm, Auto):
         return {}
+    if (privacy := validate(Privacy, given["privacy"], "privacy")).at_sites:
+        from fedopt.privacy.dp_sgd.defaults import auto_preset
+
+        return auto_preset(given, privacy.clip)
     # The noise is new in every round, and a long momentum would only pile it up.
     preset = {"server": {"optimizer": {"name": "sgd", "momentum": 0.5}}}
     return preset if chooses_optimizer(given, "server") else preset | {"privacy": {"noise_limit": 0.075}}

@@ -15,7 +15,7 @@ from fedopt.engine.policy import ReportingPolicy, RoundRecord
 from fedopt.engine.strategy import RoundStrategy
 from fedopt.engine.validator import UpdateValidator
 from fedopt.privacy.combiner import NoisyMean
-from fedopt.privacy.randomness import Randomness, Secret, Seeded
+from fedopt.privacy.randomness import randomness_for
 from fedopt.privacy.screening import refuse_undeclared
 from fedopt.privacy.state import refuse_running_statistics
 from fedopt.privacy.terms import PrivacyTerms
@@ -28,7 +28,7 @@ def made_private(strategy: RoundStrategy, privacy: PrivacyTerms) -> RoundStrateg
         privacy = privacy.model_copy(update={"secret": True})
     _check(strategy, privacy)
     population = strategy.executor.population
-    randomness: Randomness = Secret() if privacy.secret else Seeded(strategy.problem.seed)
+    randomness = randomness_for(privacy, strategy.problem.seed)
 
     def sample(task: Task, available: Sequence[int]) -> np.ndarray:
         """Each client is drawn by itself, at the same rate whoever else is there. The absent add nothing."""
