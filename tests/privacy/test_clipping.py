@@ -20,13 +20,12 @@ from tests.stacking import zoo
 from tests.support import random_clients
 
 CPU = torch.device("cpu")
-KEEP_STATISTICS = {"residual", "batch norm", "own buffers", "constrains its weights"}
-MODELS = {name: each for name, each in (zoo.STACKED | zoo.PLAIN).items() if name not in KEEP_STATISTICS}
+CHANGE_THEMSELVES = {"own buffers", "constrains its weights"}
+MODELS = {name: each for name, each in (zoo.STACKED | zoo.PLAIN).items() if name not in CHANGE_THEMSELVES}
 MODELS["wide convolution"] = (  # few positions, so that its gradients stay factored
     lambda: nn.Sequential(nn.Conv2d(2, 24, 3, 2, 1, 2), nn.Conv2d(24, 30, 2), nn.Flatten(), nn.Linear(60, 3)),
     (2, 5, 7),
 )
-BY_VMAP = {"backward hook", "writes through a view"}
 
 
 def one_by_one(model, x, y, rows, clip):
@@ -43,7 +42,10 @@ def one_by_one(model, x, y, rows, clip):
 def clipped_sum(model, x, y, rows, clip, traceable=True, draws=False, seed=0):
     description = Description()
     problem = Problem(description, model, Layout(model), CrossEntropy().bind(description, CPU), CPU)
-    clipper, weights = Clipper(problem, TensorExamples(Sample(x, y)), traceable, draws), problem.layout.read(model, CPU)
+    clipper, weights = (
+        Clipper(problem, TensorExamples(Sample(x, y)), traceable, draws),
+        problem.layout.read(model, CPU),
+    )
     clipper.add(total := torch.zeros_like(weights.parameters), weights, rows, clip, seed)
     return total, clipper.backend.name
 
@@ -54,7 +56,13 @@ def clipped_sum(model, x, y, rows, clip, traceable=True, draws=False, seed=0):
 def test_any_module_gives_the_plain_loops_sum(name, each):
     make, shape = MODELS[name]
     torch.manual_seed(0)
-    model, ((x, y),), rows = make().double(), random_clients([6 * each], shape), np.arange(6 * each).reshape(6, each)
+    model, ((x, y),), rows = (
+        make().double(),
+        random_clients([6 * each], shape),
+        np.arange(6 * each).reshape(6, each),
+    )
+    for layer in model.modules():
+        layer.training &= not getattr(layer, "track_running_stats", False)
     total, backend = clipped_sum(model, x, y, rows, 1.5, name not in zoo.PLAIN)
     torch.testing.assert_close(total, one_by_one(copy.deepcopy(model), x, y, rows, 1.5), atol=1e-10, rtol=0)
     assert (backend == "stacked") == (name not in zoo.PLAIN)

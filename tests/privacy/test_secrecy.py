@@ -49,7 +49,7 @@ def test_a_secret_runs_folder_holds_nothing_from_clients(tmp_path):
     files = {path.name for path in tmp_path.rglob("*") if not path.name.startswith(".")}
     assert files == {
         *("config.yaml", "run.json", "privacy.json", "metrics.jsonl", "clients.jsonl"),
-        *("model.safetensors", "checkpoint.safetensors"),
+        *("initial.json", "model.safetensors", "checkpoint.safetensors"),
     }
     assert "examples" not in json.loads((tmp_path / "run.json").read_text())
     assert not [name for name in load_file(tmp_path / "checkpoint.safetensors") if "executor" in name]

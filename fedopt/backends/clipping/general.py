@@ -28,6 +28,9 @@ class MappedRows(RowBackend):
     def __init__(self, problem: Problem, draws: bool) -> None:
         super().__init__(problem, draws)
         self._forward = _Forward(clone(problem.model, share_frozen=True), problem.loss)
+        for layer in self._forward.modules():
+            if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
+                layer.register_forward_hook(_without_padding_gradient)
 
     def backward(self, weights: Weights, batch: Batch) -> tuple[Tensor, dict[Slot, RowGradients]]:
         problem, count, slots = self._problem, len(batch.sizes), self._problem.layout.parameters
@@ -83,6 +86,10 @@ class LoopedRows(RowBackend):
         stack.contexts = self.contexts
         rows = weights.parameters.new_empty(len(batch.sizes), layout.size)
         for place, row in enumerate(rows):
+            for own, start in zip(
+                stack.weights[1:], weights[1:], strict=True
+            ):  # no row sees another's buffers
+                own.copy_(start)
             losses.append(stack.backward(client_batch(batch, place)).loss)
             row.copy_(stack.gradients[0])
         return torch.cat(losses), {slot: Explicit(slot.view(rows)) for slot in layout.parameters}
@@ -95,3 +102,8 @@ class _Forward(nn.Module):
 
     def forward(self, inputs: Any, targets: Any) -> Any:
         return self._loss.forward(self.model, inputs, targets)
+
+
+def _without_padding_gradient(layer: nn.Embedding, inputs: tuple[Tensor], vectors: Tensor) -> Tensor:
+    """Under vmap, torch spares the padding vector only in the first row."""
+    return vectors.where((inputs[0] != layer.padding_idx).unsqueeze(-1), vectors.detach())

@@ -85,6 +85,7 @@ def _study_key(site: Site) -> str:
     """Training and test share a cost only while the same examples are held out."""
     config = site.config
     settings = [config.seed, config.data.dump(), getattr(config.partition, "local_test", 0) or 0]
+    settings.append(site.description and site.description.dump())
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
     # The rest of `run` changes with `rounds`, and an evaluation by itself has none.
     return f"{site.run.partition('-')[0] or secrets.token_hex(8):.64} {digest:.32}"

@@ -126,5 +126,7 @@ class _Policy(ReportingPolicy):
         }
         if not privacy.diagnostics and len(self._meter.testers()):
             noise = self._meter.plans.test.noise / (1 - LOSS_SHARE) ** 0.5
-            lines["tests"] = f"at the sites, after the last round; each count has noise of deviation {noise:.2g}"
+            lines["tests"] = (
+                f"at the sites, after the last round; each count has noise of deviation {noise:.2g}"
+            )
         return lines

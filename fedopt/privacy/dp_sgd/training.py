@@ -23,6 +23,7 @@ from fedopt.privacy.dp_sgd.plan import Plan
 from fedopt.privacy.dp_sgd.units import by_size, units_of
 from fedopt.privacy.randomness import poisson_sample, randomness_for
 from fedopt.privacy.terms import PrivacyTerms
+from fedopt.training.kept_optimizer import KeptOptimizer
 from fedopt.training.spec import Upload
 from fedopt.training.stepping import Adjust, Stepping
 from fedopt.training.work import LocalWork
@@ -139,7 +140,11 @@ class PrivateWork(LocalWork):
             gradients.write(batch.rows.stop, gradients.plan.scale)
             return Pass(self.stats["loss"][batch.rows], None)
 
-        take_step = Stepping(self.settings, self.problem.layout, self.stack, rates).on_flat_vectors(
+        kept = None
+        if self.settings.keep_optimizer and state is None and not self.settings.optimizer.plain:
+            state = (kept := KeptOptimizer(self.memory, self.fresh_state())).state
+        stepping = Stepping(self.settings, self.problem.layout, self.stack, rates, kept.steps if kept else 0)
+        take_step = stepping.on_flat_vectors(
             self.fresh_state() if state is None else state,
             self._pulling(pull, anchors, adjust) if pull else adjust,
             drift,
@@ -150,6 +155,8 @@ class PrivateWork(LocalWork):
         for number in range(1, len(rates) + 1):
             rows = slice(0, np.count_nonzero(self.steps >= number))
             take_step(number, [Batch(rows, None, None, None, np.zeros(0), np.zeros(0))])
+        if kept:
+            kept.save(self.steps)
 
     def full_gradient(self, weights: Tensor | None = None) -> Tensor:
         self._gradients.write(len(self.clients), self._gradients.plan.scale)
