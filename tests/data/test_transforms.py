@@ -78,6 +78,17 @@ def test_prediction_normalises_as_training_did(tmp_path, name):
     assert later.description.encoding["normalize"] == {"mean": 0.5, "std": 0.25}
 
 
+def test_pictures_are_not_moved_away_from_their_masks():
+    with pytest.raises(fedopt.SettingsError, match="not their masks"):
+        load(
+            data={
+                "name": "python",
+                "clients": [(torch.rand(4, 1, 8, 8), torch.zeros(4, 8, 8).long())],
+                "flip": True,
+            }
+        )
+
+
 @pytest.mark.parametrize(
     ("shape", "data", "message"),
     [

@@ -50,11 +50,15 @@ class PictureSettings(Source):
         used = [key for key in ("crop", "flip", "normalize") if getattr(self, key)]
         if not examples or not (used or "normalize" in description.encoding):
             return examples
-        first = examples.take(torch.zeros(1, dtype=torch.int64)).inputs
+        first, targets, _ = examples.take(torch.zeros(1, dtype=torch.int64))
         shape = first.shape[1:] if isinstance(first, torch.Tensor) and first.is_floating_point() else ()
         if len(shape) not in (2, 3) or (len(shape) == 3 and shape[2] <= 4 < shape[0]):
             raise SettingsError(
                 f"data.{(*used, 'normalize')[0]}: it needs pictures, as floats of [channels, height, width]"
+            )
+        if (self.crop or self.flip) and not (isinstance(targets, torch.Tensor) and targets.ndim <= 2):
+            raise SettingsError(
+                f"data.{used[0]}: it moves pictures and not their masks or boxes. Do it in your Dataset."
             )
         return transformed(examples, description, self.crop, self.flip)
 
