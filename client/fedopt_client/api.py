@@ -15,7 +15,7 @@ from fedopt.core.usercode import load_file
 from fedopt.transport.credentials import Credentials
 from fedopt.transport.policy import Policy
 from fedopt.transport.policy_file import PolicyFile
-from fedopt.transport.settings import ClientOptions, merge_overrides
+from fedopt.transport.settings import ClientOptions, as_data, merge_overrides
 from fedopt.transport.stream import new_event_loop
 from fedopt.transport.study import StudyMismatch
 from fedopt_client.client import Client
@@ -55,6 +55,7 @@ def join(
         credentials: its folder from `fedopt certs`.
         insecure: speak plaintext instead.
         data: the site's own data: a path, a DataFrame, a Dataset, or a function that returns one of these.
+            The function, which may be named as FILE.py:FUNCTION, is called anew for each study.
         partition: or else its share of the config's data, from 0.
         model: the site's copy of the server's own model: a module, a function or FILE.py:FUNCTION.
         loss: likewise for the loss.
@@ -76,14 +77,12 @@ def join(
         raise SettingsError("give --data PATH, or --partition INDEX for a share of a built-in data set")
     if stay and policy is None:
         raise SettingsError("--stay: a client that serves any study that comes needs a --policy")
-    if isinstance(data, str | os.PathLike) and not (data := Path(data).expanduser()).exists():
-        raise InputError(f"--data: {data} does not exist")
     file = None if policy is None or isinstance(policy, Mapping) else PolicyFile(Path(policy))
     rules = Policy.read(policy if isinstance(policy, Mapping) else {}, "policy")
     for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
         load_file(Path(plugin))
     overrides = merge_overrides((settings or {}).items())
-    options = ClientOptions(data, partition, model, loss, device, overrides, rules, metrics)
+    options = ClientOptions(as_data(data), partition, model, loss, device, overrides, rules, metrics)
     options.check()
     client = Client(
         server,

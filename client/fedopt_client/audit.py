@@ -19,9 +19,7 @@ def disclosure(message: pb.Up, payload: Payload | None, reply: str = "") -> dict
     """None for a message that only paces the exchange. `reply` is what a result or an answer is called."""
     match message.WhichOneof("kind"):
         case "hello":
-            hello = message.hello
-            partition = {"partition": hello.partition} if hello.HasField("partition") else {}
-            what, content = "greeting", {"name": hello.name, "protocol": hello.protocol, **partition}
+            what, content = "greeting", {field.name: value for field, value in message.hello.ListFields()}
         case "summary":
             count = {"examples": message.summary.examples} if message.summary.examples else {}
             content = json.loads(message.summary.json) | count

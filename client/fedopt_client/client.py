@@ -164,6 +164,8 @@ class Client:
 
     async def _attempt(self, converse: Callable[[ServerCall], Awaitable[T]]) -> T | None:
         self._answered = False
+        while self._policy is not None and self._policy.edited():
+            await asyncio.sleep(FIRST_PAUSE)
         async with self._channel() as channel:
             call: Any = channel.stream_stream(f"/{SERVICE}/Join")()
 

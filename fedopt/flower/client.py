@@ -25,7 +25,13 @@ from fedopt.transport import contents
 from fedopt.transport.participant import ClientData, Participant, public_reason
 from fedopt.transport.policy import Policy
 from fedopt.transport.policy_file import PolicyFile
-from fedopt.transport.settings import CODE_KINDS, ClientOptions, default_state_folder, parse_overrides
+from fedopt.transport.settings import (
+    CODE_KINDS,
+    ClientOptions,
+    as_data,
+    default_state_folder,
+    parse_overrides,
+)
 from fedopt.transport.study import Study, describe_study, read_study
 
 log = logging.getLogger("flwr")
@@ -154,7 +160,7 @@ def _options(config: Path, context: Context) -> ClientOptions:
     if partition is not None and not (type(partition) is int and partition >= 0):
         raise SettingsError(f"partition-id: expected a whole number from 0, not {partition!r}")
     return ClientOptions(
-        data=Path(str(node["data"])).expanduser() if "data" in node else None,
+        data=as_data(str(node["data"])) if "data" in node else None,
         partition=partition,
         device=str(node.get("device", "auto")),
         overrides=parse_overrides(words_in(node, "settings"), lambda key, text: parse(text, key)),

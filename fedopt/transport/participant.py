@@ -15,6 +15,7 @@ from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.identity import Identity
 from fedopt.core.messages import Answers, Failure, FailureKind, Task, TaskKind, Tensors
 from fedopt.data.description import Description
+from fedopt.data.own_site import open_own_site
 from fedopt.data.population import ClientSplits
 from fedopt.data.rules import PolicyRefusal
 from fedopt.data.sites import Misfit, Site, Summary, Tested, site_populations
@@ -56,7 +57,7 @@ class ClientData:
         if options.data is not None:
             options.policy.check_source(source)
             if source is not None:
-                self.site = source.open_site(options.data, name, config.seed, options.data_settings)
+                self.site = open_own_site(source, options.data, name, config.seed, options.data_settings)
                 self.rules.require_examples(self.site.examples)
 
     @property

@@ -28,6 +28,10 @@ class PolicyFile:
             raise PolicyRefusal("its policy cannot be read", self._policy)
         return self._policy
 
+    def edited(self) -> bool:
+        """Whether the file holds something that `refresh` has yet to take in."""
+        return self._content() != self._applied
+
     def refresh(self) -> bool:
         """Whether the policy has changed. An edit counts once two calls have seen it.
 

@@ -17,7 +17,7 @@ from typing import Any, get_args
 from fedopt.config.files import override
 from fedopt.config.schema import Config
 from fedopt.core.devices import choose_device
-from fedopt.core.errors import SettingsError, suggest
+from fedopt.core.errors import InputError, SettingsError, suggest
 from fedopt.core.parts import KINDS, Part, Settings
 from fedopt.core.usercode import load_function
 from fedopt.core.validation import validate
@@ -84,6 +84,8 @@ class ClientOptions:
     state: Path | None = None  # its folder, the same for all studies
 
     def __post_init__(self) -> None:
+        if self.partition is not None and not isinstance(self.data, Path | None):
+            raise SettingsError("--partition: it takes a share of a file. A site's own function needs none.")
         for key in self.overrides:
             section = key.partition(".")[0]
             if option := SET_BY_OPTION.get(key):
@@ -105,9 +107,25 @@ class ClientOptions:
         """Check the device and the user's code, without waiting for a server."""
         validate(Config, {"device": self.device})
         choose_device(self.device)
-        for reference in (self.model, self.loss, *(each.split("=", 1)[-1] for each in self.metrics)):
+        for reference in (
+            self.data,
+            self.model,
+            self.loss,
+            *(each.split("=", 1)[-1] for each in self.metrics),
+        ):
             if isinstance(reference, str) and ".py:" in reference:
                 load_function(reference)
+
+
+def as_data(given: Any) -> Any:
+    """`ClientOptions.data` for what the user gave: text is a path, unless it names a function."""
+    if not isinstance(given, str | os.PathLike):
+        return given
+    if (path := Path(given).expanduser()).exists():
+        return path
+    if ".py:" not in str(path):
+        raise InputError(f"--data: {path} does not exist")
+    return str(path)
 
 
 def default_state_folder() -> Path:

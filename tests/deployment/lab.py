@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 PLUGIN = Path(__file__).with_name("plugin.py")
 PRELOAD = [
     *("pytest", "fedopt.cli", "fedopt_server.serve", "fedopt_server.certificates", "fedopt_client.api"),
-    "fedopt.runs.simulation",
+    *("fedopt.runs.simulation", "fedopt.data.sources.table.splits", "pandas", "sklearn.model_selection"),
 ]
 SECONDS = 90
 
@@ -125,6 +125,22 @@ class Lab:
     def reaches(self, round, out="run"):
         path = self.folder / out / "metrics.jsonl"
         until(lambda: path.exists() and path.read_bytes().count(b"\n") >= round, f"round {round}")
+
+    def audit(self, site=None, out="run"):
+        """The lines of a site's audit log, or else of the server's."""
+        return self.rows("state", f"{site}-audit") if site else self.rows(out, "audit")
+
+    def status(self, out="run"):
+        from fedopt_server.status import Status
+
+        until((self.folder / out / "status.json").exists, "the status")
+        return Status.read(self.folder / out)
+
+    def shows(self, out="run", **states):
+        def reached():
+            return states.items() <= {name: c.state for name, c in self.status(out).clients.items()}.items()
+
+        until(reached, f"the states {states}")
 
     def model(self, out="run"):
         return load_file(self.folder / out / "model.safetensors")

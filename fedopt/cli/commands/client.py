@@ -20,7 +20,9 @@ def client(
     name: Annotated[str, typer.Option(help="This client's name: the one in its certificate.")],
     credentials: Folder = None,
     insecure: Insecure = False,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="This site's own data.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help=f"This site's own data, or {CODE} that returns it.")
+    ] = None,
     partition: Annotated[
         int | None,
         typer.Option(metavar="INDEX", min=0, max=2**31, help="Take this share of the config's data, from 0."),
