@@ -91,7 +91,7 @@ class _Node:
         self._message, self._state, self._run = message, context.state, str(context.run_id)
         self._options = options = _options(config, context)
         self._name = str(context.node_config.get("name", ""))
-        if options.data and not self._name:
+        if options.data is not None and not self._name:
             raise SettingsError("name: a node with `data` needs a `name` in its node config")
         accepted = (
             Study.model_validate_json(str(self._state[STUDY]["json"])) if STUDY in self._state else None

@@ -115,7 +115,14 @@ class Participant:
             identity = CertificateIdentity(options.credentials) if options.credentials else Identity()
             demands = options.policy.budget, options.policy.least_cohort
             site = extensions.Site(
-                run, identity, experiment.server, options.state, data.name, config, *demands
+                run,
+                identity,
+                experiment.server,
+                options.state,
+                data.name,
+                config,
+                *demands,
+                description=description,
             )
             try:
                 self._handle = extension.wrap_client(self._handle, site)
@@ -170,6 +177,7 @@ class Participant:
 
     def model(self, task: Task, state: Tensors) -> torch.nn.Module:
         """This client's own model for the task's weights, as it is evaluated."""
+        self.cancelled.clear()
         return self._dispatcher.personalizer.module(task, self.number, state)
 
     def _start(self) -> None:

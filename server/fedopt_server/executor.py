@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 
 class DeployedExecutor(Executor):
+    marks_memory = True
+
     def __init__(
         self, experiment: Experiment, connections: Connections, network: GrpcServer, folder: Path
     ) -> None:
@@ -50,7 +52,8 @@ class DeployedExecutor(Executor):
         self.connected = 0  # at the start of the last round
         # The last round in which each client's update was accepted: the version of its state to use.
         self.accepted_rounds: dict[int, int] = {}
-        self._checkpointed: deque[dict[int, int]] = deque(maxlen=2)  # the same, in the last two checkpoints
+        self._marked: dict[int, int] = {}  # the same, as of the best round
+        self._checkpointed: deque[dict[int, int]] = deque(maxlen=4)  # both, in the last two checkpoints
         self._no_quorum_since: float | None = None
 
     def name(self, client: int) -> str:
@@ -100,6 +103,13 @@ class DeployedExecutor(Executor):
         self._no_quorum_since = None
         self.accepted_rounds.update(dict.fromkeys(accepted, round))
 
+    def mark_memory(self) -> None:
+        self._marked = dict(self.accepted_rounds)
+
+    def versions(self, task: Task) -> Mapping[int, int]:
+        """The version of each client's state that goes with the task."""
+        return self._marked if task.marked else self.accepted_rounds
+
     def traffic(self) -> dict[str, int]:
         return {key: self._connections.traffic.pop(key, 0) for key in ("bytes_up", "bytes_down")}
 
@@ -107,14 +117,17 @@ class DeployedExecutor(Executor):
         return self._threads.map(work, jobs)
 
     def state(self) -> Tensors:
-        rounds = {} if self._config.hides_clients else dict(self.accepted_rounds)  # they show who was sampled
-        self._checkpointed.append(rounds)
-        pairs = torch.tensor(list(rounds.items()), dtype=torch.int64).view(-1, 2)
-        return {"counted": pairs, "connected": torch.tensor(self.connected)}
+        state = {"connected": torch.tensor(self.connected)}
+        for key, versions in (("counted", self.accepted_rounds), ("marked", self._marked)):
+            rounds = {} if self._config.hides_clients else dict(versions)  # they show who was sampled
+            self._checkpointed.append(rounds)
+            state[key] = torch.tensor(list(rounds.items()), dtype=torch.int64).view(-1, 2)
+        return state
 
     def restore(self, state: Tensors) -> None:
         self.accepted_rounds, self.connected = dict(state["counted"].tolist()), int(state["connected"])
-        self._checkpointed.append(dict(self.accepted_rounds))
+        self._marked = dict(state["marked"].tolist()) if "marked" in state else {}
+        self._checkpointed += [dict(self.accepted_rounds), self._marked]
 
     def close(self) -> None:
         self._threads.close()
@@ -149,8 +162,8 @@ class DeployedExecutor(Executor):
                 round=task.round,
                 kind=task.kind,
                 wait_for_turn=take_turns,
-                accepted=self.accepted_rounds.get(client, 0),
-                keep=[rounds.get(client, 0) for rounds in self._checkpointed],
+                accepted=self.versions(task).get(client, 0),
+                keep={rounds.get(client, 0) for rounds in (*self._checkpointed, self._marked)},
             )
             payload = Payload(task_tensors(task.for_client(client))) if client in task.addressed else shared
             assignments.append(Assignment(client, header, payload, largest, self._folder, due, Future()))

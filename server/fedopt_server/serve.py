@@ -122,8 +122,8 @@ def _run_rounds(
         network.run(connections.gather_clients(expected, enough))
     monitor.stage, logs.context.timed = "running", not connections.config.hides_clients
     result = session.run([monitor.show, *callbacks], progress)
-    model = Payload(contents.task_tensors(engine.evaluation_task(engine.round, engine.model.published)))
-    end = RunEnd(None, model, executor.accepted_rounds, engine.round)
+    final = engine.evaluation_task(engine.round, engine.model.published)
+    end = RunEnd(None, Payload(contents.task_tensors(final)), executor.versions(final), final.round)
     network.run(connections.finish(end, absent, linger))
     return result
 
