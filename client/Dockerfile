@@ -13,7 +13,7 @@ COPY server/fedopt_server server/fedopt_server
 COPY client/fedopt_client client/fedopt_client
 RUN pip install --no-deps . && useradd --create-home --uid 1000 fedopt
 
-# The client keeps its memory here. A new volume takes its owner from this folder.
+# The client keeps its state and its audit log here. A new volume takes its owner from this folder.
 RUN install -d -o fedopt -g fedopt -m 700 /state
 USER fedopt
 WORKDIR /home/fedopt

@@ -39,6 +39,7 @@ class SiteExamples(NamedTuple):
     test: Examples | None
     labels: np.ndarray | None = None  # of `train`, as in a DataSplits
     keys: np.ndarray | None = None
+    test_keys: np.ndarray | None = None
 
 
 class Site(Protocol):
@@ -112,8 +113,8 @@ def site_populations(
     """
     own, source = site.split(description), config.data
     holdout = Holdout(source, source.seed_or(config.seed), own.labels, own.keys)
-    train = Population.single(own.train, name, number)
-    test = None if own.test is None else Population.single(own.test, name, number)
+    train = Population.single(own.train, name, number).with_people(own.keys)
+    test = None if own.test is None else Population.single(own.test, name, number).with_people(own.test_keys)
     if test is None and config.partition and (fraction := config.partition.local_test):
         train, test = holdout.test(train, fraction)
     if test is not None and not len(train.order):

@@ -35,7 +35,7 @@ PLAIN_TEXT = {
     "data": (
         *("label", "classes", "inputs", "features", "ignore", "categorical", "missing", "weight", "names"),
         *("client", "site_column", "split_column", "split", "test_split", "subset", "sheet"),
-        *("delimiter", "encoding", "group", "alphabet", "event", "event_values", "dates"),
+        *("delimiter", "encoding", "group", "alphabet", "event", "event_values", "dates", "indicate_gaps"),
     ),
     "algorithm": ("head",),
     "loss": ("class_weights",),

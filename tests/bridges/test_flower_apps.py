@@ -165,9 +165,16 @@ def test_nodes_hear_which_site_does_not_fit(app, tmp_path, caplog):
     south = tmp_path / "sites/south.csv"
     south.write_text("\n".join(line.partition(",")[2] for line in south.read_text().splitlines()))
     with pytest.raises(fedopt.InputError, match="site 'south' has no column 'age'"):
-        app.prepare(nodes, settings).run()
+        app.prepare(nodes, settings).run(settings="data.incomplete=drop")
     assert "this site does not fit the others: it has no column 'age'" in caplog.text
     assert "the data of site south does not fit the others" in caplog.text
+
+
+def test_a_nodes_policy_refuses_a_study_with_its_reason(app, tmp_path):
+    nodes, settings = write_sites(tmp_path / "sites")
+    (policy := tmp_path / "policy.yaml").write_text("labels: [age]")
+    with pytest.raises(fedopt.RunError, match="its policy does not allow the label"):
+        app.prepare([node | {"policy": str(policy)} for node in nodes], settings).run()
 
 
 def test_a_node_refuses_its_own_idle_setting_and_a_change_of_the_servers(app):

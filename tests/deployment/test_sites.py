@@ -146,7 +146,7 @@ def test_a_site_with_one_test_row_sends_no_figures_and_the_simulation_agrees(lab
 
 
 def test_when_a_site_lacks_a_feature_it_hears_which_and_the_others_hear_who(lab):
-    server, north = lab.server(*STUDY), site(lab, "north")
+    server, north = lab.server(*STUDY, "data.incomplete=drop"), site(lab, "north")
     south = site(lab, "south", columns=("age", "hiv", "outcome"))
     server.exits(2, "site 'south' has no column 'weight'")
     south.exits(1, "this site does not fit the others: it has no column 'weight'")
