@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, StrictInt, model_validator
 
 from fedopt.config.files import parse
+from fedopt.config.schema import Config
 from fedopt.core.errors import SettingsError
 from fedopt.core.parts import Settings
 from fedopt.core.validation import validate
@@ -92,14 +93,29 @@ class Policy(_Rules):
 
     def check_kind(self, kind: StudyKind) -> None:
         """Raise PolicyRefusal if no study of this kind can meet the policy."""
-        demands = {
-            "a privacy budget at the site": self.privacy,
-            "secure aggregation": self.secure_aggregation,
-        }
-        for demand in filter(demands.__getitem__, demands):
-            raise PolicyRefusal(f"its policy demands {demand}, which this release of fedopt cannot give")
+        if self.privacy is not None:
+            raise PolicyRefusal(
+                "its policy demands a privacy budget at the site, which this release of fedopt cannot give"
+            )
         if self.studies is not None and kind not in self.studies:
             raise PolicyRefusal(f"its policy does not allow studies that {kind}")
+        if self.least_cohort and kind != "train" and self.studies is None:
+            raise PolicyRefusal(
+                f"its policy demands secure aggregation, which studies that {kind} do not have",
+                "To take part in those all the same, list them under `studies`",
+            )
+
+    def protected(self, config: Config) -> Config:
+        """The settings that the site trains by. Raises PolicyRefusal if they lack a protection."""
+        if not (least := self.least_cohort):
+            return config
+        if (secure := config.secure_aggregation) is None:
+            raise PolicyRefusal("its policy demands secure_aggregation")
+        if (config.server.clients_per_round or least) < least:
+            raise PolicyRefusal(f"its policy demands sums of at least {least} clients, and a round has fewer")
+        # The site counts each sum's clients itself, so the server need not have set the same number.
+        secure = secure.model_copy(update={"min_clients": max(secure.min_clients, least)})
+        return config.model_copy(update={"secure_aggregation": secure})
 
     def check_source(self, source: Source | None) -> None:
         """Refuse what would read the site's data past the rules on columns and labels.

@@ -117,7 +117,7 @@ def test_a_run_resumes_unless_its_clients_have_lost_their_memory(app):
     app.assert_simulated(app.prepare(settings={"algorithm": "fedadam"}).run(resume=True))
     app.out = app.out.with_name("other")
     app.prepare(settings={"algorithm": "scaffold"}).run(settings="rounds=1")
-    with pytest.raises(fedopt.SettingsError, match="keep memory"):
+    with pytest.raises(fedopt.SettingsError, match="keep state"):
         app.run(resume=True)
 
 

@@ -93,6 +93,25 @@ def test_a_tightened_policy_takes_a_site_out_of_the_running_study(lab):
     assert hold.exists() and north.process.is_alive()
 
 
+def test_sites_that_demand_secure_aggregation_reveal_no_sum_of_fewer_clients(lab):
+    lab.certify("north", "south", "west")
+    for name in ("north", "south", "west"):
+        standing(lab, name, policy="secure_aggregation: {min_clients: 3}")
+    lab.server(*THREE, out="plain").exits(1, "its policy demands secure_aggregation")
+    lab.server(*THREE, "secure_aggregation=true").exits()
+    assert [row["clients"] for row in lab.rows()] == [3, 3]
+    two = lab.server(
+        *STUDY, "secure_aggregation=true", "deployment={sites: [north, south], patience: 5}", out="two"
+    )
+    two.exits(1, "a sum needs 3")
+    sent = [
+        line["what"]
+        for line in lab.audit("north")
+        if line["event"] == "sent" and line["study"] == lab.status("two").study
+    ]
+    assert "key exchange" in sent and "update" not in sent
+
+
 def test_only_a_client_with_a_policy_may_stay(lab):
     site(lab, "north", "--stay").exits(2, "--stay.*needs a --policy")
     standing(lab, "south", policy="label: outcome").exits(2, "south.yaml: label: unknown setting")
