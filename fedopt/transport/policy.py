@@ -14,7 +14,7 @@ from fedopt.core.parts import Settings
 from fedopt.core.validation import validate
 from fedopt.data.rules import DataRules, PolicyRefusal
 from fedopt.data.source import Source
-from fedopt.data.sources.table.normalize import name_key
+from fedopt.data.sources.table.normalize import Text, name_key
 from fedopt.data.sources.table.settings import Texts
 
 StudyKind = Literal["train", "describe", "evaluate"]
@@ -42,6 +42,14 @@ class Columns(_Rules):
 class PrivacyBudget(_Rules):
     epsilon: PositiveFloat
     delta: float = Field(default=1e-5, gt=0, lt=1)
+    group: Text | None = None  # the budget is then for each person in this column, not for each row
+
+    def check(self, config: Config) -> None:
+        if not (config.privacy and config.privacy.at_sites):
+            raise PolicyRefusal("its policy demands privacy.unit=example or group")
+        named = name_key(str(getattr(config.data, "group", None) or ""))
+        if self.group is not None and (config.privacy.unit != "group" or named != name_key(self.group)):
+            raise PolicyRefusal(f"its policy demands privacy.unit=group, with data.group={self.group}")
 
 
 class SecureAggregation(_Rules):
@@ -93,10 +101,8 @@ class Policy(_Rules):
 
     def check_kind(self, kind: StudyKind) -> None:
         """Raise PolicyRefusal if no study of this kind can meet the policy."""
-        if self.privacy is not None:
-            raise PolicyRefusal(
-                "its policy demands a privacy budget at the site, which this release of fedopt cannot give"
-            )
+        if self.privacy is not None and kind == "describe":
+            raise PolicyRefusal("its policy has a privacy budget, and statistics are exact")
         if self.studies is not None and kind not in self.studies:
             raise PolicyRefusal(f"its policy does not allow studies that {kind}")
         if self.least_cohort and kind != "train" and self.studies is None:
@@ -105,9 +111,11 @@ class Policy(_Rules):
                 "To take part in those all the same, list them under `studies`",
             )
 
-    def protected(self, config: Config) -> Config:
-        """The settings that the site trains by. Raises PolicyRefusal if they lack a protection."""
-        if not (least := self.least_cohort):
+    def protected(self, config: Config, kind: StudyKind) -> Config:
+        """The settings that the site works by. Raises PolicyRefusal if they lack a protection."""
+        if self.privacy is not None:
+            self.privacy.check(config)
+        if kind != "train" or not (least := self.least_cohort):
             return config
         if (secure := config.secure_aggregation) is None:
             raise PolicyRefusal("its policy demands secure_aggregation")

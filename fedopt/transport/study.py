@@ -45,9 +45,7 @@ def read_study(
         if accepted.kind != kind:
             raise StudyMismatch(f"study {run:.8} was to {accepted.kind}, and the server now asks to {kind}")
     options.policy.check_kind(kind)
-    config = client_config(text, options)
-    if kind == "train":
-        config = options.policy.protected(config)
+    config = options.policy.protected(client_config(text, options), kind)
     settings = {key: value for key, value in read_object(text).items() if key not in Config.incidental()}
     # A resumed server has these two sections filled in from its config.yaml, so they may differ.
     settings.pop("server", None)

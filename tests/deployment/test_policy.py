@@ -224,6 +224,35 @@ def test_a_study_without_the_protection_that_a_policy_demands_gets_nothing(tmp_p
     assert sent.kinds == ["hello", "refusal"] and sent.refusal.startswith("its policy")
 
 
+@pytest.mark.parametrize(
+    ("privacy", "summary", "budget", "reason"),
+    [
+        ({"unit": "client", "epsilon": 1}, False, {}, "its policy demands privacy.unit=example or group"),
+        ({"unit": "example", "epsilon": 1}, True, {}, "the study must declare the schema"),
+        ({"unit": "example", "epsilon": 1}, False, {"group": "patient"}, "privacy.unit=group"),
+        ({"unit": "example", "epsilon": 4}, False, {}, "budget"),
+        ({"unit": "example", "epsilon": 1, "diagnostics": True}, False, {}, "diagnostics"),
+    ],
+)
+def test_a_budget_gives_nothing_to_a_study_that_would_get_round_it(
+    tmp_path, privacy, summary, budget, reason
+):
+    declared = {"features": {"age": NUMBER}, "classes": ["Ill", "Well"]}
+    script = study(declared, None if summary else {}, privacy=privacy)
+    sent = from_both(tmp_path, script, {"privacy": {"epsilon": 3, **budget}})[0]
+    assert reason in sent.refusal and set(sent.kinds) <= {"hello", "summary", "refusal"}
+    assert all(each.summary.json in ("", "{}") and not each.summary.examples for each in sent.messages)
+
+
+def test_tasks_that_the_budget_does_not_pay_for_are_answered_with_nothing_of_the_data(tmp_path):
+    declared = {"features": {"age": NUMBER}, "classes": ["Ill", "Well"]}
+    script = study(declared, {}, privacy={"unit": "example", "epsilon": 1})
+    sent = from_both(tmp_path, script, {"privacy": {"epsilon": 3}})[0]
+    train, _noisy_test, *others = sent.messages[3:]
+    assert train.result.failure.startswith("privacy") and len(others) == 3
+    assert not any(message.tensors for message in (train, *others))
+
+
 def test_a_dry_run_sends_only_the_greeting(tmp_path):
     def script():
         yield from welcome({"data": {"name": "table", "label": "outcome"}}, wants_summary=True)
