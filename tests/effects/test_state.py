@@ -1,5 +1,6 @@
 """What users' code reads and changes is seen, and is kept for one client or refused by name."""
 
+import io
 import itertools
 import os
 import random
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedopt
+from fedopt.backends.effects.snapshot import Snapshot
 from tests.effects.support import CLIENTS, FORKED, Net, assert_trained_to, plain_loop, simulate, trained
 from tests.support import random_clients
 
@@ -252,3 +254,16 @@ def test_loading_other_weights_into_the_passed_module_changes_nothing():
     other = {name: tensor + 1 for name, tensor in model.state_dict().items()}
     result, _ = simulate(model, callbacks=[lambda row: model.load_state_dict(other)])
     assert_trained_to(result, plain_loop(lambda: Scaled(persistent=True)))
+
+
+b = io.StringIO()  # as a layer of `Net` is called
+
+
+def test_a_global_that_only_shares_an_attributes_name_is_not_watched():
+    class Plain(Net):
+        def forward(self, x):
+            return self.b(self.a(x).tanh())
+
+    watched = Snapshot({"model": Plain()})
+    b.write("a log line")
+    assert not watched.changed()

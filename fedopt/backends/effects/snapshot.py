@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import enum
 import functools
 import os
@@ -53,6 +54,7 @@ CONSTANTS = (
 )
 # Their state bears on no result. Using one is a call that `calls` sees.
 INERT = re.compile(r"(logging|_?thread(ing)?|typing|_?abc|torch\._(C|dynamo|ops)|torch\.jit)(\.|$)|torch$")
+BY_TEXT = {"globals", "__globals__", "f_globals", "eval", "exec"}  # with which code can reach any global
 
 Place = tuple[str, Any]  # a cell's name, and a key in it
 
@@ -219,10 +221,11 @@ class Snapshot:
             return
         self.has_code = True
         words = sorted(set(_words(function.__code__)))
+        named = words if BY_TEXT.intersection(words) else sorted(_global_names(function.__code__))
         self._follow(
             Entries(
                 name,
-                lambda: {w: space[w] for w in words if w in space},
+                lambda: {w: space[w] for w in named if w in space},
                 space.__setitem__,
                 space.__delitem__,
                 "{1}",
@@ -335,3 +338,12 @@ def _words(code: CodeType) -> Iterator[str]:
             yield from _words(constant)
         elif isinstance(constant, str) and constant.isidentifier():
             yield constant
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> frozenset[str]:
+    """Without the names of attributes, which unrelated globals may share."""
+    own = (each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME")))
+    return frozenset(own).union(
+        *(_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    )
