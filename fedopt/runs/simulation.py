@@ -232,7 +232,7 @@ def _settings(
         settings = {**read_file(Path(file)), **settings}
     data = Source.expand(settings.get("data", {}))
     if clients is not None:
-        if not isinstance(data, Mapping) or "name" in data:
+        if not isinstance(data, Mapping) or data.get("name", "python") != "python" or "pooled" in data:
             if file is None:
                 raise SettingsError("data: give `clients` or `data`, not both")
             data = {}
