@@ -37,7 +37,10 @@ class InverseDistance(Aggregator, name="ida"):
             )
 
     def aggregate(self, cohort: Cohort) -> Aggregate:
-        distances = cohort.tensors["delta"].total(_distances_from_mean)
+        delta = cohort.tensors["delta"]  # without columns where every parameter is personal
+        distances = (
+            delta.total(_distances_from_mean) if delta.columns else torch.zeros(len(cohort.clients)).double()
+        )
         weights = 1 / (distances.nan_to_num(torch.finfo(distances.dtype).max) + self.eps)
         if self.intrac:
             weights /= cohort.stats["accuracy"].clamp(1 / len(cohort.problem.description.classes), 1)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
+from torch.nn import functional as F
 
 from fedopt.aggregators.base import Aggregate
 from fedopt.algorithms.base import Algorithm
@@ -46,7 +47,9 @@ class AFL(Algorithm, name="afl", replaceable=True):
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
         losses = aggregate.tensors["loss"][:, 0]
-        everyone = state["weights"] if "weights" in state else losses.new_full((population,), 1 / population)
+        # By client number, which runs past `population` where some clients never train.
+        known = state.get("weights", losses[:0])
+        everyone = F.pad(known, (0, max(0, max(aggregate.clients) + 1 - len(known))), value=1 / population)
         weights = as_float64(everyone[aggregate.clients])
         ascent, total = self.lr * as_float64(losses), weights.sum()
         if total > 0:

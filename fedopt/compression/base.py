@@ -50,12 +50,18 @@ class Compression(Part, Transform, kind="compression", default="top-k"):
         raise NotImplementedError
 
     def fields(self, fields: dict[str, Field]) -> dict[str, Field]:
+        if fields["delta"].shape == (0,):  # every parameter is personal
+            return fields
         return {**_without_delta(fields), **self.packed(fields["delta"])}
 
     def encode(self, tensors: Tensors, sender: Sender) -> Tensors:
+        if not tensors["delta"].numel():
+            return tensors
         return {**_without_delta(tensors), **self.pack(tensors["delta"], sender)}
 
     def decode(self, tensors: Tensors, fields: dict[str, Field]) -> Tensors:
+        if fields["delta"].shape == (0,):
+            return tensors
         delta = self.unpack(tensors, fields["delta"])
         return {name: delta if name == "delta" else tensors[name] for name in fields}
 

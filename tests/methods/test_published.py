@@ -130,6 +130,12 @@ def test_fedprox_holds_a_personal_tensor_to_where_the_round_found_it():
     assert_same_state(result.client_model("1"), loops.with_own_head(1))
 
 
+@pytest.mark.parametrize("settings", [{"compression": "top-k"}, {"server": {"aggregator": "ida"}}])
+def test_local_training_ignores_what_a_study_sets_for_every_methods_uploads(settings):
+    result, plain = (run("local", Net(), 2, **{"server": {}} | own)[0] for own in (settings, {}))
+    assert_same_state(result.client_model("1"), plain.client_model("1"))
+
+
 def test_pooled_never_trains_on_unseen_clients():
     partition, shown = {"name": "natural", "unseen": 0.4}, {"local_test": CLIENTS}
     result = run("pooled", Net(), 1, partition=partition, **shown)[0]
@@ -137,6 +143,15 @@ def test_pooled_never_trains_on_unseen_clients():
     assert len(seen) == 3
     rows = [torch.cat(part) for part in zip(*(CLIENTS[client] for client in seen), strict=True)]
     assert_same_state(result.model, Loops().train(Net(), rows))
+
+
+def test_afl_weighs_only_the_clients_that_train():
+    settings = {"partition": {"name": "natural", "unseen": 0.4}, "local_test": CLIENTS, "server": {}}
+    result = run(METHODS[-2], Net(), 3, **settings)[0]
+    seen = sorted(set(map(int, result.clients.dropna(subset="test_loss").client)))
+    assert seen != [0, 1, 2]
+    alone = run(METHODS[-2], Net(), 3, clients=[CLIENTS[client] for client in seen], server={})[0]
+    assert_same_state(result.model, alone.model)
 
 
 @pytest.mark.parametrize("name", ["fedlc", "fedntd"])
