@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -76,6 +76,10 @@ class Examples(ABC):
     @abstractmethod
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         """The examples at `index`, in new tensors. A Dataset's own random transforms draw on `seed`."""
+
+    def collate_with(self, picks: Sequence[tuple[Examples, int]], seed: int | None) -> Sample | None:
+        """One batch of examples from several collections, which cannot be concatenated. None if it cannot."""
+        return None
 
     def epoch(self, rows: np.ndarray, seed: int) -> np.ndarray | None:
         """What a client with `rows` trains on in an epoch, as that many places in `rows`. None: each once."""

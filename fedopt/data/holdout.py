@@ -78,13 +78,6 @@ class Holdout:
         )
 
 
-def split_clients(
-    whole: Population, fraction: float, source: Source, seed: int, keys: np.ndarray, purpose: str
-) -> Split:
-    """Each client's training and test examples, by their keys."""
-    return Holdout(source, seed, None, keys).test(whole, fraction, purpose)
-
-
 def split_local_test(whole: Population, fraction: float, labels: np.ndarray | None, seed: int) -> Split:
     """Each client's training and test examples, for examples without keys."""
     counts = np.rint(np.diff(whole.offsets) * fraction)

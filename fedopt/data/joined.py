@@ -65,17 +65,21 @@ class _Joined(Examples):
     def take(self, index: Tensor, seed: int | None = None) -> Sample:
         rows = index.cpu().numpy()
         part_of = np.searchsorted(self._offsets, rows, side="right") - 1
-        samples = [
-            self._parts[part].take(torch.from_numpy(rows[part_of == part] - self._offsets[part]), seed)
-            for part in np.unique(part_of)
-        ]
-        if len(samples) == 1:
-            return samples[0]
-        if self.opaque or any(signature(sample) != signature(samples[0]) for sample in samples):
+        own_rows, parts = rows - self._offsets[part_of], np.unique(part_of)
+        if len(parts) == 1 or not self.opaque:
+            samples = [
+                self._parts[part].take(torch.from_numpy(own_rows[part_of == part]), seed) for part in parts
+            ]
+            if len(samples) == 1:
+                return samples[0]
+            if all(signature(sample) == signature(samples[0]) for sample in samples):
+                back = torch.from_numpy(np.argsort(stable_argsort(part_of)))
+                return concatenate(samples).map(lambda tensor: tensor[back])
+        picks = [(self._parts[part], row) for part, row in zip(part_of, own_rows.tolist(), strict=True)]
+        if (sample := picks[0][0].collate_with(picks, seed)) is None:
             raise InputError(
-                "clients' examples differ in shape or have loaders of their own, so they cannot share a "
-                "batch, as validation at the server and any partition but natural would have them do. "
-                "Pad them to one shape, or give them all as one `data=`."
+                "clients' examples differ in shape, so they cannot share a batch, as validation at the "
+                "server, `pooled` and any partition but natural would have them do. Pad them to one shape, "
+                "or give all clients' DataLoaders the same collate_fn."
             )
-        back = torch.from_numpy(np.argsort(stable_argsort(part_of)))
-        return concatenate(samples).map(lambda tensor: tensor[back])
+        return sample

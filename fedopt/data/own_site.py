@@ -34,7 +34,9 @@ def open_own_site(
         suited = "table" if hasattr(given, "columns") else "python"
         kind, fits = KINDS[suited], source.name == suited
     if not fits:
-        needed = " or ".join(filter(None, [source.name != "python" and "files", KINDS.get(source.name)]))
+        needed = " or ".join(
+            filter(None, ["" if source.name == "python" else "files", KINDS.get(source.name)])
+        )
         reason = f"this study has data={source.name}, which takes {needed}, and the site gives {kind}"
         advice = "data=python takes a Dataset, and data=table a DataFrame"
         raise Misfit(f"{reason}. On the server, {advice}.", f"{reason}; {advice}")

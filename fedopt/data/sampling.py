@@ -69,10 +69,17 @@ class Sampled(Wrapped):
         return self._source.take(index, seed)
 
     def epoch(self, rows: np.ndarray, seed: int) -> np.ndarray | None:
-        if np.ptp(loaders := self._loaders[rows]):
-            raise InputError("its examples come from several DataLoaders, whose samplers cannot be combined")
-        sampling = self._samplings[loaders[0]]
-        return None if sampling is None else sampling.epoch(self._indices[rows], seed)
+        loaders, places = self._loaders[rows], np.arange(len(rows))
+        distinct = np.unique(loaders).tolist()
+        for loader in distinct:
+            if (sampling := self._samplings[loader]) is not None:
+                own = np.flatnonzero(loaders == loader)
+                places[own] = own[
+                    sampling.epoch(self._indices[rows[own]], seeds.derive(seed, "loader", loader))
+                ]
+        if len(distinct) > 1:  # clients' examples were pooled, and each loader has drawn its share
+            return np.random.default_rng(seed).permutation(places)
+        return None if self._samplings[distinct[0]] is None else places
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Examples:
         return Sampled(self._source.to(device, dtype), self._samplings, self._loaders, self._indices)

@@ -7,6 +7,7 @@ import torch
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import SettingsError
 from fedopt.data.federation import federate
+from fedopt.data.keys import hashed
 from tests.data.helpers import everything, load
 
 
@@ -58,6 +59,18 @@ def test_a_person_is_in_one_split_only(tmp_path, partition):
     data = {**people_file(tmp_path / "a.npz"), "validation": 0.2, "validate_at": "clients"}
     people = [{n % 120 for n in held(each)} for each in load(data=data, partition=partition).at_clients]
     assert all(people) and sum(map(len, people)) == len(set().union(*people))
+
+
+@pytest.mark.parametrize("clients", ["one file", "a column", "files", "pooled"])
+def test_every_split_knows_whose_examples_it_has(tmp_path, clients):
+    data = {**people_file(tmp_path / "a.npz"), "validation": 0.2, "test_examples": 50}
+    data |= {"one file": {"client": None}, "files": {"client": None, "path": tmp_path}}.get(clients, {})
+    dealt = load(data=data, partition="iid" if clients == "pooled" else None)
+    known = [(own.examples, own.people) for own in dealt.at_clients if own]
+    known += [(dealt.test, dealt.test_people)] if dealt.test else []
+    assert len(known) > 1
+    for examples, people in known:
+        assert people.tolist() == hashed(str(int(n) % 120) for n in everything(examples).inputs).tolist()
 
 
 def test_the_server_validates_where_the_clients_are_not_the_datas_own():

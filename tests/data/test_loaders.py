@@ -257,8 +257,25 @@ def test_weights_follow_their_examples_through_a_partition_and_on_every_path():
     loader = DataLoader(NUMBERS, sampler=WeightedRandomSampler(BALANCED, 400))
     data = {"data": {"name": "python", "pooled": loader, "validation": 0.2}, "partition": {"clients": 3}}
     assert abs((seen_in_training(**data) < 40).mean() - 0.5) < 0.06
+    assert abs((seen_in_training(clients=[loader] * 2, partition="iid") < 40).mean() - 0.5) < 0.06
     model = {"name": "linear", "dtype": "float64"}
     stacked, plain = (
         fedopt.simulate(data=loader, model=model, stack=own, **PLAIN).model for own in (True, False)
     )
     assert_same_state(stacked, plain, 1e-7)
+
+
+@pytest.mark.parametrize("form", ["packed", "padded"])
+def test_pooled_clients_share_batches_through_their_collate_function(form):
+    join, read = FORMS.get(form) or (
+        lambda texts: rnn.pad_sequence(texts, True),
+        lambda net, ids: net.words(ids).sum(1),
+    )
+
+    def collate(items):
+        return join([text for text, _ in items]), torch.tensor([label for _, label in items])
+
+    model, items = Reader(read), sentences(11)
+    clients = [DataLoader(own, collate_fn=collate) for own in (items[:7], items[7:])]
+    result = fedopt.simulate(model=model, clients=clients, **{**PLAIN, "algorithm": "pooled"})
+    assert_same_state(result.model, plain_loop(model, [DataLoader(items, 3, collate_fn=collate)], classify))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,7 +18,7 @@ from fedopt.core.errors import FedoptError, InputError, describe
 from fedopt.data.examples import IGNORED, Examples, Sample, tensors_in
 from fedopt.data.reading.collation import BatchForm, collate, split_item
 from fedopt.data.reading.graphs import labelled_graph
-from fedopt.data.reading.loaders import LoaderParts
+from fedopt.data.reading.loaders import LoaderParts, same_collate
 from fedopt.data.reading.records import Records, infer_schema, read_targets
 from fedopt.data.reading.site_schema import Task
 from fedopt.data.structures import is_graph, map_nested
@@ -105,6 +105,17 @@ class DatasetExamples(Examples):
             targets = shifted(targets)
         return Sample(inputs, torch.zeros(len(index)) if targets is None else targets)
 
+    def collate_with(self, picks: Sequence[tuple[Examples, int]], seed: int | None) -> Sample | None:
+        items = []
+        with seeds.seeded(seed or 0):
+            for own, row in picks:
+                if not (isinstance(own, DatasetExamples) and same_collate(own.collate, self.collate)):
+                    return None
+                with own._naming_party():
+                    items += own._items(np.array([row]))
+        together = replace(self, dataset=items, rows=np.arange(len(items)), party="the clients' data")
+        return together.take(torch.arange(len(items)), seed)
+
     def read(self, index: np.ndarray, seed: int | None = None) -> Sample:
         inputs, targets, _ = self.form.split(self._collated(index, seed))
         if is_graph(inputs) and targets is None:
@@ -115,10 +126,11 @@ class DatasetExamples(Examples):
     def _collated(self, index: np.ndarray, seed: int | None = None) -> Any:
         # A Dataset's transforms cannot be switched off, so without a seed they get a fixed one.
         with seeds.seeded(seed or 0), self._naming_party():
-            rows, at_once = self.rows[index].tolist(), getattr(self.dataset, "__getitems__", None)
-            return (self.collate or collate)(
-                at_once(rows) if at_once else [self.dataset[row] for row in rows]
-            )
+            return (self.collate or collate)(self._items(index))
+
+    def _items(self, index: np.ndarray) -> Any:
+        rows, at_once = self.rows[index].tolist(), getattr(self.dataset, "__getitems__", None)
+        return at_once(rows) if at_once else [self.dataset[row] for row in rows]
 
     @contextmanager
     def _naming_party(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -48,7 +49,7 @@ def _take_apart(given: Any, party: str) -> LoaderParts:
         elif not hasattr(given, "__len__"):
             raise InputError(f"{party}: a Dataset needs __len__")
         return LoaderParts(given, np.arange(len(given)))
-    sampler = loader.batch_sampler if loader.batch_sampler is not None else loader.sampler
+    sampler: Any = loader.batch_sampler if loader.batch_sampler is not None else loader.sampler
     if loader.batch_sampler is None and not isinstance(sampler, torch_data.BatchSampler):
         return _take_apart(_unbatched(loader, party), party)
     stock = loader.collate_fn in (torch_data.default_collate, torch_data.default_convert)
@@ -58,11 +59,23 @@ def _take_apart(given: Any, party: str) -> LoaderParts:
     if isinstance(loader.dataset, torch_data.IterableDataset):
         return _take_apart(loader.dataset, party)._replace(collate=collate)
     batched = type(sampler) is not torch_data.BatchSampler
-    size = len(loader.dataset)
-    indices, sampling = _reached(sampler if batched else sampler.sampler, batched, size)  # type: ignore[attr-defined]
+    size = len(loader.dataset)  # type: ignore[arg-type]
+    indices, sampling = _reached(sampler if batched else sampler.sampler, batched, size)
     if len(indices) and not -size <= indices.min() <= indices.max() < size:
         raise InputError(f"{party}: its sampler gives indices beyond the Dataset's {size:,} items")
     return LoaderParts(loader.dataset, indices, collate, sampling)
+
+
+def same_collate(one: Any, other: Any) -> bool:
+    """Whether one can do the other's work. Loaders that are built in a loop each have their own."""
+    if one is other:
+        return True
+    if inspect.isfunction(one) and inspect.isfunction(other):
+        bound = any(own.__closure__ or own.__defaults__ or own.__kwdefaults__ for own in (one, other))
+        return one.__code__ is other.__code__ and not bound
+    if type(one) is type(other) and type(one).__module__ == "torch_geometric.loader.dataloader":
+        return bool((one.follow_batch, one.exclude_keys) == (other.follow_batch, other.exclude_keys))
+    return False
 
 
 def _filtered(loader: Any, items: list[Any]) -> Any:

@@ -126,7 +126,8 @@ class FileSource(LabelledSource, PictureSettings, SiteSource):
         owners = np.repeat(numbers, [len(share.train) for share in shares])
         if local is not None:
             testers = np.repeat(numbers, [len(share.test or ()) for share in shares])
-            local = Population.by_owner(local, testers, names)
+            test_keys = join_arrays([share.test_keys for share in shares if share.test is not None])
+            local = Population.by_owner(local, testers, names).with_people(test_keys)
         labels = join_arrays([share.labels for share in shares])
         keys = join_arrays([share.keys for share in shares])
         return DataSplits(train, server, description, labels, owners, names, local, keys)
@@ -159,7 +160,15 @@ class FileSource(LabelledSource, PictureSettings, SiteSource):
         if data.owners is None:
             share, remaining = self._split_test(replace(data, test=test), description, "", seed, False)
             train, server = self.finalize(share.train, [share.test], description)
-            return DataSplits(train, server, description, share.labels, keys=share.keys, remaining=remaining)
+            return DataSplits(
+                train,
+                server,
+                description,
+                share.labels,
+                keys=share.keys,
+                test_keys=share.test_keys,
+                remaining=remaining,
+            )
         ids, owners = np.unique(data.owners, return_inverse=True)
         names = [str(each) for each in ids.tolist()]
         examples, labels = self.encode(data.train, description)
@@ -198,8 +207,9 @@ class FileSource(LabelledSource, PictureSettings, SiteSource):
         if remaining.all():
             return SiteExamples(examples, None, labels, keys), remaining
         kept, held = np.flatnonzero(remaining), np.flatnonzero(~remaining)
+        test_keys = None if keys is None else keys[held]
         labels, keys = (None if each is None else each[kept] for each in (labels, keys))
-        return SiteExamples(examples.select(kept), examples.select(held), labels, keys), remaining
+        return SiteExamples(examples.select(kept), examples.select(held), labels, keys, test_keys), remaining
 
     def _keys(self, data: FileData, owners: np.ndarray | None = None) -> np.ndarray | None:
         if self.holdout == "by-position":

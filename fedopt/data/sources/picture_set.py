@@ -43,7 +43,9 @@ class PictureSet(PictureSettings):
                 raise InputError(f"{self.name}: it has {len(classes)} classes, and a label is {labels.max()}")
         if self.pool_test:
             train = Labelled(*map(np.concatenate, zip(train, test, strict=True)))
-        description = Description(input_shape=train.pictures.shape[1:], classes=classes, outputs=len(classes))
+        description = Description(
+            input_shape=train.pictures.shape[1:], classes=tuple(classes), outputs=len(classes)
+        )
         held = None if self.pool_test else _examples(test)
         return self.transform_all(
             DataSplits(_examples(train), held, description, train.labels.astype(np.int64))
