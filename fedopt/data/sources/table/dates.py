@@ -29,6 +29,7 @@ _FORMS = (
     rf"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?{_YEAR}",
     rf"(?P<day>\d\d?)[-/](?P<month>\d\d?)[-/]{_YEAR}",
 )
+_HINT = re.compile(rf"\d[-/.] ?\d\d?[-/.] ?\d|\d{{8}}|({'|'.join(MONTHS)}).*\d")
 _SHORT_WITH_DOTS = r"^(\d\.\d\d?|\d\d\.\d)\.\d\d$"  # a version or a section, such as 1.2.10
 
 
@@ -64,7 +65,9 @@ def read(cells: pa.Array) -> Readings:
 
 def look_like_dates(sample: pa.Array) -> bool:
     """Whether most cleaned cells are dates. Bare digits, as 20240201, might be amounts: those must all be."""
-    if not pc.any(pc.match_substring_regex(sample, r"\d\d.*\d")).as_py():
+    if not any(
+        map(_HINT.search, sample[:: max(1, len(sample) // 20)].to_pylist())
+    ):  # spares compiling the forms
         return False
     valid = read(sample).valid & ~np.asarray(pc.match_substring_regex(sample, _SHORT_WITH_DOTS))
     bare = np.asarray(pc.ascii_is_decimal(sample)).mean() > 0.5
