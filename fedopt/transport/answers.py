@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from pydantic import NonNegativeInt
 
 from fedopt.core.errors import InputError, SettingsError
@@ -16,6 +17,7 @@ from fedopt.data.description import Description
 from fedopt.data.examples import Sample, TensorExamples
 from fedopt.data.federation import federate
 from fedopt.data.joined import join
+from fedopt.data.profile import MIN_COUNT
 from fedopt.data.sites import Misfit, Site, SiteExamples, Summary
 from fedopt.metrics.sums import bounded
 from fedopt.models.copying import clone
@@ -63,7 +65,7 @@ def _evaluate(query: Query, data: ClientData, memory: Tensors) -> QueryAnswer:
     if data.site is not None and data.name in request.all_rows:
         if data.config.finetune is not None or data.config.extensions:
             raise SettingsError("--all-rows: this model is fine-tuned or protected at the sites")
-        data.site = _AllTested(data.site)
+        data.site = _AllTested(data.site, getattr(data.config.data, "min_count", MIN_COUNT))
     number = request.numbers.get(data.name, 0) if data.is_site else data.options.partition or 0
     description = request.description.model_copy(update={"class_counts": request.class_counts})
     participant = Participant(data, description, number, alone=True)
@@ -99,6 +101,7 @@ class _AllTested:
     """A site that has not trained, so that all its examples can test."""
 
     site: Site
+    least: int  # people
 
     @property
     def examples(self) -> int:
@@ -109,6 +112,8 @@ class _AllTested:
 
     def split(self, description: Description) -> SiteExamples:
         own = self.site.split(description)
+        if own.keys is not None and len(np.unique(own.keys)) < self.least:
+            return own
         train = own.train
         if isinstance(train, TensorExamples):  # test figures are unweighted
             train = TensorExamples(Sample(*train.whole[:2]))

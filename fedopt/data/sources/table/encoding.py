@@ -17,7 +17,7 @@ from fedopt.data.sources.table.schema import MOST_CELLS, Feature, Scale, Schema
 from fedopt.data.sources.table.sheet import Sheet
 
 BLOCK_ROWS = 16384  # written a column at a time, so they should stay in the cache
-FAR, MOST_WARNINGS = 5, 10  # standard deviations; columns
+FAR, MOST_WARNINGS = 6, 10  # standard deviations; columns
 
 log = logging.getLogger(__name__)
 

@@ -170,12 +170,8 @@ class TableSite:
             TensorExamples(test) if len(testing) and not few else None,
             train.targets.numpy() if description.classes else None,
             None if settings.holdout == "by-position" else self._keys[self._training],
+            None if settings.holdout == "by-position" else self._keys[testing],
         )
-
-    @property
-    def test_keys(self) -> np.ndarray | None:
-        """Of its test rows, once it is split."""
-        return None if self._settings.holdout == "by-position" else self._keys[self.held]
 
     @cached_property
     def owners(self) -> tuple[np.ndarray, list[str]]:

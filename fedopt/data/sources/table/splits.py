@@ -58,7 +58,7 @@ def load_splits(table: TableSettings, seed: int) -> DataSplits:
     trains, tests = [share.train for share in shares], [share.test for share in shares]
     train, own_test = join(trains), join([test for test in tests if test]) if any(tests) else None
     labels, keys = join_arrays([own.labels for own in shares]), join_arrays([own.keys for own in shares])
-    test_keys = join_arrays([site.test_keys for site in sites.values()])
+    test_keys = join_arrays([own.test_keys for own in shares])
     test = table.server_test(description)
 
     if not folder and table.site_column is None:
