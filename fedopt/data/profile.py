@@ -115,7 +115,7 @@ class Threshold:
 
     def met_by(self, rows: np.ndarray) -> bool:
         def enough(own: np.ndarray) -> bool:
-            return np.count_nonzero(np.unique(own) >= 0) >= self.least
+            return int(np.count_nonzero(np.unique(own) >= 0)) >= self.least
 
         return len(rows) >= self.least and all(
             enough(each[rows[:1000]]) or enough(each[rows]) for each in self.people
@@ -246,7 +246,7 @@ def _profile(kind: str, groups: list[_Group], own: Threshold, asked: int) -> Col
 def _without_small(groups: Sequence[_Group], threshold: Threshold) -> list[_Group]:
     """Rare values are pooled. Whatever is still too small is counted with the largest cell."""
     bins = _merge_bins([each for each in groups if each.kind == "bin"], threshold)
-    kept, rare, small = [], [], []
+    kept, rare, small = (list[_Group]() for _ in range(3))
     for group in [*(each for each in groups if each.kind != "bin"), *bins]:
         if group.kind != "other" and threshold.met_by(group.rows):
             kept.append(group)

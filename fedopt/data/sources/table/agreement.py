@@ -224,7 +224,7 @@ def _feature(settings: TableSettings, name: str, columns: Mapping[str, ColumnSum
     if _holds_numbers(name, columns):
         if moments := [column.moments for column in columns.values() if column.moments]:
             pooled = pooled_scale(moments)
-            date = {"date": True} if _holds_dates(name, columns) else {}
+            date: dict[str, Any] = {"date": True} if _holds_dates(name, columns) else {}
             return Feature(name=name, fill=pooled.mean, **(pooled.dump() if settings.scale else {}), **date)
     elif categories := _union(name, columns):
         _warn_of_disjoint_values(name, columns)
