@@ -17,6 +17,7 @@ LONGEST_QUOTE = 1 << 18
 
 def disclosure(message: pb.Up, payload: Payload | None, reply: str = "") -> dict[str, Any] | None:
     """None for a message that only paces the exchange. `reply` is what a result or an answer is called."""
+    content: Any
     match message.WhichOneof("kind"):
         case "hello":
             what, content = "greeting", {field.name: value for field, value in message.hello.ListFields()}

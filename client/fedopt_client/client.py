@@ -175,7 +175,7 @@ class Client:
 
             stream = Stream(pb.Down, call.read, write)
             try:
-                async with asyncio.timeout(None) as self._limit:
+                async with (limit := asyncio.timeout(None)) as self._limit:
                     return await converse(
                         ServerCall(stream, self._hello, self._runner, self._audit, self._on_answer)
                     )
@@ -184,7 +184,7 @@ class Client:
             except (StreamClosed, grpc.aio.AioRpcError):
                 await self._raise_if_final(await call.code(), printable(await call.details() or ""))
             except TimeoutError:
-                if not self._limit.expired():
+                if not limit.expired():
                     raise
             finally:
                 self._limit = None

@@ -85,7 +85,7 @@ def _own_description(data: ClientData, summary: pb.Summary) -> Description:
 
 def _item(when: str, sent: dict[str, Any] | None) -> str:
     assert sent is not None
-    details = {key: sent[key] for key in ("content", "tensors") if key in sent}
+    details: dict[str, Any] = {key: sent[key] for key in ("content", "tensors") if key in sent}
     lines = textwrap.indent(_outline(details), "  ")
     return f"{when}: {sent['what']}, {sent['bytes']:,} bytes\n{lines}".rstrip()
 

@@ -197,8 +197,8 @@ class TaskRunner:
     def _read(
         self, welcome: pb.Welcome, options: ClientOptions, accepted: AcceptedStudy | None
     ) -> tuple[Config, Study]:
-        kind = study_kind(welcome)
-        config, study = read_study(welcome.run, welcome.settings, options, accepted and accepted.study, kind)
+        kind, before = study_kind(welcome), accepted.study if accepted else None
+        config, study = read_study(welcome.run, welcome.settings, options, before, kind)
         log.info("study %.8s asks for %s", welcome.run, describe_study(config, kind))
         return config, study
 

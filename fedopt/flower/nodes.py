@@ -42,6 +42,7 @@ class NodeRegistry:
         self._greeted: set[int] = set()
         self._claims: dict[int, str] = {}  # in the order in which they came
         self._refused: dict[int, str] = {}
+        self._uninvited: set[int] = set()  # among the refused
 
     def wait(self, needed: int, expected: int, first: bool) -> dict[str, int]:
         """The node of each name that is online, once there are `needed`. The `first` wait is for all."""
@@ -52,7 +53,8 @@ class NodeRegistry:
         # Every node that is already there is heard first, so that timing does not choose among them.
         while len(online := self._refresh()) < expected or (first and self._greetings):
             now = time.monotonic()
-            all_heard = first and not self._greetings and len(online) + len(self._refused) >= expected
+            heard = len(online) + len(self._refused) - len(self._uninvited)
+            all_heard = first and not self._greetings and heard >= expected
             if len(online) >= needed:
                 enough_since = enough_since or now
                 if all_heard or now - enough_since >= gather:
@@ -85,6 +87,7 @@ class NodeRegistry:
         for node in self._refused.keys() - nodes:  # it gets another chance if it comes back
             del self._refused[node]
             self._greeted.remove(node)
+            self._uninvited.discard(node)
         for node in sorted(nodes - self._greeted):
             greeting = content(
                 settings=self.settings,
@@ -109,6 +112,9 @@ class NodeRegistry:
         name, source = field(reply, "name", str), site_source(self._config)
         if not (name.isprintable() and 0 < len(name) <= 200) or (self.names and name not in self.names):
             raise ValueError(f"the run has no client {name!r:.80}")
+        if name not in (self._config.deployment.sites or [name]):
+            self._uninvited.add(node)
+            raise ValueError(f"this study does not invite {name!r:.80} (deployment.sites)")
         if source is not None and self.names is None:
             summary = read_object(field(reply, "summary", str))
             if wants_summaries(self._config):

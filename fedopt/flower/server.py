@@ -80,7 +80,7 @@ def _set_up(config: Config, registry: NodeRegistry) -> ServerSetup:
         setup = set_up_partitions(config)
         registry.names = [str(client) for client in range(setup.population)]
         return setup
-    if (expected := config.deployment.clients) is None:
+    if not (expected := config.deployment.clients or len(config.deployment.sites or ())):
         raise SettingsError("deployment.clients: say how many sites bring their data to this run")
     sites = sorted(registry.wait(expected, expected, first=True).items())
     if len(sites) > expected:

@@ -87,7 +87,7 @@ class Policy(_Rules):
 
     @property
     def budget(self) -> tuple[float, float] | None:
-        return self.privacy and (self.privacy.epsilon, self.privacy.delta)
+        return (self.privacy.epsilon, self.privacy.delta) if self.privacy else None
 
     @property
     def least_cohort(self) -> int:

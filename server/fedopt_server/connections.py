@@ -7,6 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import grpc
@@ -308,12 +309,14 @@ class Connections:
         """End the calls of clients whose certificate has expired or left the roster."""
         if self.roster is None:
             return
-        if self.roster.edited():
+        if edited := self.roster.edited():
             self._available = None
             self.roster.refresh()
+        now = datetime.now(UTC)
         for connection in self._open:
             assert connection.certificate is not None
-            if reason := self.roster.refusal(connection.name, connection.certificate):
+            doubtful = edited or connection.certificate.not_valid_after_utc < now
+            if doubtful and (reason := self.roster.refusal(connection.name, connection.certificate)):
                 connection.dismiss(reason, grpc.StatusCode.PERMISSION_DENIED)
                 self.waiting.pop(connection.name, None)
                 for client in [each for each in self.clients.values() if each.connection is connection]:

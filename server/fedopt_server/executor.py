@@ -76,21 +76,23 @@ class DeployedExecutor(Executor):
         received: dict[str, int] = {}
         missing: dict[str, str] = {}
         absent = []
-        for client, reply in self._assign(task, clients.tolist()):
-            self._connections.raise_if_interrupted()
-            if isinstance(reply, NoReply):
-                missing[self.name(client)] = reply.reason
-                if reply.by_absence:
-                    absent.append(f"client {self.name(client)}: {reply.reason}")
-                yield Failure(client, reply.reason)
-            else:
-                received[self.name(client)] = sum(tensor.nbytes for tensor in reply.values())
-                yield read_reply(task, client, reply)
-        if not self._config.hides_clients:
-            what = REPLIES[task.kind]
-            self._connections.audit.record(
-                "asked", what=what, round=task.round, received=received, missing=missing
-            )
+        try:
+            for client, reply in self._assign(task, clients.tolist()):
+                self._connections.raise_if_interrupted()
+                if isinstance(reply, NoReply):
+                    missing[self.name(client)] = reply.reason
+                    if reply.by_absence:
+                        absent.append(f"client {self.name(client)}: {reply.reason}")
+                    yield Failure(client, reply.reason)
+                else:
+                    received[self.name(client)] = sum(tensor.nbytes for tensor in reply.values())
+                    yield read_reply(task, client, reply)
+        finally:
+            if not self._config.hides_clients:
+                what = REPLIES[task.kind]
+                self._connections.audit.record(
+                    "asked", what=what, round=task.round, received=received, missing=missing
+                )
         # Whether a round that hides its clients counts must not depend on who answered.
         may_repeat = task.kind == TaskKind.TRAIN and not self._config.hides_clients
         if may_repeat and absent and len(received) < self._connections.quorum:

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedopt.core.errors import RunError
+from fedopt.core.errors import InputError, RunError
 from fedopt.core.messages import TaskKind
 from fedopt.transport.credentials import Credentials
 from fedopt_server.clients import RemoteClient, StudyStopped
@@ -40,6 +40,9 @@ class Monitor:
         self.accepted_rounds: Mapping[int, int] = {}
         self._metrics: dict[str, float] = {}
         self._written: Status | None = None
+        with suppress(InputError, OSError):  # a resumed study shows where it stood
+            if folder is not None and (former := Status.read(folder)).study == connections.registry.run:
+                self.round, self._metrics = former.round, former.metrics
         self._roster_edited = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="fedopt-monitor", daemon=True)
@@ -92,7 +95,7 @@ class Monitor:
             rounds=connections.config.rounds if connections.kind == "train" else None,
             quorum=connections.quorum,
             metrics=self._metrics,
-            expires=self._expires and self._expires.timestamp(),
+            expires=self._expires.timestamp() if self._expires else None,
             clients=self._clients(),
         )
 

@@ -110,7 +110,7 @@ def _run_rounds(
     progress: bool,
 ) -> Result:
     (connections, network, monitor), engine = study, session.engine
-    monitor.accepted_rounds = executor.accepted_rounds
+    monitor.accepted_rounds, monitor.round = executor.accepted_rounds, engine.round
     for row in session.history[-1:]:
         monitor.show(row)
     absent, linger = list[str](), connections.config.deployment.grace

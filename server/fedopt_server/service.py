@@ -89,8 +89,8 @@ class CallHandler:
         if hello.dry_run:
             await self._show_study()
             return
-        wants_model = hello.wants_model and hello.saved != connections.registry.run
-        connection = Connection(self.name, certificate, wants_model)
+        has_model = connections.end is not None and hello.saved == connections.registry.run
+        connection = Connection(self.name, certificate, hello.wants_model and not has_model)
         connections.call_began(connection)
         try:
             async with connection.until_dismissed():

@@ -170,6 +170,12 @@ def test_nodes_hear_which_site_does_not_fit(app, tmp_path, caplog):
     assert "the data of site south does not fit the others" in caplog.text
 
 
+def test_a_study_invites_only_the_nodes_that_it_names(app, tmp_path):
+    nodes, settings = write_sites(tmp_path / "sites")
+    app.prepare(nodes, settings | {"deployment": {"sites": ["north"]}}).run()
+    assert json.loads((app.out / "run.json").read_text())["sites"] == ["north"]
+
+
 def test_a_nodes_policy_refuses_a_study_with_its_reason(app, tmp_path):
     nodes, settings = write_sites(tmp_path / "sites")
     (policy := tmp_path / "policy.yaml").write_text("labels: [age]")

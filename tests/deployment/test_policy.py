@@ -13,9 +13,11 @@ import torch
 from fedopt.core.errors import InputError, SettingsError
 from fedopt.core.validation import validate
 from fedopt.data.source import Source
+from fedopt.data.sources.table.source import TableSource
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.policy import Policy
 from fedopt.transport.policy_file import PolicyFile
+from fedopt.transport.settings import PLAIN_TEXT
 from tests.deployment.recorder import record, tasks, welcome
 from tests.tables.support import clinic, save
 
@@ -142,6 +144,46 @@ def test_no_way_of_reading_the_file_renames_a_denied_column(tmp_path, policy):
 def test_a_plan_cannot_bring_in_what_the_settings_did_not_name(tmp_path, plan):
     assert_nothing_leaves(recordings := from_both(tmp_path, study({}, plan), DENY | {"labels": ["outcome"]}))
     assert recordings[0].kinds == ["hello", "summary", "refusal"] and "its policy" in recordings[0].refusal
+
+
+def query(kind, data, plan=None):
+    data = {"name": "table", "label": "outcome", **data}
+
+    def script():
+        request, tensors = {}, {}
+        if plan is not None:
+            description = validate(Source, {**data, "classes": ["Ill", "Well"], **plan}).declared()
+            request = {"description": description.dump(), "all_rows": ["north"]}
+            tensors = {"1.weight": torch.eye(2, len(plan["features"])), "1.bias": torch.zeros(2)}
+        yield from welcome({"data": data}, kind, request, tensors)
+        yield
+        yield pb.Down(task=pb.Task(ticket=1, round=1, kind="train"))  # which such a study may not ask
+
+    return script
+
+
+def test_statistics_and_evaluations_hold_nothing_of_a_denied_column(tmp_path):
+    allowed, denied = ({"features": {"age": NUMBER, name: NUMBER}} for name in ("bmi", "Viral load"))
+    cases = [(query("describe", {}), "answer"), (query("evaluate", {}, allowed), "answer")]
+    cases += [(query("describe", data), "refusal") for data in NAMING[:4]]
+    for script, last in [*cases, (query("evaluate", {}, denied), "refusal")]:
+        assert_nothing_leaves(recordings := from_both(tmp_path, script, DENY))
+        assert recordings[0].kinds == ["hello", last] and b"hiv" not in recordings[0].bytes * (
+            last == "answer"
+        )
+    assert b"Secretpos" in from_both(tmp_path, query("describe", {}), {})[0].bytes
+
+
+def test_no_setting_that_takes_text_draws_out_a_denied_column_of_people(tmp_path):
+    """That column groups rows at the site, so the bytes may differ. Its values must not be in them."""
+    frame = clinic(60).assign(patient=[f"Secret{number % 10}" for number in range(60)])
+    client = {"data": save(tmp_path / "site.csv", frame), "policy": {"columns": {"deny": ["patient"]}}}
+    keys = [key for key in PLAIN_TEXT["data"] if key in TableSource.model_fields]
+    for data in ({}, *({key: value} for key in keys for value in ("patient", ["patient"]))):
+        for script in (study(data | {"group": data.get("group", False)}), query("describe", data)):
+            sent = record(script, state=tmp_path / str(random.getrandbits(64)), **client)
+            assert b"Secret" not in sent.bytes and (sent.refusal or b"patient" not in sent.bytes), data
+            assert data or not sent.refusal
 
 
 def test_a_file_without_a_header_is_read_only_by_the_sites_own_names(tmp_path):

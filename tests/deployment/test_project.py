@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedopt.core.messages import TaskKind
 from fedopt.transport.audit import ANSWERS, REPLIES
 from tests.deployment.lab import all_exit, until
 from tests.deployment.test_same_result import HEART
@@ -43,6 +44,7 @@ def documented():
 def test_the_table_of_what_leaves_has_all_that_an_audit_log_can_name():
     fixed = {"greeting", "summary", "acceptance", "model signature", "failure", "refusal"}
     assert documented() == {*fixed, *REPLIES.values(), *ANSWERS.values()}
+    assert REPLIES.keys() == set(TaskKind)
 
 
 def test_a_consortium_goes_from_keys_to_predictions_without_restarting_a_client(lab):

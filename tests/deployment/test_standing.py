@@ -62,13 +62,14 @@ def test_standing_sites_keep_studies_apart_and_follow_each_through_a_resume(lab)
     sites = [standing(lab, "north", "--save", "north.st"), standing(lab, "south")]
     lab.server(*settings, out="first").exits()
     lab.server(*settings, "client.optimizer.lr=0.3", out="other").exits()
+    lab.server("rounds=3", "--resume", out="first").exits()
     lab.server("rounds=4", "--resume", out="first").exits()
     lab.server(*settings, "rounds=4", out="whole").exits()
     torch.testing.assert_close(lab.model("first"), lab.model("whole"), atol=0, rtol=0)
     assert "starts afresh" not in sites[0].log
 
     kept = {out: lab.folder / f"north-{lab.status(out).study[:8]}.st" for out in ("first", "other", "whole")}
-    until(lambda: sites[0].log.count("the model is in") == 4, "the last model")
+    until(lambda: sites[0].log.count("the model is in") == 5, "the last model")
     for out, path in (kept | {"whole": lab.folder / "north.st"}).items():
         torch.testing.assert_close(fedopt.load_model(path).state_dict(), lab.model(out))
 
