@@ -1,71 +1,171 @@
-"""The default recipe. The study behind it is in experiments/auto."""
+"""The default recipe. docs/auto.md explains it, and the study behind it is in experiments/auto."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import NonNegativeFloat, PrivateAttr
+from torch import Tensor
 
 from fedopt.aggregators.base import Aggregate
 from fedopt.algorithms.base import Algorithm
 from fedopt.backends.problem import Problem
 from fedopt.core.layout import Layout
 from fedopt.core.messages import Field, Tensors
+from fedopt.core.parts import Formerly
 from fedopt.optim.adagrad_norm import AdaGradNorm
+from fedopt.optim.fine_tuning import fine_tuning_adam, is_trained
+from fedopt.optim.muon import Muon
+from fedopt.optim.schedules import Constant
 from fedopt.training.spec import Upload
 from fedopt.training.work import LocalWork
 
+SERVER_OPTIMIZER = {"name": "muon", "lr": 1.2, "momentum": 0.85, "block": 64}
+SMALL_DATA = range(50, 5000)  # training examples of all clients; with fewer, none can be spared
+VALIDATION_EXAMPLES, LARGEST_VALIDATION_SHARE = 150, 0.2
+PENALISED_RATE = 0.2  # a step at a higher rate adds no more decay, or a flat loss would erase the model
+LARGEST_DECAY = 0.15  # in one round
+HARM, RECOVERY = 0.05, 1.05  # the rise of the loss that halves the steps, and their growth in other rounds
+
 
 class Auto(Algorithm, name="auto"):
-    """Client steps that size themselves, Muon on the server, and a running average of its models.
+    """Client steps that size themselves, Muon with a penalty on the server, and an average of its models.
 
     With `shared_rate`, steps are sized by the gradients and losses of earlier rounds' clients. Sized by its
     own, a client with little to learn would pull as hard as any, and rare classes would be under-fitted.
+    The penalty, the back-off and the steps for a pretrained model all go with it.
     """
 
     shared_rate: bool = True  # turned off under privacy, and by any other client optimizer
+    penalty: NonNegativeFloat = 10  # the loss gains about penalty norm(x - start)^2 / (2 examples)
+    pretrained: bool | None = None  # None: as the weights look
+    recipe: Annotated[Literal[1, 2], Formerly(1)] = (
+        2  # 1 has none of these, and holds back no validation data
+    )
+    _gain: float = PrivateAttr(default=0)  # how far the server goes in all for one update. 0: no penalty.
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            "client": {} if chooses_optimizer(given, "client") else {"optimizer": AdaGradNorm.name},
-            "server": {"optimizer": "muon", "averaging": {}},
-        }
+        client = {"optimizer": AdaGradNorm.name}
+        if self.recipe == 1:
+            server = {"optimizer": "muon", "averaging": {}}
+            return {"client": {} if chooses_optimizer(given, "client") else client, "server": server}
+        server = {"optimizer": SERVER_OPTIMIZER, "averaging": {}, "keep_best": True, "calibrate": True}
+        return {"client": {} if _gives_client_rate(given) else client, "server": server}
 
     def suited_to(self, config: Any) -> Auto:
-        possible = isinstance(config.client.optimizer, AdaGradNorm)
-        return self.model_copy(update={"shared_rate": self.shared_rate and possible})
+        possible, server = isinstance(config.client.optimizer, AdaGradNorm), config.server
+        own = self.model_copy(update={"shared_rate": self.shared_rate and possible})
+        # Under a schedule, the decay would go on while the server's steps die down.
+        if isinstance(server.optimizer, Muon) and isinstance(server.schedule, Constant):
+            own._gain = server.optimizer.lr / (1 - server.optimizer.momentum)
+        return own
+
+    def validation_share(self, config: Any, examples: int) -> float:
+        unused = self.recipe == 1 or config.hides_clients
+        if unused or examples not in SMALL_DATA or config.model.name == "linear":
+            return 0
+        return round(min(LARGEST_VALIDATION_SHARE, VALIDATION_EXAMPLES / examples), 2)
 
     def fields(self, layout: Layout) -> dict[str, Field]:
-        return super().fields(layout) | ({"scale": Field((2,), layout.dtype)} if self.shared_rate else {})
+        scale = Field((2 if self.recipe == 1 else 5,), layout.dtype)
+        return super().fields(layout) | ({"scale": scale} if self.shared_rate else {})
 
     def server_init(self, problem: Problem) -> Tensors:
-        """A typical gradient's norm and a typical loss. They are zero while unknown."""
+        """`typical` is a gradient's norm and a loss, or zeros while unknown. `trust` scales all steps."""
+        if not self.shared_rate:
+            return {}
         typical = torch.zeros(2, dtype=problem.layout.dtype, device=problem.device)
-        return {"typical": typical} if self.shared_rate else {}
+        if self.recipe == 1:
+            return {"typical": typical}
+        pretrained = is_trained(problem.model) if self.pretrained is None else self.pretrained
+        return {
+            "typical": typical,
+            "trust": typical.new_ones(1),
+            "pretrained": typical.new_full((1,), pretrained),
+        }
+
+    def broadcast(self, state: Tensors) -> Tensors:
+        return {name: state[name] for name in ("typical", "trust", "pretrained") if name in state}
 
     def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
+        """`scale`: the mean squared gradient norm, |loss|, loss, first step's loss, and sum of the rates."""
         if not self.shared_rate:
             return super().lazy_update(work)
-        optimizer, typical = work.settings.optimizer, work.task.broadcast["typical"]
+        sent, settings, steps = work.task.broadcast, work.settings, torch.from_numpy(work.steps)
+        optimizer, layout, trust = settings.optimizer, work.problem.layout, float(sent.get("trust", 1))
         assert isinstance(optimizer, AdaGradNorm)
-        state = work.fresh_state()
-        squares = state["squares"][:, 0]
-        if typical.all():
-            optimizer.plan(state, typical.to(squares), int(work.steps.max()), work.problem.layout)
-        work.run_steps(state=state)
-        square = squares / torch.from_numpy(work.steps).to(squares)
-        scale = torch.stack([square, work.stats["loss"].abs()], 1)
-        return {"delta": work.delta, "scale": scale}
+        shares = work.rates().mul_(trust / optimizer.lr)  # what is left of each step's rate
+        if sent.get("pretrained", False):
+            adam = fine_tuning_adam(layout, optimizer, trust)
+            work.spec = replace(work.spec, settings=settings.model_copy(update={"optimizer": adam}))
+            work.run_steps()
+            square, rates = torch.zeros_like(work.stats["loss"]), shares * PENALISED_RATE
+        else:
+            state, rates = work.fresh_state(), torch.zeros_like(shares)  # none needed at the start itself
+            if sent["typical"].all():
+                rates = optimizer.plan(
+                    state, sent["typical"].to(state["squares"]), len(shares), layout, trust
+                )
+                rates = rates.clamp(max=PENALISED_RATE).cpu() * shares
+            work.run_steps(state=state)
+            square = state["squares"][:, 0] / steps.to(state["squares"])
+        loss = work.stats["loss"]
+        scale = [square, loss.abs()]
+        if self.recipe > 1:
+            scale += [
+                loss,
+                work.first_losses,
+                (rates * (torch.arange(len(shares)) < steps[:, None])).sum(1).to(loss),
+            ]
+        return {"delta": work.delta, "scale": torch.stack(scale, 1)}
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
-        if self.shared_rate:
-            square, loss = aggregate.tensors["scale"].clamp(min=0)
-            before, now = state["typical"], torch.stack([square.sqrt(), loss])
-            # A geometric mean, so that a scale that falls by orders of magnitude is soon forgotten.
-            state["typical"] = now.where(before == 0, before.sqrt() * now.sqrt())
+        if not self.shared_rate:
+            return aggregate.tensors
+        scale = aggregate.tensors["scale"]
+        square, size = scale[:2].clamp(min=0)
+        before, now = state["typical"], torch.stack([square.sqrt(), size])
+        # A geometric mean, so that a scale that falls by orders of magnitude is soon forgotten.
+        state["typical"] = now.where(before == 0, before.sqrt() * now.sqrt())
+        if self.recipe > 1:
+            loss, first_loss, rates = scale[2:].tolist()
+            _back_off(state, loss, first_loss)
+            examples = population * float(aggregate.examples.double().mean())
+            # A model with fewer weights than examples cannot memorise them, and needs less.
+            strength = self.penalty / examples * min(1, aggregate.tensors["delta"].numel() / examples)
+            state["decay"] = scale.new_tensor(min(LARGEST_DECAY, strength * self._gain * max(0, rates)))
+            if (trust := float(state["trust"])) < 1:
+                state["decay"] *= trust
+                return aggregate.tensors | {"delta": aggregate.tensors["delta"] * trust}
         return aggregate.tensors
+
+    def server_prepare(self, parameters: Tensor, state: Tensors) -> None:
+        if "decay" in state and self.penalty and self._gain:
+            if "start" not in state:
+                state["start"] = parameters.clone()
+            parameters.lerp_(state["start"], float(state["decay"]))
+
+
+def _back_off(state: Tensors, loss: float, first_loss: float) -> None:
+    """Halve the steps if clients, even as they train, do worse than the first model did."""
+    trust = state["trust"]
+    limit = float(state.get("limit", first_loss))
+    if loss > limit + HARM * abs(limit):
+        # The first clients may just have been easy ones, so the limit gives way.
+        state["trust"], limit = trust / 2, limit + min(loss - limit, abs(limit)) / 2
+    else:
+        state["trust"] = (trust * RECOVERY).clamp_(max=1)
+    state["limit"] = trust.new_tensor(limit)
 
 
 def chooses_optimizer(given: Mapping[str, Any], side: str) -> bool:
     return isinstance(given.get(side), Mapping) and "optimizer" in given[side]
+
+
+def _gives_client_rate(given: Mapping[str, Any]) -> bool:
+    """A bare `lr` is SGD's. Other settings refine the recipe's own rule."""
+    optimizer = given["client"]["optimizer"] if chooses_optimizer(given, "client") else None
+    return isinstance(optimizer, Mapping) and "lr" in optimizer

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedopt.core.layout import Layout
 from fedopt.core.messages import Tensors
-from fedopt.optim.base import Optimizer, Step, clamp_norms_, norms
+from fedopt.optim.base import Decay, Optimizer, Step, clamp_norms_, norms
 
 # The rate's lower bound is this share of Polyak's rate, but moves x by at most MAX_GROWTH of its first norm.
 POLYAK_SHARE, MAX_GROWTH = 0.03, 0.05
@@ -24,33 +24,51 @@ class AdaGradNorm(Optimizer, name="adagrad-norm"):
     p = |loss| / norm(g)^2 and x0 the first x, the rate is:
     - at least min(0.03 p, 0.05 max(1, norm(x0)) / norm(g)), so that large targets are reached;
     - at most `polyak` p, so that large features do not diverge, and at most `max_rate`.
-    A schedule scales the result.
+    A schedule scales the result. The step gains -rate weight_decay x. With `momentum` it is a moving
+    average of such steps, so that their length stays the same; `nesterov` looks one step ahead.
     """
 
     lr: PositiveFloat = 0.06
     polyak: PositiveFloat = 2
     max_rate: NonNegativeFloat = 5
+    weight_decay: NonNegativeFloat = 0
+    momentum: Decay = 0
+    nesterov: bool = False
 
     self_tuning: ClassVar[bool] = True
     needs_loss: ClassVar[bool] = True
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
-        return {"squares": x.new_zeros(len(x), 1), "growth": MAX_GROWTH * norms(x).clamp_(min=1)}
+        state = {"squares": x.new_zeros(len(x), 1), "growth": MAX_GROWTH * norms(x).clamp_(min=1)}
+        return state | ({"velocity": torch.zeros_like(x)} if self.momentum else {})
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
-        x.addcmul_(gradient, self.rate(norms(gradient), state, step), value=-1)
+        rate = self.rate(norms(gradient), state, step)
+        if self.weight_decay:
+            gradient.add_(x, alpha=self.weight_decay)
+        if not self.momentum:
+            x.addcmul_(gradient, rate, value=-1)
+            return
+        velocity = state["velocity"].lerp_(gradient.mul_(rate), 1 - self.momentum)
+        x.sub_(gradient.lerp_(velocity, self.momentum) if self.nesterov else velocity)
 
     @property
     def along_gradient(self) -> bool:
-        return True
+        return not (self.weight_decay or self.momentum)
 
-    def plan(self, state: Tensors, typical: Tensor, steps: int, layout: Layout) -> None:
-        """Fix in `state` the rates of the next `steps`, as if each had the `typical` norm(g) and |loss|."""
+    def plan(self, state: Tensors, typical: Tensor, steps: int, layout: Layout, share: float = 1) -> Tensor:
+        """Fix in `state` the rates of the next `steps`, as if each had the `typical` norm(g) and |loss|.
+
+        The steps take only a `share` of them. The whole rates are returned, `[rows, steps]`.
+        """
         norm, loss = typical
         root = torch.arange(1, steps + 1, dtype=typical.dtype, device=typical.device).sqrt_().mul_(norm)
         rates = self._rate(root.expand(len(state["growth"]), -1), norm, loss, state["growth"], layout)
         state["steepest"] = (CLIP_FACTOR * norm).expand(len(rates), 1)
-        state["longest"] = rates.mul_(state["steepest"])  # each step's length if its gradient is clipped
+        state["longest"] = rates * (
+            share * state["steepest"]
+        )  # each step's length if its gradient is clipped
+        return rates
 
     def rate(self, norm: Tensor, state: Tensors, step: Step) -> Tensor:
         own = clamp_norms_(norm, step.layout.size)

@@ -50,21 +50,32 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
     shortcuts: ClassVar = {"step": ("plain", "along_gradient", "elementwise"), "init": ("elementwise",)}
 
     def init(self, x: Tensor, layout: Layout) -> Tensors:
-        """The initial state for parameters `x` with this `layout`. Each tensor's first axis is the rows."""
+        """The initial state. Each tensor's first axis is the rows.
+
+        Args:
+            x: the parameters, `[rows, P]`.
+            layout: where each of the model's tensors lies in a row.
+        """
         return {}
 
     def step(self, x: Tensor, gradient: Tensor, state: Tensors, step: Step) -> None:
         """Take one step.
 
-        x: the parameters, `[rows, P]`, to be updated in place.
-        gradient: their gradient, which may be overwritten.
-        state: what `init` returned, with its tensors to be updated in place.
-        step: the step's number, learning rate and loss.
+        Args:
+            x: the parameters, `[rows, P]`, to be updated in place.
+            gradient: their gradient, which may be overwritten.
+            state: what `init` returned, with its tensors to be updated in place.
+            step: the step's number, learning rate and loss.
         """
         raise NotImplementedError
 
     def solution(self, x: Tensor, state: Tensors) -> Tensor:
-        """The model that the server evaluates and saves, if `x` is only where the next gradient is taken."""
+        """The model that the server evaluates and saves, if `x` is only where the next gradient is taken.
+
+        Args:
+            x: the parameters after the step.
+            state: as the step left it.
+        """
         return x
 
     def check_model(self, layout: Layout) -> None:
@@ -81,7 +92,13 @@ class Optimizer(Part, kind="optimizer", default="sgd"):
         return self.plain
 
     def rate(self, norm: Tensor, state: Tensors, step: Step) -> Tensor:
-        """Each row's rate from its gradient's norm, both `[rows, 1]`. It may update `state`."""
+        """Each row's rate, `[rows, 1]`, for an optimizer that is `along_gradient`.
+
+        Args:
+            norm: that of each row's gradient, `[rows, 1]`.
+            state: what `init` returned, to be updated in place.
+            step: the step's number, learning rate and loss.
+        """
         return torch.full_like(norm, step.lr)
 
     @property

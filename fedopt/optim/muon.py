@@ -1,6 +1,7 @@
 """Momentum whose matrices are orthogonalised before the step."""
 
 import math
+from collections.abc import Iterator
 from typing import ClassVar, Literal
 
 import torch
@@ -17,6 +18,7 @@ from fedopt.optim.base import Decay, Optimizer, Step, matrices, norms
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315
 # Each iteration magnifies a Gram matrix's rounding error twelvefold, so it is recomputed after five.
 ITERATIONS_PER_GRAM = 5
+NUMBERS_AT_ONCE = 1 << 19
 CANCELLED = 0.003  # a mean row with less than this share of the matrix's norm is only rounding error
 
 
@@ -27,6 +29,8 @@ class Muon(Optimizer, name="muon"):
     A tensor with two or more axes is viewed as `[out, rest]`, and Newton-Schulz iterations turn its G into O.
     Then x -= lr O norm(G) / norm(O), which keeps the length of SGD's step. With `scale: shape` it is
     torch.optim.Muon's x -= lr O sqrt(max(1, out / rest)). Vectors take x -= lr G.
+    With `block`, a matrix with more rows and columns than that is cut into blocks of so many rows, each of
+    which counts as a matrix. The cost then grows with the number of weights, and not also with the width.
     """
 
     lr: NonNegativeFloat = 0.01
@@ -35,6 +39,7 @@ class Muon(Optimizer, name="muon"):
     weight_decay: NonNegativeFloat = 0  # decoupled, as in AdamW
     iterations: int = Field(default=5, gt=0, le=1000)
     scale: Literal["norm", "shape"] = "norm"
+    block: int | None = Field(default=None, ge=2)
 
     server_lr: ClassVar[float] = 1.0
 
@@ -46,10 +51,23 @@ class Muon(Optimizer, name="muon"):
         direction = (
             gradient.add_(velocity, alpha=self.momentum) if self.nesterov else gradient.copy_(velocity)
         )
-        list(step.parallel_map(self._orthogonalise_step, matrices(direction, step.layout)))
+        stacks = (stack for matrix in matrices(direction, step.layout) for stack in self._blocks(matrix))
+        list(step.parallel_map(self._orthogonalise_step, stacks))
         if self.weight_decay:
             x.mul_(1 - step.lr * self.weight_decay)
         x.sub_(direction, alpha=step.lr)
+
+    def _blocks(self, matrix: Tensor) -> Iterator[Tensor]:
+        """Views of `[rows, out, rest]` as stacks of blocks, few enough at a time to stay in the cache."""
+        (_, out, rest), block = matrix.shape, self.block
+        if block is None or min(out, rest) <= block:
+            yield matrix
+            return
+        whole = out - out % block
+        for own in matrix:
+            yield from own[:whole].view(-1, block, rest).split(max(1, NUMBERS_AT_ONCE // (block * rest)))
+        if whole < out:
+            yield matrix[:, whole:]
 
     def _orthogonalise_step(self, matrix: Tensor) -> None:
         length = norms(matrix)

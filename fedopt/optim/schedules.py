@@ -15,7 +15,13 @@ PLATEAUS = "plateaus"  # the broadcast that tells clients how often their adapti
 
 class Schedule(Part, kind="schedule", default="constant"):
     def rate(self, lr: float, time: int, length: int) -> float:
-        """The rate for base rate `lr` at `time`, which runs from 1 to `length`."""
+        """The rate at one time.
+
+        Args:
+            lr: the optimizer's own rate.
+            time: the round or step, from 1.
+            length: the last time.
+        """
         raise NotImplementedError
 
     def at(self, lr: float, round: int, rounds: int, plateaus: int, step: int = 1, steps: int = 1) -> float:
@@ -53,7 +59,7 @@ class InverseScaling(Timed, name="invscaling"):
         return lr * math.pow(time, -self.power)
 
 
-class Exponential(Timed, name="exponential"):
+class Exponential(Timed, name="exponential", replaceable=True):
     """lr gamma^(t - 1), as torch's ExponentialLR. With `every`, it falls only that often, as StepLR."""
 
     gamma: float = Field(default=0.99, gt=0, le=1)

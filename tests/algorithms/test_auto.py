@@ -11,12 +11,14 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fedopt
 from fedopt.config.files import read_file
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import DivergedError
 from fedopt.data.federation import federate
+from fedopt.optim.fine_tuning import is_trained
 from tests.support import assert_same_state, random_clients
 
 ROOT = Path(__file__).parents[2]
@@ -116,20 +118,23 @@ def test_digits_are_learnt_under_every_defence(settings, least):
     assert result.history[-1]["test_accuracy"] > least
 
 
-def test_the_client_step_follows_its_rule():
+@pytest.mark.parametrize("penalty", [0, 0.5])
+def test_the_recipe_follows_its_rule(penalty):
     torch.manual_seed(0)
     model, ((x, y),) = nn.Linear(6, 3).double(), random_clients([12])
     result = fedopt.simulate(
         model=model,
         clients=[(x, y)],
-        rounds=3,
+        rounds=4,
+        algorithm={"penalty": penalty},
         client={"batch_size": 4, "shuffle": False},
-        server={"optimizer": "sgd", "averaging": False},
+        server={"averaging": False},
     )
-    typical = None
-    for _ in range(3):
-        slopes, losses = [], []
-        size = max(1, nn.utils.parameters_to_vector(model.parameters()).norm().item())
+    start = server = parameters_to_vector(model.parameters()).detach()
+    typical, velocity, trust, limit = None, 0, 1, None
+    for _ in range(4):
+        slopes, losses, planned = [], [], 0
+        size = max(1, server.norm().item())
         for inputs, targets in zip(x.split(4), y.split(4), strict=True):
             loss = F.cross_entropy(model(inputs), targets)
             gradients = torch.autograd.grad(loss, list(model.parameters()))
@@ -138,12 +143,135 @@ def test_the_client_step_follows_its_rule():
             slope, level = (slopes[-1], losses[-1]) if typical is None else typical
             so_far = math.hypot(*slopes) if typical is None else slope * len(slopes) ** 0.5
             rate = max(0.06 * 3**0.5 / so_far, min(0.03 * level / slope**2, 0.05 * size / slope))
-            rate = min(rate, 2 * level / slope**2, 5) * min(1, 3 * slope / slopes[-1])
+            rate = min(rate, 2 * level / slope**2, 5)
+            planned += trust * min(rate, 0.2)
             for parameter, gradient in zip(model.parameters(), gradients, strict=True):
-                parameter.data -= rate * gradient
+                parameter.data -= trust * rate * min(1, 3 * slope / slopes[-1]) * gradient
         now = np.array([math.hypot(*slopes) / 3**0.5, np.mean(losses)])
         typical = now if typical is None else np.sqrt(typical * now)
+        limit = limit or losses[0]
+        if now[1] > 1.05 * limit:
+            trust, limit = trust / 2, (limit + min(now[1], 2 * limit)) / 2
+        else:
+            trust = min(1, 1.05 * trust)
+        change = trust * (server - parameters_to_vector(model.parameters()).detach())
+        velocity = 0.85 * velocity + change
+        step = change + 0.85 * velocity
+        left, values, right = torch.linalg.svd(step[:18].view(3, 6), full_matrices=False)
+        length, values = values.norm(), values / values.norm()
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        step[:18] = (left * values @ right).flatten() * length / values.norm()
+        server = server.lerp(start, trust * min(0.15, penalty / 12 * planned * 1.2 / 0.15)) - 1.2 * step
+        vector_to_parameters(server.clone(), model.parameters())
     assert_same_state(result.model, model)
+
+
+@pytest.mark.parametrize("setting", [{"weight_decay": 1e-9}, {"momentum": 1e-9, "nesterov": True}])
+def test_a_tiny_setting_of_the_client_optimizer_changes_next_to_nothing(setting):
+    plain, changed = (
+        fedopt.simulate(model=SMALL, rounds=3, evaluate_every=0, client=client).history[-1]["test_loss"]
+        for client in ({}, {"optimizer": setting})
+    )
+    assert changed == pytest.approx(plain, rel=0.02)
+
+
+def noisy_classes(count, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(count, 10)).astype(np.float32)
+    return x, (rng.logistic(size=count) < x[:, :3].sum(1)).astype(int)
+
+
+def on_noisy_classes(model, **settings):
+    clients = [noisy_classes(100, seed) for seed in range(4)]
+    return fedopt.simulate(clients=clients, test=noisy_classes(2000, 9), model=model, **settings)
+
+
+def test_a_network_on_small_data_ends_near_the_best_possible_loss():
+    x, y = noisy_classes(2000, 9)
+    best = log_loss(y, 1 / (1 + np.exp(-x[:, :3].sum(1))))
+    network = {"name": "mlp", "hidden": [64, 64]}
+    guarded, penalised, bare = (
+        on_noisy_classes(network, rounds=50, evaluate_every=2, **settings).history[-1]["test_loss"]
+        for settings in ({}, {"data": {"validation": 0}}, {"algorithm": {"recipe": 1}})
+    )
+    assert guarded < 1.15 * best
+    assert penalised < bare / 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "examples", "share"),
+    [
+        ({}, 49, 0),
+        ({}, 486, 0.2),
+        ({}, 1500, 0.1),
+        ({}, 5000, 0),
+        ({"model": "linear"}, 486, 0),
+        ({"privacy": {}}, 486, 0),
+        ({"algorithm": {"recipe": 1}}, 486, 0),
+    ],
+)
+def test_only_small_data_under_a_network_is_validated(settings, examples, share):
+    config = resolve(settings)
+    assert config.algorithm.validation_share(config, examples) == share
+
+
+def test_steps_that_do_harm_are_cut_back():
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    settings = {"model": "linear", "rounds": 40, "client": {"batch_size": "full"}}
+    settings["server"] = {"optimizer": {"lr": 30}}
+    now, formerly = (
+        last_row(x, x @ [1, -1, 0.5], 2, algorithm={"recipe": recipe}, **settings)["test_loss"]
+        for recipe in (2, 1)
+    )
+    assert now < 0.1 < formerly / 3
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """A network that has learnt the digits, and examples that it has not seen."""
+    x, y = load_digits(return_X_y=True)
+    x, y = torch.tensor(x / 16).float(), torch.tensor(y)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[::2]), y[::2]).backward()
+        optimizer.step()
+    return model, x[1::2], y[1::2]
+
+
+def test_a_trained_model_is_told_from_fresh_ones(trained):
+    assert is_trained(trained[0])
+    for seed, start in enumerate(
+        [nn.init.normal_, nn.init.uniform_, nn.init.orthogonal_, nn.init.zeros_] * 5
+    ):
+        torch.manual_seed(seed)
+        fresh = nn.Sequential(nn.Linear(2 + seed, 2 + seed**2), nn.Conv1d(3, 2 + seed, 2))
+        for layer in fresh:
+            start(layer.weight)
+        assert not is_trained(fresh)
+
+
+def test_a_trained_model_takes_adams_steps(trained):
+    model, x, y = trained
+    settings = {"model": model, "clients": [(x[:40], y[:40])], "rounds": 2}
+    width = 64 ** (64 / 74) * 10 ** (10 / 74)
+    adam = {"optimizer": {"name": "adam", "lr": 0.007 * width**-0.75}}
+    named = fedopt.simulate(client=adam, **settings).model
+    torch.testing.assert_close(
+        fedopt.simulate(algorithm={"penalty": 0}, **settings).model.state_dict(), named.state_dict()
+    )
+
+
+@pytest.mark.parametrize("examples", [40, 400])
+def test_fine_tuning_on_fainter_digits_improves_on_the_start(trained, examples):
+    model, x, y = trained
+    x = x**3 / 2
+    clients = list(zip(x[:examples].chunk(4), y[:examples].chunk(4), strict=True))
+    result = fedopt.simulate(model=model, clients=clients, test=(x[400:], y[400:]), rounds=10)
+    assert result.history[-1]["test_loss"] < result.initial["test_loss"]
 
 
 def test_a_client_rate_means_plain_sgd_and_the_resolved_settings_repeat():

@@ -122,6 +122,13 @@ def test_muon_keeps_each_tensors_step_length():
         assert_close(run.feed(-change[None])[0], x)
 
 
+def test_muon_treats_blocks_of_rows_as_matrices():
+    cut = Descent({"name": "muon", "lr": 1, "block": 4}, layout_of((10, 6), (9, 4)))
+    apart = Descent({"name": "muon", "lr": 1}, layout_of((4, 6), (4, 6), (2, 6), (9, 4)))
+    for gradient in randn(3, 1, 96):
+        torch.testing.assert_close(cut.feed(gradient), apart.feed(gradient))
+
+
 def test_muon_does_not_magnify_the_rounding_in_a_softmax_layers_step():
     change = randn(4, 6)
     change -= change.mean(0)
