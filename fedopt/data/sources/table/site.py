@@ -139,7 +139,7 @@ class TableSite:
 
     def split(self, description: Description) -> SiteExamples:
         schema, settings = Schema.of(description), self._settings
-        offered = self._shown.keys() - self._identifiers
+        offered = self._shown.keys() - (self._identifiers if settings.features is None else set())
         absent = {name_key(each.name) for each in schema.columns if each.optional} - offered
         features = [each.name for each in schema.columns if name_key(each.name) not in absent]
         self._consent.require(features)
