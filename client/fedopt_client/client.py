@@ -9,7 +9,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +20,7 @@ from fedopt.transport import federation_pb2 as pb
 from fedopt.transport import logs
 from fedopt.transport.addresses import NAME_RULE, is_name, split_address
 from fedopt.transport.audit import AuditLog
+from fedopt.transport.cancel_scope import CancelScope
 from fedopt.transport.codec import ProtocolError
 from fedopt.transport.credentials import Credentials
 from fedopt.transport.policy_file import PolicyFile
@@ -28,6 +28,7 @@ from fedopt.transport.settings import ClientOptions, default_state_folder
 from fedopt.transport.stream import GRPC_OPTIONS, LARGEST_DOWN, PROTOCOL, SERVICE, Stream, StreamClosed
 from fedopt_client.call import ServerCall
 from fedopt_client.diagnosis import Proxy, diagnose
+from fedopt_client.renewal import RenewableCredentials
 from fedopt_client.runner import TaskRunner
 from fedopt_client.saved_models import SavedModels
 from fedopt_client.state import AcceptedStudy, claim_folder, path_for
@@ -56,6 +57,10 @@ REFUSALS = (
 T = TypeVar("T")
 
 
+class _CallAgain(Exception):
+    """The policy has changed, or the certificate has expired."""
+
+
 class Client:
     """Any number can run on one event loop. The arguments are the options of `fedopt client`.
 
@@ -81,10 +86,9 @@ class Client:
     ) -> None:
         if not is_name(name):
             raise SettingsError(f"--name: {name!r} cannot be used: {NAME_RULE}")
-        if credentials is not None:
-            credentials.require_purpose("client")
         self._host, self._port = split_address(server, "--server")
-        self._server, self._credentials, self._patience = server, credentials, patience
+        self._server, self._patience = server, patience
+        self._tls = None if credentials is None else RenewableCredentials(credentials)
         self._proxy, self._policy = Proxy.towards(self._host), policy
         self._hello = pb.Hello(
             protocol=PROTOCOL, name=name, partition=options.partition, wants_model=bool(save), stays=stay
@@ -107,8 +111,11 @@ class Client:
         self._ever_answered = False
         self._last_cause: str | None = ""  # of a failed call, as last logged; None once connected
         self._diagnosed = -float("inf")
-        self._limit: asyncio.Timeout | None = None  # ends the current call
-        self._credentials_stamp: object = None
+        self._call_scope = CancelScope()
+
+    @property
+    def _credentials(self) -> Credentials | None:
+        return None if self._tls is None else self._tls.current
 
     async def run(self) -> None:
         """Returns when the study has ended well. A client that stays only ever raises."""
@@ -150,11 +157,7 @@ class Client:
             self._audit.record("ended", outcome=outcome)
         ending = "the server has stopped the study for good" if finish.stopped else "the run has ended"
         if stays and known:
-            log.log(
-                logging.WARNING if failure else logging.INFO,
-                "%s. Waiting for the next study.",
-                failure or ending,
-            )
+            (log.warning if failure else log.info)("%s. Waiting for the next study.", failure or ending)
         elif not (stays or failure):
             log.info("%s", ending)
         if stays:
@@ -175,19 +178,16 @@ class Client:
 
             stream = Stream(pb.Down, call.read, write)
             try:
-                async with (limit := asyncio.timeout(None)) as self._limit:
+                async with self._call_scope.open():
                     return await converse(
                         ServerCall(stream, self._hello, self._runner, self._audit, self._on_answer)
                     )
+            except _CallAgain:
+                pass
             except ProtocolError as error:
                 await self._fail(RunError(f"the server broke the protocol: {printable(str(error))}"))
             except (StreamClosed, grpc.aio.AioRpcError):
                 await self._raise_if_final(await call.code(), printable(await call.details() or ""))
-            except TimeoutError:
-                if not limit.expired():
-                    raise
-            finally:
-                self._limit = None
         return None
 
     async def _watch(self) -> None:
@@ -195,34 +195,17 @@ class Client:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             changed = self._policy is not None and self._policy.refresh()
-            if (changed or self._expired()) and self._limit is not None and not self._limit.expired():
-                self._limit.reschedule(0)
-
-    def _expired(self) -> bool:
-        return self._credentials is not None and self._credentials.expires < datetime.now(UTC)
+            if changed or (self._tls is not None and self._tls.expired):
+                self._call_scope.cancel(_CallAgain())
 
     def _channel(self) -> grpc.aio.Channel:
         target = f"dns:///{self._server}"
         options = (*OPTIONS, ("grpc.enable_http_proxy", int(self._proxy is not None)))
-        if self._credentials is None:
+        if self._tls is None:
             return grpc.aio.insecure_channel(target, options)
-        own = self._credentials = self._renewed(self._credentials)
+        own = self._tls.refresh()
         tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
         return grpc.aio.secure_channel(target, tls, options)
-
-    def _renewed(self, credentials: Credentials) -> Credentials:
-        """The folder's files as they now are. Unusable ones raise only once the old ones have expired."""
-        stamp = None
-        with suppress(OSError):
-            stamp = sorted((file.name, file.stat().st_mtime_ns) for file in credentials.folder.iterdir())
-        if stamp == self._credentials_stamp and not self._expired():
-            return credentials
-        try:
-            credentials, self._credentials_stamp = Credentials.read(credentials.folder), stamp
-        except InputError:
-            if self._expired():
-                raise
-        return credentials
 
     def _on_answer(self) -> None:
         if self._last_cause is not None:

@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 class PolicyFile:
     def __init__(self, path: Path) -> None:
-        self._path = path.expanduser()
-        self._applied = self._seen = self._content()
+        self._path, self._file = path, path.expanduser().absolute()
+        self._once = not self._file.is_file()  # a pipe would be empty the second time
+        self._applied = self._seen = self._read()
         self._policy: Policy | str = self._parse()
         if isinstance(self._policy, str):
             raise SettingsError(self._policy)
@@ -33,15 +34,13 @@ class PolicyFile:
         return self._content() != self._applied
 
     def refresh(self) -> bool:
-        """Whether the policy has changed. An edit counts once two calls have seen it.
-
-        A file that is being saved is empty for a moment, and an empty policy allows everything.
-        """
+        """Whether the policy has changed. An edit counts once two calls have seen it, and so is whole."""
         before, self._seen = self._seen, self._content()
         if self._seen == self._applied or self._seen != before:
             return False
         former, self._applied = self._policy, self._seen
-        self._policy = self._parse()
+        # More likely a failed save than a wish to allow everything.
+        self._policy = self._parse() if self._applied else f"{self._path} has become empty"
         if isinstance(self._policy, str):
             log.warning("%s. Until it is mended, this site refuses every study.", self._policy)
         elif self._policy != former:
@@ -49,9 +48,12 @@ class PolicyFile:
         return self._policy != former
 
     def _content(self) -> bytes | str:
-        """Or else why it cannot be had."""
+        return self._applied if self._once else self._read()
+
+    def _read(self) -> bytes | str:
+        """The file's content, or why it cannot be had."""
         try:
-            with self._path.open("rb") as file:
+            with self._file.open("rb") as file:
                 content = file.read(LARGEST_FILE + 1)
         except OSError as error:
             return f"cannot read the policy {self._path}: {error.strerror}"

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import grpc
@@ -15,6 +14,7 @@ from fedopt.config.builder import Experiment
 from fedopt.core.errors import FedoptError
 from fedopt.transport import contents
 from fedopt.transport import federation_pb2 as pb
+from fedopt.transport.cancel_scope import CancelScope
 from fedopt.transport.stream import Payload
 from fedopt_server.assignments import Assignment
 
@@ -73,24 +73,10 @@ class Connection:
     certificate: x509.Certificate | None
     wants_model: bool
     outbox: asyncio.Queue[Assignment | RunEnd | pb.Down] = field(default_factory=asyncio.Queue)
-    _dismissal: RefusedError | None = None
-    _limit: asyncio.Timeout | None = None
-
-    @asynccontextmanager
-    async def until_dismissed(self) -> AsyncIterator[None]:
-        """`dismiss` cancels the block, wherever it waits, and raises RefusedError from it."""
-        try:
-            async with asyncio.timeout(None) as self._limit:
-                yield
-        except TimeoutError as error:
-            raise self._dismissal or error from None
-        finally:
-            self._limit = None
+    scope: CancelScope = field(default_factory=CancelScope)
 
     def dismiss(self, reason: str, code: grpc.StatusCode) -> None:
-        if self._dismissal is None and self._limit is not None:
-            self._dismissal = RefusedError(reason, code)
-            self._limit.reschedule(0)
+        self.scope.cancel(RefusedError(reason, code))
 
 
 @dataclass

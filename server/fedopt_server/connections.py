@@ -20,7 +20,7 @@ from fedopt.transport.audit import SERVER_FILE, AuditLog
 from fedopt.transport.queries import Query, QueryAnswer
 from fedopt.transport.server_setup import Introduction, site_source
 from fedopt.transport.settings import shared_settings
-from fedopt_server.assignments import Assignment, NoReply
+from fedopt_server.assignments import TRANSFERS, Assignment, NoReply
 from fedopt_server.attendance import Attendance
 from fedopt_server.clients import Connection, JobSpec, RemoteClient, RunEnd
 from fedopt_server.registry import ClientRegistry
@@ -28,10 +28,7 @@ from fedopt_server.roster import Roster
 
 log = logging.getLogger(__name__)
 
-FIRST_PATIENCE = 600  # seconds, at least, for the first quorum: people start sites by hand
-LEAST_PATIENCE = 30  # time enough for a client to restart
-BRIEF_GATHERING = 15
-CALLING_SECONDS = 2  # in which every client that is running has found a new server
+LEAST_PATIENCE = 30  # seconds: enough for a client to restart
 LOST = NoReply("its connection was lost", by_absence=True)
 
 
@@ -64,6 +61,7 @@ class Connections:
         self.answers: dict[str, QueryAnswer] = {}
         self.expiries: dict[str, float] = {}  # of each client's latest certificate, in seconds since 1970
         self.clients: dict[int, RemoteClient] = {}
+        self.downloads, self.uploads = asyncio.Semaphore(TRANSFERS), asyncio.Semaphore(TRANSFERS)
         self.traffic = Counter(bytes_up=0, bytes_down=0)
         self._available: list[RemoteClient] | None = None  # cached until a client joins, leaves or is late
         self._calls: Counter[str] = Counter()  # open ones, by name
@@ -72,7 +70,7 @@ class Connections:
         self._logged: set[tuple[str, str]] = set()
         self._told_of_end: set[str] = set()
         self._changed = asyncio.Event()
-        self._last_arrival = 0.0
+        self.last_arrival = 0.0
         self._deadline: asyncio.TimerHandle | None = None
 
     @property
@@ -197,25 +195,6 @@ class Connections:
         self.job, self.quorum = job, quorum
         await self.accept()
 
-    async def gather_answers(self) -> dict[str, QueryAnswer | str]:
-        """Each site's answer to the query, or why there is none."""
-        await self.accept()
-        await self._gather(self.answers.__len__, self.attendance.expected, 1)
-        refusals = self.attendance.refusals
-        missing = {*(self.attendance.invited or ()), *self.attendance.called} - self.answers.keys()
-        return dict(
-            sorted((self.answers | {n: refusals.get(n, "it did not answer") for n in missing}).items())
-        )
-
-    async def gather_sites(self, expected: int | None) -> dict[str, Introduction]:
-        await self.accept()
-        enough = expected or self.config.server.clients_per_round or 1
-        await self._gather(self.waiting.__len__, expected, enough)
-        return dict(self.waiting)
-
-    async def gather_clients(self, expected: int, enough: int) -> None:
-        await self._gather(self.clients.__len__, expected, enough)
-
     async def available(self, seconds: float) -> list[RemoteClient]:
         """The clients that can take a task, in order. It waits up to `seconds` for a quorum of them."""
         self.raise_if_interrupted()
@@ -224,7 +203,7 @@ class Connections:
             if not any(client.late for client in self.clients.values()):
                 log.info("waiting up to %.0f s for a quorum of %d client(s)", seconds, quorum)
             if not await self._until(lambda: len(self._responsive()) >= quorum, seconds):
-                raise self._no_quorum(len(self._responsive()), self.patience)
+                raise self.no_quorum(len(self._responsive()), self.patience)
         responsive = self._responsive()
         for client in responsive:
             self.registry.confirm(client.name)
@@ -327,54 +306,19 @@ class Connections:
         if (name, stage) in self._logged:
             return False
         self._logged.add((name, stage))
-        self._last_arrival = asyncio.get_running_loop().time()
+        self.last_arrival = asyncio.get_running_loop().time()
         if logged:
             log.info("client %s %s", name, stage)
         return True
-
-    async def _gather(self, present: Callable[[], int], expected: int | None, enough: int) -> None:
-        """Wait until `expected` clients are present, or a quorum is and none has arrived for a while.
-
-        That while is brief once `enough` are present. Nobody waits for a client that has declined.
-        """
-        settings, quorum, now = self.config.deployment, self.quorum, asyncio.get_running_loop().time
-        patience = settings.patience or max(self.patience, FIRST_PATIENCE)
-        attendance, started, logged = self.attendance, now(), None
-        self.raise_if_interrupted()
-        while (count := present()) < max(expected or float("inf"), quorum):
-            possible = attendance.still_expected(max(expected, quorum)) if expected else float("inf")
-            pause = settings.gather
-            if count >= possible:  # all are heard from, unless a client that the study did not name is coming
-                limit = self._last_arrival + (CALLING_SECONDS if attendance.invited is None else 0)
-            elif count >= quorum:
-                if pause is None:
-                    calling = self._calls.keys() & attendance.called - attendance.declined
-                    brief = count >= max(min(enough, possible), len(calling))
-                    pause = BRIEF_GATHERING if brief else max(BRIEF_GATHERING, self.config.server.deadline)
-                limit = self._last_arrival + pause
-            else:
-                limit = started + patience
-            if (left := limit - now()) <= 0:
-                if count < quorum:
-                    raise self._no_quorum(count, None if count >= possible else patience)
-                return
-            if not await self._next_change(min(left, BRIEF_GATHERING)) and left > 2 * BRIEF_GATHERING:
-                if logged != count and count >= quorum:
-                    log.info(
-                        "%d client(s) are here; waiting up to %.0f s for the rest (deployment.gather)",
-                        count,
-                        left - BRIEF_GATHERING,
-                    )
-                logged = count
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> bool:
         now = asyncio.get_running_loop().time
         limit = now() + seconds
         while not condition() and now() < limit:
-            await self._next_change(limit - now())
+            await self.next_change(limit - now())
         return condition()
 
-    async def _next_change(self, seconds: float) -> bool:
+    async def next_change(self, seconds: float) -> bool:
         self._changed.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -382,7 +326,7 @@ class Connections:
         self.raise_if_interrupted()
         return self._changed.is_set()
 
-    def _no_quorum(self, count: int, seconds: float | None) -> RunError:
+    def no_quorum(self, count: int, seconds: float | None) -> RunError:
         """`seconds` is how long it waited in vain, if anyone could still have come."""
         absent = self.absent([client.name for client in self._responsive()] if self.job else self.waiting)
         problem = f"{count} client(s) {'are connected and answering' if seconds else 'can take part'}"

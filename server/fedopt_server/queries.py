@@ -11,6 +11,7 @@ from fedopt.transport.credentials import Credentials
 from fedopt.transport.queries import Query, QueryAnswer
 from fedopt_server.clients import RunEnd
 from fedopt_server.connections import Connections
+from fedopt_server.gathering import gather_answers
 from fedopt_server.registry import ClientRegistry
 from fedopt_server.roster import Roster
 from fedopt_server.status import STOP
@@ -36,6 +37,6 @@ def ask_sites(
             stack.callback(claim(out, "a study").release)
             (out / STOP).unlink(missing_ok=True)  # an earlier study's
         network = stack.enter_context(open_study(connections, listen, credentials, out)).network
-        replies = network.run(connections.gather_answers())
+        replies = network.run(gather_answers(connections))
         network.run(connections.finish(RunEnd(), (), config.deployment.grace))
     return replies

@@ -28,6 +28,7 @@ from fedopt_server.attendance import Attendance
 from fedopt_server.clients import JobSpec, RunEnd
 from fedopt_server.connections import LEAST_PATIENCE, Connections
 from fedopt_server.executor import DeployedExecutor
+from fedopt_server.gathering import gather_clients, gather_sites
 from fedopt_server.network import GrpcServer
 from fedopt_server.registry import ClientRegistry
 from fedopt_server.roster import Roster
@@ -119,7 +120,7 @@ def _run_rounds(
     else:
         log.info("waiting for %d client(s)", expected)
         enough = 1 if engine.round else min(expected, engine.strategy.cohort_size)
-        network.run(connections.gather_clients(expected, enough))
+        network.run(gather_clients(connections, expected, enough))
     monitor.stage, logs.context.timed = "running", not connections.config.hides_clients
     result = session.run([monitor.show, *callbacks], progress)
     final = engine.evaluation_task(engine.round, engine.model.published)
@@ -135,7 +136,7 @@ def _set_up_sites(connections: Connections, network: GrpcServer, folder: Path) -
     assert source is not None
     if registry.description is None:
         log.info("waiting for %s site(s)", attendance.expected or "the")
-        sites = network.run(connections.gather_sites(attendance.expected))
+        sites = network.run(gather_sites(connections, attendance.expected))
         names, registry.description = sorted(attendance.invited or sites), agree(config, sites)
         registry.numbers = {name: number for number, name in enumerate(names)}
         registry.population = max(len(names), config.deployment.clients or 0)
@@ -143,5 +144,5 @@ def _set_up_sites(connections: Connections, network: GrpcServer, folder: Path) -
             registry.population = max(registry.population, config.server.clients_per_round or 0)
     elif source.declared() is None and len(read_rows(folder / METRICS)) < config.rounds:
         # A resumed run that held out its rows by position needs the same rows, and this checks them.
-        agree(config, network.run(connections.gather_sites(len(registry.numbers))))
+        agree(config, network.run(gather_sites(connections, len(registry.numbers))))
     return set_up_sites(config, registry.description, registry.population, attendance.admitted)

@@ -6,6 +6,7 @@ import asyncio
 import json
 import logging
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, cast
 
 import grpc
@@ -17,7 +18,7 @@ from fedopt.data.sites import Summary
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.addresses import NAME_RULE, is_name
 from fedopt.transport.audit import ANSWERS
-from fedopt.transport.codec import ProtocolError, unpack
+from fedopt.transport.codec import ProtocolError
 from fedopt.transport.contents import METRIC_SUMS_BYTES, read_object, signature_difference, version_difference
 from fedopt.transport.credentials import common_name
 from fedopt.transport.participant import wrong_kind_of_client
@@ -29,8 +30,8 @@ from fedopt.transport.server_setup import (
     wants_counts,
     wants_summaries,
 )
-from fedopt.transport.stream import PROTOCOL, Payload, Stream, StreamClosed, declared_tensors
-from fedopt_server.assignments import TRANSFERS, Assignment, NoReply, transfer_slot
+from fedopt.transport.stream import PROTOCOL, Payload, Stream, StreamClosed
+from fedopt_server.assignments import transfer_slot
 from fedopt_server.clients import (
     INCOMPATIBLE,
     Connection,
@@ -42,6 +43,7 @@ from fedopt_server.clients import (
     StudyStopped,
 )
 from fedopt_server.connections import Connections
+from fedopt_server.exchange import TaskExchange
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,6 @@ class Service:
         self.connections = connections
         self.source, query = site_source(connections.config), connections.query
         self.request = Payload(query.tensors) if query else None
-        self.downloads, self.uploads = asyncio.Semaphore(TRANSFERS), asyncio.Semaphore(TRANSFERS)
 
     async def join(self, _: object, context: Any) -> None:
         call = CallHandler(self, context)
@@ -93,7 +94,7 @@ class CallHandler:
         connection = Connection(self.name, certificate, hello.wants_model and not has_model)
         connections.call_began(connection)
         try:
-            async with connection.until_dismissed():
+            async with connection.scope.open():
                 await self._serve(connection)
         finally:
             connections.call_ended(connection, self._told_of_end)
@@ -143,7 +144,11 @@ class CallHandler:
     async def _serve(self, connection: Connection) -> None:
         try:
             if (client := await self._admit(connection)) is not None:
-                await self._exchange(client, connection)
+                send_end = partial(self._send_end, number=client.number, with_model=connection.wants_model)
+                largest = self._job.largest_reply
+                await TaskExchange(
+                    self._stream, client, connection, self._connections, largest, send_end
+                ).run()
                 return
         except RefusedError as error:
             if not (self._hello.stays and error.code == INCOMPATIBLE):
@@ -175,7 +180,7 @@ class CallHandler:
         elif connections.job is None:
             welcome.wants_summary = wants_summaries(connections.config)
             welcome.wants_count = wants_counts(connections.config)
-        async with transfer_slot(self._service.downloads) if query else nullcontext():
+        async with transfer_slot(self._connections.downloads) if query else nullcontext():
             await self._stream.send(pb.Down(welcome=welcome), self._service.request)
         return welcome
 
@@ -271,38 +276,6 @@ class CallHandler:
             raise RefusedError(f"the summary of its data is unusable: {describe(error)}") from None
         return summary
 
-    async def _exchange(self, client: RemoteClient, connection: Connection) -> None:
-        """Send tasks and receive replies, until either direction ends."""
-        directions = [
-            asyncio.create_task(self._send_all(client, connection)),
-            asyncio.create_task(self._receive_all(client, connection)),
-        ]
-        no_reply = None
-        try:
-            await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
-            errors = [direction.exception() for direction in directions if direction.done()]
-            for error in filter(None, errors):
-                if isinstance(error, ProtocolError):
-                    no_reply = NoReply(printable(str(error)), by_absence=True)
-                raise error
-        finally:
-            for direction in directions:
-                direction.cancel()
-                direction.add_done_callback(lambda task: task.cancelled() or task.exception())
-            self._connections.leave(client, connection, no_reply)
-
-    async def _send_all(self, client: RemoteClient, connection: Connection) -> None:
-        while not isinstance(item := await connection.outbox.get(), RunEnd):
-            await (self._send_assignment(item) if isinstance(item, Assignment) else self._stream.send(item))
-        await self._send_end(item, client.number, connection.wants_model)
-
-    async def _send_assignment(self, assignment: Assignment) -> None:
-        slots = self._service.downloads
-        async with transfer_slot(slots) if assignment.header.wait_for_turn else nullcontext():
-            if assignment.payload is not None:
-                self._connections.traffic["bytes_down"] += assignment.payload.size
-                await self._stream.send(pb.Down(task=assignment.header), assignment.payload)
-
     async def _send_end(self, end: RunEnd, number: int | None, with_model: bool = False) -> None:
         finish = pb.Finish(run=self._connections.registry.run, round=end.round)
         finish.accepted = 0 if number is None else end.accepted_rounds.get(number, 0)
@@ -313,7 +286,7 @@ class CallHandler:
         if not with_model:
             await self._stream.send(pb.Down(finish=finish))
         else:
-            async with transfer_slot(self._service.downloads):
+            async with transfer_slot(self._connections.downloads):
                 await self._stream.send(pb.Down(finish=finish), end.model)
         self._told_of_end = True
 
@@ -322,36 +295,3 @@ class CallHandler:
             await self._context.write(frame)
         except grpc.aio.InternalError:
             raise StreamClosed from None
-
-    async def _receive_all(self, client: RemoteClient, connection: Connection) -> None:
-        while True:
-            message = await self._stream.receive("offer", "result", "idle")
-            if not message.HasField("offer"):
-                await self._receive_reply(client, message)
-                continue
-            if client.assignment is not None:
-                await client.assignment.wait_for_buffer()
-            async with transfer_slot(self._service.uploads):
-                connection.outbox.put_nowait(pb.Down(turn=pb.Turn()))
-                await self._receive_reply(client, await self._stream.receive("result", "idle"))
-
-    async def _receive_reply(self, client: RemoteClient, message: pb.Up) -> None:
-        assignment, result = client.assignment, message.result
-        if message.HasField("idle"):
-            self._connections.caught_up(client)
-        elif assignment is None or assignment.reply is None or assignment.header.ticket != result.ticket:
-            _, size = declared_tensors(message, self._job.largest_reply)
-            async for _ in self._stream.chunks(size):  # late or repeated
-                pass
-        elif result.failure:
-            assignment.close(NoReply(printable(result.failure)))
-        else:
-            specs, size = declared_tensors(message, assignment.largest_reply)
-            try:
-                packed = await assignment.receive(self._stream, size)
-            except StreamClosed:
-                raise
-            except OSError as error:
-                raise ProtocolError(f"the server cannot store its upload: {error.strerror}") from None
-            self._connections.traffic["bytes_up"] += size
-            assignment.close(unpack(specs, packed))

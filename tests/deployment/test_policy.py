@@ -4,7 +4,9 @@ Two tables differ only in the denied column. If the bytes sent from both are equ
 """
 
 import json
+import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -350,7 +352,17 @@ def test_an_edit_counts_once_it_is_whole_and_a_broken_file_refuses_everything(tm
     assert not file.refresh() and file.policy.min_examples == 5
     path.write_text("min_examples: 9")
     assert [file.refresh() for _ in range(3)] == [False, True, False] and file.policy.min_examples == 9
-    path.unlink()
-    assert [file.refresh() for _ in range(2)] == [False, True]
-    with pytest.raises(InputError, match="its policy cannot be read"):
-        _ = file.policy
+    for spoil in (lambda: path.write_text(""), path.unlink):
+        spoil()
+        assert [file.refresh() for _ in range(2)] == [False, True]
+        with pytest.raises(InputError, match="its policy cannot be read"):
+            _ = file.policy
+
+
+def test_a_policy_from_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    os.write(writing, b"min_examples: 5")
+    os.close(writing)
+    file = PolicyFile(Path(f"/dev/fd/{reading}"))
+    assert not (file.edited() or file.refresh() or file.refresh()) and file.policy.min_examples == 5
+    os.close(reading)
