@@ -26,7 +26,7 @@ def task_tensors(task: Task) -> Tensors:
 def read_task(kind: str, round: int, tensors: Tensors, problem: Problem) -> Task:
     if kind not in list(TaskKind):
         raise ProtocolError(f"a task is of the unknown kind {kind!r:.80}")
-    if kind == TaskKind.KEY_EXCHANGE:
+    if kind in (TaskKind.KEY_EXCHANGE, TaskKind.NOISY_COUNT):  # they need no model
         return Task(round, Weights(*map(torch.empty, (0, 0, 0))), under("broadcast", tensors), TaskKind(kind))
     tensors = {name: tensor.to(problem.device) for name, tensor in tensors.items()}
     weights, layout = under("weights", tensors), problem.layout

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from fedopt.config.files import parse
 from fedopt.config.schema import Config
@@ -59,7 +59,7 @@ class SecureAggregation(_Rules):
 class Policy(_Rules):
     columns: Columns = Columns()
     labels: Texts | None = None
-    min_examples: StrictInt = Field(default=0, ge=0)
+    min_examples: NonNegativeInt = 0
     studies: StudyKinds | None = None
     privacy: PrivacyBudget | None = None
     secure_aggregation: SecureAggregation | bool = False
