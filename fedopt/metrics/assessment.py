@@ -13,6 +13,7 @@ from fedopt.metrics import intervals
 from fedopt.metrics.base import Metric, Shape, mean_sums
 from fedopt.metrics.batch import ScoredBatch
 from fedopt.metrics.calibration import CalibrationError
+from fedopt.metrics.custom import PythonMetric
 from fedopt.metrics.intervals import Interval
 from fedopt.metrics.means import MAE
 from fedopt.metrics.metric_set import MetricSet
@@ -48,6 +49,10 @@ class Assessment(Metric, name="assessment"):
         return sums
 
     def figures(self, sums: Arrays, classes: Sequence[str]) -> Arrays:
+        if "confusion" in sums and (
+            len(set(shape := sums["confusion"].shape[1:])) > 1 or shape[0] > MOST_CLASSES
+        ):
+            raise ValueError(f"its confusion matrix is {list(shape)}")
         return CALIBRATION.figures(sums, classes) if "counts" in sums else {}
 
     def shapes(self) -> Mapping[str, Shape]:
@@ -61,8 +66,12 @@ class Assessment(Metric, name="assessment"):
 
 
 def for_evaluation(named: Sequence[Metric]) -> tuple[Metric, ...]:
-    """A run's `metrics` setting, with the further sums that `assess` needs."""
-    return Assessment(), *(metric for metric in named if not isinstance(metric, Assessment))
+    """A run's `metrics` setting, with the further sums that `assess` needs.
+
+    Functions that were passed from Python are left out once they are gone, as no folder keeps them.
+    """
+    kept = (own for own in named if not (isinstance(own, PythonMetric) and own.function is None))
+    return Assessment(), *(metric for metric in kept if not isinstance(metric, Assessment))
 
 
 def assess(metrics: MetricSet, sums: Tensors) -> dict[str, Any]:

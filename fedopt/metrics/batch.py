@@ -182,6 +182,8 @@ class Labelled:
             self.scores, self.labels = self.scores[known], self.labels[known].clamp(min=0)
         if batch.as_probabilities:
             self.scores = self.scores.logit() if self.scores.shape[1] == 1 else self.scores.log()
+        elif batch.is_regression:  # trained towards 0 and 1
+            self.scores = self.scores - 0.5
         self.classes = max(2, self.scores.shape[1])
 
     @cached_property

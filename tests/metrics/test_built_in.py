@@ -276,3 +276,9 @@ def test_a_rare_outcome_is_shown_by_auc_and_average_precision():
     assert figures["average_precision"] == pytest.approx(oracle.average_precision_score(y, outputs))
     line = headline({f"test_{name}": value for name, value in figures.items()})
     assert "test auc" in line and "test average precision" in line and "accuracy" not in line
+
+
+def test_dice_of_a_model_that_regresses_on_the_mask():
+    outputs, y = normal(7, 1, 5, 6), labels(2, 7, 1, 5, 6).double()
+    expected = oracle.f1_score(y.flatten(), outputs.flatten() > 0.5)
+    assert pooled(make("squared"), "dice", outputs, y, [3, 4])["dice"] == pytest.approx(expected)

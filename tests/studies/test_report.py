@@ -14,10 +14,13 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from matplotlib.cbook import is_math_text
+from matplotlib.mathtext import MathTextParser
 
 import fedopt
 from fedopt.core.errors import InputError
-from fedopt.report import clients, curves, sources, tables
+from fedopt.report import clients, curves, sources, style, tables
+from fedopt.report.mathematics import LETTERS, OPERATORS, Label, as_html, as_mathtext
 from fedopt.report.page import write_report
 from fedopt.report.view import View
 from fedopt.sweeps.records import RunOutcome, Trial
@@ -162,3 +165,88 @@ def test_wrong_folders_and_foreign_pages_are_refused(study, tmp_path):
 def test_reading_results_needs_no_torch():
     code = "import sys, fedopt.report.page; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_personalised_methods_are_ranked_on_the_clients_and_captions_say_so(tmp_path):
+    base = QUICK | {
+        "model": "mlp",
+        "partition": {"name": "dirichlet", "alpha": 0.1, "clients": 4, "local_test": 0.3},
+    }
+    variants = {"FedAvg": {}, "FedPer": {"algorithm": "fedper"}, "Untested": {"partition.local_test": 0}}
+    results = fedopt.sweep(base=base | {"metrics": ["top-2"]}, variants=variants, out=tmp_path, workers=1)
+    (scores,), (splits, named) = tables.headline_tables(view := View(results)), tables.metric_tables(view)
+    fedavg, fedper, untested = (trial.history[-1] for trial in results.trials)
+    assert [(row[1].text, row[1].best) for row in scores.rows] == [
+        (f"{100 * fedavg['local_test_accuracy']:.2f}", False),
+        (f"{100 * fedper['local_test_accuracy']:.2f}", True),
+        (f"{100 * untested['test_accuracy']:.2f} (on the server's test data)", False),
+    ]
+    assert "Model: each client's own for FedPer; otherwise the server's." in scores.caption
+    assert "Data: the server's test examples for Untested; otherwise the clients' own" in scores.caption
+    assert splits.header == ["Variant", "Clients' test data", "Worst tenth", "Spread", "Server's test data"]
+    assert named.header == ["Variant", "Accuracy (%)", "Top-2 accuracy (%)", "Loss"]
+    for wanted, key, sign in [
+        ("test_accuracy", "test_accuracy", 1),
+        ("top-2", "local_test_top_2", 1),
+        ("accuracy_spread", "local_test_accuracy_spread", -1),
+        ("train_loss", "train_loss", -1),
+        ("seconds", "seconds", -1),
+    ]:
+        (asked,) = sources.gather([tmp_path], {"metric": wanted}, None)
+        assert (asked.measure.key, asked.measure.sign, asked.score(asked.trials[1])) == (
+            key,
+            sign,
+            fedper[key],
+        )
+
+
+def test_curves_differ_by_more_than_their_colour():
+    looks = [style.line_style(variant) for variant in range(32)]
+    assert len({(look["linestyle"], look["marker"]) for look in looks}) == 32
+    assert len({look["linestyle"] for look in looks[:4]}) == 4
+
+
+def test_a_label_sets_its_formula_and_leaves_other_dollar_signs_alone():
+    label = Label(r"$\lambda_1 < 2$ for $5 or $10, $\input{x}$")
+    table = tables.ReportTable("t", "", ["", "x"], [[tables.Entry(label), tables.Entry(str(label)[:16])]])
+    assert r"$\lambda_1 < 2$ for \$5 or \$10, \$\textbackslash{}input\{x\}\$ & \$\text" in table.latex()
+    assert r"| $\lambda_1 \lt{} 2$ for \$5 or \$10, " in table.markdown()
+    assert re.sub("<.*?>", "", as_html(label)) == r"λ1&lt;2 for $5 or $10, $\input{x}$"
+    with style.styled():
+        figure, _ = style.panels([label])
+        drawn = "".join(ElementTree.fromstring(style.render(figure, ["svg"])["svg"]).itertext())
+    assert "λ" in drawn and "lambda" not in drawn.replace(style.typeset(label, 99), "")
+
+
+PIECES = [
+    *"a1 {}_^$\\%",
+    r"\frac{a}{b}",
+    r"\hat{x}",
+    r"\sqrt{2}",
+    r"\mathrm{c}",
+    r"\text{c}",
+    *LETTERS,
+    *OPERATORS,
+]
+
+
+@given(st.lists(st.sampled_from(PIECES[:15]) | st.sampled_from(PIECES), max_size=6).map("".join))
+def test_whatever_counts_as_a_formula_can_be_drawn_and_shown(inside):
+    label = Label(f"x ${inside}$")
+    ElementTree.fromstring(f"<p>{as_html(label)}</p>")
+    if is_math_text(text := as_mathtext(label)):
+        MathTextParser("path").parse(text)
+
+
+def test_a_regressions_report_has_its_coefficients(tmp_path):
+    random = np.random.default_rng(0)
+    dose, ward = random.normal(size=400), random.choice(["a", "<b>"], 400)
+    rows = zip(dose, ward, random.choice(["x", "y"], 400), random.logistic(dose) > 0, strict=True)
+    (tmp_path / "t.csv").write_text(
+        "dose,ward,site,ill\n" + "\n".join(",".join(map(str, row)) for row in rows)
+    )
+    data = {"name": "table", "path": tmp_path / "t.csv", "label": "ill", "site_column": "site"}
+    fit = fedopt.simulate(data=data, algorithm="newton", out=tmp_path / "run").coefficients.set_index("name")
+    page = write_report(tmp_path / "run", formats=[]).read_text()
+    assert "{ratio:.3g} ({ratio_lower:.3g} to {ratio_upper:.3g})".format_map(fit.loc["dose"]) in page
+    assert "Odds ratios with their 95% intervals" in page and "<b>" not in page
