@@ -11,6 +11,7 @@ import yaml
 from sklearn.metrics import f1_score
 
 import fedopt
+from fedopt.config.files import read_arguments
 from tests.deployment.lab import Lab, all_exit
 from tests.deployment.test_sites import table
 from tests.support import random_clients
@@ -33,7 +34,9 @@ def test_the_segmentation_example_learns_and_gives_the_same_figures_at_sites(lab
     words = [word for option, name in own.items() for word in (option, f"{EXAMPLE}/net.py:{name}")]
     server = lab.server(EXAMPLE / "config.yaml", "rounds=6", "deployment.clients=2")
     sites = [lab.client(name, "--data", f"scans/{name}.npz", *words) for name in ("east", "north")]
-    result = fedopt.simulate(EXAMPLE / "config.yaml", rounds=6, **{"data.path": lab.folder / "scans"})
+    result = fedopt.simulate(
+        **read_arguments([f"{EXAMPLE}/config.yaml", "rounds=6", f"data.path={lab.folder}/scans"])
+    )
     all_exit(server, *sites)
     last = result.history[-1]
     assert result.initial["test_dice"] < 0.3 < 0.7 < last["test_iou"] < last["test_dice"]
