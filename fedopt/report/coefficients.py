@@ -34,8 +34,9 @@ def coefficient_tables(view: View) -> Iterator[ReportTable]:
             numbers = [f"{row[key]:.4g}" for key in ("coefficient", "standard_error")]
             interval, p = "{lower:.4g} to {upper:.4g}".format_map(row), row["p_value"]
             cells = [_term(row), *numbers, interval, "< 0.001" if p < 0.001 else f"{p:.3f}"]
-            ratios = ["{ratio:.3g} ({ratio_lower:.3g} to {ratio_upper:.3g})".format_map(row)] if ratio else []
-            lines.append(list(map(Entry, cells + ratios)))
+            ratios = [f"{row[key]:#.3g}".rstrip(".") for key in RATIOS if ratio]
+            cells += ["{} ({} to {})".format(*ratios)] if ratio else []
+            lines.append(list(map(Entry, cells)))
         caption = Label(f"{title}The coefficients of the fit to all clients' training rows. {UNITS}")
         yield ReportTable(name, caption, header + [ratio] * bool(ratio), lines)
 

@@ -45,9 +45,10 @@ def summary(config: Config, engine: Engine) -> str:
 
 def headline(row: Mapping[str, Any], metrics: Sequence[Metric] = ()) -> str:
     """A row's main figures in one line, with the first two of the run's `metrics`."""
+    named = [metric.logged_as for metric in metrics]
     # Average precision is logged unasked only for a rare outcome, whose accuracy would mislead.
-    usual = ("auc", "average_precision") if "test_average_precision" in row else ("accuracy", "c_index")
-    names = (*usual, *(metric.logged_as for metric in metrics[:NAMED_IN_HEADLINE]))
+    rare = "test_average_precision" in row and "average_precision" not in named
+    names = (*(("auc", "average_precision") if rare else ("accuracy", "c_index")), *named[:NAMED_IN_HEADLINE])
     main = [name for name in dict.fromkeys(names) if f"test_{name}" in row][:2] or ["loss"]
     keys = (
         "train_loss",

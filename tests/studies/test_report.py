@@ -248,5 +248,5 @@ def test_a_regressions_report_has_its_coefficients(tmp_path):
     data = {"name": "table", "path": tmp_path / "t.csv", "label": "ill", "site_column": "site"}
     fit = fedopt.simulate(data=data, algorithm="newton", out=tmp_path / "run").coefficients.set_index("name")
     page = write_report(tmp_path / "run", formats=[]).read_text()
-    assert "{ratio:.3g} ({ratio_lower:.3g} to {ratio_upper:.3g})".format_map(fit.loc["dose"]) in page
+    assert "{ratio:#.3g} ({ratio_lower:#.3g} to {ratio_upper:#.3g})".format_map(fit.loc["dose"]) in page
     assert "Odds ratios with their 95% intervals" in page and "<b>" not in page
