@@ -7,6 +7,6 @@ metrics:
   - scan_dice: {name: dice, per_example: true}      # the mean of each scan's own
   - net.py:area_error
 algorithm: fedavg
-client: {optimizer: {name: adam, lr: 0.01}, batch_size: 8}
+client: {optimizer: {name: sgd, lr: 0.2}, batch_size: 8}
 server: {early_stopping: {monitor: validation_dice, patience: 5}}
 rounds: 30

@@ -14,6 +14,7 @@ class UNet(nn.Module):
         super().__init__()
         self.down, self.bottom, self.up = block(1, width), block(width, 2 * width), block(3 * width, width)
         self.head = nn.Conv2d(width, 1, 1)
+        nn.init.constant_(self.head.bias, -2.0)  # most pixels are background
 
     def forward(self, scans):
         fine = self.down(scans)

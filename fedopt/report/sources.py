@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from fedopt.core.errors import InputError
-from fedopt.core.run_files import CLIENTS, MANIFEST, PARTITION, parse_rows, read_manifest
+from fedopt.core.run_files import CHECKPOINT, CLIENTS, MANIFEST, PARTITION, parse_rows, read_manifest
 from fedopt.sweeps.records import INDEX, RunOutcome, Trial
 from fedopt.sweeps.results import Results, load_study
 from fedopt.sweeps.scores import check_target
@@ -104,7 +105,8 @@ def _compare(folders: list[Path]) -> Results:
         trial = Trial(name, {}, {}, 0, None, folder)
         manifest, settings = read_manifest(folder), dict(trial.settings)
         trial.seed = seed = settings.pop("seed", 0)
-        if trial.outcome.status == "unfinished" and len(trial.history) >= settings.get("rounds", 1):
+        finished = len(trial.history) >= settings.get("rounds", 1) or _stopped_early(folder)
+        if trial.outcome.status == "unfinished" and finished:
             trial.outcome = RunOutcome("done")
         # The settings do not tell apart two models or data sets that were passed in from Python.
         key = json.dumps([settings, manifest.get("tensors")], sort_keys=True, default=str)
@@ -115,3 +117,11 @@ def _compare(folders: list[Path]) -> Results:
         trials.append(trial)
     title = trials[0].variant if len(trials) == 1 else f"{len(trials)} runs"
     return Results(title, Scoring(), trials, folders[0])
+
+
+def _stopped_early(folder: Path) -> bool:
+    try:
+        with safe_open(folder / CHECKPOINT, "np") as checkpoint:
+            return bool(checkpoint.get_tensor("progress")[1])
+    except (OSError, SafetensorError):  # there is none yet, or the run is writing it
+        return False

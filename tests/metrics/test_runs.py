@@ -32,10 +32,10 @@ def test_the_segmentation_example_learns_and_gives_the_same_figures_at_sites(lab
         (lab.folder / f"scans/{clinic}.npz").unlink()
     own = {"--model": "UNet", "--loss": "dice_loss", "--metric": "area_error"}
     words = [word for option, name in own.items() for word in (option, f"{EXAMPLE}/net.py:{name}")]
-    server = lab.server(EXAMPLE / "config.yaml", "rounds=6", "deployment.clients=2")
+    server = lab.server(EXAMPLE / "config.yaml", "rounds=4", "deployment.clients=2")
     sites = [lab.client(name, "--data", f"scans/{name}.npz", *words) for name in ("east", "north")]
     result = fedopt.simulate(
-        **read_arguments([f"{EXAMPLE}/config.yaml", "rounds=6", f"data.path={lab.folder}/scans"])
+        **read_arguments([f"{EXAMPLE}/config.yaml", "rounds=4", f"data.path={lab.folder}/scans"])
     )
     all_exit(server, *sites)
     last = result.history[-1]

@@ -249,4 +249,5 @@ def test_a_regressions_report_has_its_coefficients(tmp_path):
     fit = fedopt.simulate(data=data, algorithm="newton", out=tmp_path / "run").coefficients.set_index("name")
     page = write_report(tmp_path / "run", formats=[]).read_text()
     assert "{ratio:#.3g} ({ratio_lower:#.3g} to {ratio_upper:#.3g})".format_map(fit.loc["dose"]) in page
+    assert "rounds)" not in page  # it has converged, so it is finished
     assert "Odds ratios with their 95% intervals" in page and "<b>" not in page
