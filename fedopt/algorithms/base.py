@@ -42,7 +42,7 @@ class Algorithm(Part, kind="algorithm", default="auto"):
 
     takes_steps: ClassVar[bool] = True  # False where clients send a gradient, and their optimizer is not used
     needs_everyone: ClassVar[bool] = False  # every client takes part in every round
-    keeps_state: ClassVar[bool] = False  # True where clients use `work.memory`, which a trial cannot see
+    keeps_state: ClassVar[bool] = False  # True where clients remember anything, so that privacy refuses it
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that the method implies, such as `{"server": {"optimizer": "yogi"}}`.

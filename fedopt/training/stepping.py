@@ -57,6 +57,12 @@ class Stepping:
 
         return take_step
 
+    def after_ascent(self, radius: float) -> TakeStep:
+        """Plain SGD, along the gradient at the point `radius` further up the batch's own."""
+        return lambda number, parts: [
+            self._stack.descend_after_ascent(batch, self._rates[number - 1], radius) for batch in parts
+        ]
+
     def by_norm(self, state: Tensors, count: int) -> TakeStep:
         """Along the gradient, at a rate that its norm decides. That needs no stored gradient either."""
         clip = self._settings.clip

@@ -65,11 +65,9 @@ class Targets:
         if self.draws:
             with seeds.seeded(seed ^ 1, self.device):  # the step itself draws from `seed`
                 return self.hook(batch, context)
-        return (
-            with_onednn(self.hook, batch, context)
-            if self.switch and flags.alone
-            else self.hook(batch, context)
-        )
+        if self.switch and flags.alone:
+            return with_onednn(self.hook, batch, context)
+        return self.hook(batch, context)
 
 
 def _layout(parts: list[Batch]) -> list[tuple[slice, int, list[torch.Size]]]:

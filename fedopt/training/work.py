@@ -102,6 +102,10 @@ class LocalWork:
             if adjust or drift is not None or state or pull or frozen or epochs or ascent:
                 raise InputError("`run_steps` takes no arguments in an algorithm with its own `client_train`")
             return self._run_client_train(self.spec.client_train)
+        if frozen and (unknown := set(frozen) - self.problem.layout.layers.keys()):
+            raise InputError(
+                f"`run_steps` cannot freeze '{min(unknown)}': no tensor that trains has that name"
+            )
         steps = self.steps if epochs is None else epochs * self._epoch_lengths(len(self.clients))
         settings, rates, stack = self.settings, self._rates(int(steps[0])), self.stack
         optimizer, kept = settings.optimizer, None
@@ -116,7 +120,7 @@ class LocalWork:
             take_step = stepping.plainly(drift, pull)
             stack.pull_towards(anchors)
         elif ascent and optimizer.plain and not (adjust or pull or settings.clip) and drift is None:
-            take_step = partial(self._sharpness_aware_step, rates, ascent)
+            take_step = stepping.after_ascent(ascent)
         elif alone and optimizer.along_gradient:
             take_step = stepping.by_norm(self.fresh_state() if state is None else state, len(self.clients))
         elif alone and optimizer.elementwise and not (settings.clip or state) and (pieces := stack.pieces()):
@@ -214,11 +218,6 @@ class LocalWork:
     def _seeded(self, purpose: str, row: int) -> AbstractContextManager[None]:
         seed = seeds.derive(self.problem.seed, purpose, self.task.round, self.clients[row])
         return seeds.seeded(seed, self.problem.device) if self.draws else nullcontext()
-
-    def _sharpness_aware_step(
-        self, rates: list[float], radius: float, number: int, parts: list[Batch]
-    ) -> list[Pass]:
-        return [self.stack.descend_after_ascent(batch, rates[number - 1], radius) for batch in parts]
 
     def _sparing(self, frozen: Collection[str], take_step: TakeStep) -> TakeStep:
         """A rule on whole vectors may move a parameter that has no gradient, as weight decay does."""
