@@ -22,13 +22,19 @@ def cnn() -> nn.Module:
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.norm, self.qkv, self.out = (
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, 3 * WIDTH),
+            nn.Linear(WIDTH, WIDTH),
+        )
         self.mlp = nn.Sequential(
             nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = (each.unflatten(2, (HEADS, -1)).transpose(1, 2) for each in self.qkv(self.norm(x)).chunk(3, 2))
+        heads = (
+            each.unflatten(2, (HEADS, -1)).transpose(1, 2) for each in self.qkv(self.norm(x)).chunk(3, 2)
+        )
         x = x + self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 

@@ -30,7 +30,9 @@ EXAMPLES, BATCH, ROUNDS = 12_800, 256, 5
 
 def data(name: str) -> tuple[Tensor, Tensor]:
     tokens = torch.randint(networks.TOKENS, (EXAMPLES, networks.LENGTH))
-    return tokens if name == "transformer" else torch.rand(EXAMPLES, 1, 28, 28), torch.randint(10, (EXAMPLES,))
+    return tokens if name == "transformer" else torch.rand(EXAMPLES, 1, 28, 28), torch.randint(
+        10, (EXAMPLES,)
+    )
 
 
 def with_fedopt(build: Callable[[], nn.Module], x: Tensor, y: Tensor, steps: int, threads: int) -> float:
@@ -80,7 +82,9 @@ def main() -> None:
     arguments, ratios = parser.parse_args(), []
     warnings.simplefilter("ignore")
     torch.set_num_threads(arguments.threads)
-    print(f"| Milliseconds a step | fedopt | {' | '.join(MODES)} | Faster by |\n|---|{'--:|' * (len(MODES) + 2)}")
+    print(
+        f"| Milliseconds a step | fedopt | {' | '.join(MODES)} | Faster by |\n|---|{'--:|' * (len(MODES) + 2)}"
+    )
     for name in arguments.models:
         (build, steps), (x, y), theirs = MODELS[name], data(name), {}
         ours = with_fedopt(build, x, y, steps, arguments.threads)

@@ -80,7 +80,7 @@ class Privacy(PrivacyTerms, Extension):
     def configure(self, config: Any) -> Any:
         data = config.data if self.covers == "updates" else config.data.isolated()
         # No share is chosen from the number of examples, and none is held where its figures would be hidden.
-        held = {"validation": data.validation or 0}
+        held = {"validation": 0 if data.validation is None else data.validation}
         if data.validate_at == "auto" and not self.diagnostics:
             held["validate_at"] = "server"
         changes = {"data": data.model_copy(update=held)}

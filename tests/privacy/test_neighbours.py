@@ -5,6 +5,7 @@ must then be equal to the byte, since it may follow only from those and from wha
 """
 
 import gzip
+import json
 import shutil
 import string
 import struct
@@ -182,6 +183,19 @@ def fashion_mnist(other):
     return mnist(other, "fashion-mnist")
 
 
+def leaf(other):
+    for split in ("train", "test"):
+        users = {name: {"x": x.tolist(), "y": y.tolist()} for name, (x, y) in rows(other).items()}
+        content = {
+            "users": list(users),
+            "num_samples": [len(own["y"]) for own in users.values()],
+            "user_data": users,
+        }
+        Path("data", split).mkdir()
+        Path("data", split, "all.json").write_text(json.dumps(content))
+    return {"data": {"name": "leaf", "path": "data", "classes": [0, 1, 2]}}
+
+
 CASES = [
     *(own_module, own_module_and_an_empty_client, own_module_and_loss, own_module_of_tokens),
     *(
@@ -195,7 +209,7 @@ CASES = [
         npz,
         hf,
     ),
-    *(speakers, speakers_of_public_schema, synthetic, digits, mnist, fashion_mnist),
+    *(speakers, speakers_of_public_schema, synthetic, digits, mnist, fashion_mnist, leaf),
 ]
 SERVER_TESTS = [own_module, own_module_and_an_empty_client, own_module_and_loss, digits, mnist, fashion_mnist]
 
@@ -296,7 +310,8 @@ def test_one_client_changes_no_update_but_its_own(case, both, monkeypatch):
 def test_every_source_has_a_case():
     built_in = {name for name, kind in Source.registered().items() if kind.__module__.startswith("fedopt.")}
     named = {case.__name__.replace("_", "-") for case in CASES}
-    assert built_in - named == {"python", "table"}  # which have several each
+    several, like_mnist = {"python", "table"}, {"cifar10", "cifar100", "emnist"}  # with a fixed description
+    assert built_in - named == several | like_mnist
 
 
 @pytest.mark.parametrize("case", [declared_names, table_folder])

@@ -15,7 +15,7 @@ from fedopt.core.layout import Slot, Weights
 from fedopt.data.examples import Batch, Sample
 
 MOST_ROWS = 512  # in one pass on a CPU
-CACHE_BYTES = 12 << 20  # what a pass on a CPU should hold
+CACHE_BYTES = 32 << 20  # what a pass on a CPU should hold
 DEVICE_FACTOR = 64  # for both, elsewhere
 
 

@@ -17,6 +17,7 @@ STRETCH = 1024  # numbers under one running sum of squares
 MARGIN = 64  # in units of the last place: rounding must not carry a norm past its bound
 # In the same units. Terms of a sum over two Gram matrices can cancel, which must not hide a norm.
 CANCELLATION = 8
+MULTIPLICATIONS_A_NUMBER = 12  # that take as long as storing it and reading it twice
 
 
 class RowGradients(ABC):
@@ -86,7 +87,7 @@ class LookedUp(RowGradients):
 
 def stays_factored(positions: int, inputs: int, outputs: int) -> bool:
     """Whether the two Gram matrices of a layer cost less than forming each row's gradient."""
-    return positions == 1 or positions * (inputs + outputs) < inputs * outputs
+    return positions == 1 or positions**2 * (inputs + outputs) < MULTIPLICATIONS_A_NUMBER * inputs * outputs
 
 
 def lengths(rows: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 BATCH_SIZE = 1024
-STEP_LENGTH = 3.0  # the furthest that a step goes, with its momentum, if all gradients agree
-NOISE_LIMIT = 0.15  # the deviation that a run's noise may add up to in each weight, with the momentum
+STEP_LENGTH = 6.0  # the furthest that a step goes, with its momentum, if all gradients agree
+NOISE_LIMIT = 0.25  # the deviation that a run's noise may add up to in each weight, with the momentum
 
 
 def auto_preset(given: Mapping[str, Any], clip: float) -> dict[str, Any]:
