@@ -190,7 +190,7 @@ def test_the_budget_covers_the_count_and_the_busiest_site_and_is_used_up(tmp_pat
     settings = {"model": network(), "clients": random_clients([50] * 8), "server": {"clients_per_round": 2}}
     privacy = {"unit": "example", "epsilon": 2}
     result = run(**settings, rounds=12, client={"batch_size": 25}, privacy=privacy, out=tmp_path)
-    ledger = json.loads((tmp_path / "ledger.json").read_text())
+    ledger = json.loads((tmp_path / "privacy-ledger.json").read_text())
     plan, busiest, opacus = ledger["plans"]["training"], max(ledger["rounds"].values()), RDPAccountant()
     opacus.history = [(plan["noise"], plan["rate"], busiest * plan["steps"])]
     assert busiest < 12 and sum(ledger["rounds"].values()) == 24 and ledger["plans"]["examples"] != 50
@@ -230,8 +230,14 @@ def test_test_figures_are_the_exact_ones_with_the_planned_noise(tmp_path):
     counts = [
         own["examples"] for own in json.loads((tmp_path / "clients.jsonl").read_text())["test"].values()
     ]
-    noise = json.loads((tmp_path / "ledger.json").read_text())["plans"]["test"]["noise"]
+    noise = json.loads((tmp_path / "privacy-ledger.json").read_text())["plans"]["test"]["noise"]
     assert 2 < noise < 2.3 and np.std(counts) == pytest.approx(noise * math.sqrt(2 / 0.8), rel=0.3)
+
+
+def test_unseen_clients_are_tested_within_the_budget():
+    partition = {"clients": 4, "unseen": 0.25, "local_test": 0.3}
+    (row,) = fedopt.simulate(model="linear", rounds=1, partition=partition, privacy={"unit": "example"}).history
+    assert {"unseen_accuracy", "local_test_accuracy"} < row.keys() and row["epsilon"] <= 8
 
 
 def test_rows_cut_from_one_table_are_tested_with_noise_too(tmp_path):
@@ -251,13 +257,13 @@ def test_a_round_that_is_run_again_is_paid_for_again_and_the_budget_holds(tmp_pa
     settings |= {"rounds": 4, "privacy": {"unit": "example", "epsilon": 1}}
     with fedopt.Simulation(**settings) as simulation:
         next(simulation), simulation.result()
-        early = {name: (tmp_path / name).read_bytes() for name in ("checkpoint.safetensors", "ledger.json")}
+        early = {name: (tmp_path / name).read_bytes() for name in ("checkpoint.safetensors", "privacy-ledger.json")}
         shown = next(simulation)
-    latest = (tmp_path / "ledger.json").read_bytes()
-    (tmp_path / "ledger.json").write_bytes(early["ledger.json"])
+    latest = (tmp_path / "privacy-ledger.json").read_bytes()
+    (tmp_path / "privacy-ledger.json").write_bytes(early["privacy-ledger.json"])
     with pytest.raises(fedopt.InputError, match="older than the checkpoint"):
         fedopt.simulate(**settings, resume=True)
-    (tmp_path / "ledger.json").write_bytes(latest)
+    (tmp_path / "privacy-ledger.json").write_bytes(latest)
     (tmp_path / "checkpoint.safetensors").write_bytes(early["checkpoint.safetensors"])
     rows = fedopt.simulate(**settings, resume=True).history
     assert [row["clients"] for row in rows] == [2, 2, 2, 0] and "round 4 is skipped" in caplog.text

@@ -13,7 +13,7 @@ from fedopt.core.messages import Task
 from fedopt.core.sum_terms import SUM_TERMS, SumTerms
 from fedopt.core.validation import validate
 from fedopt.data.source import Source
-from fedopt.privacy.dp_sgd.plan import PLAN, Plan
+from fedopt.privacy.dp_sgd.plan import Plan
 from fedopt.privacy.dp_sgd.site_ledger import OverBudgetError, SiteLedger
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.contents import task_tensors
@@ -95,15 +95,15 @@ def test_a_site_keeps_a_study_to_the_epsilon_that_it_named(ask):
 def test_a_task_without_enough_noise_gets_nothing_and_costs_nothing(ask, tmp_path):
     tasks = [
         ("train", {}),
-        ("train", {PLAN: torch.tensor([0, 1, 1, 1.0])}),
-        ("train", {PLAN: torch.tensor([torch.nan, 1, 1, 1])}),
+        ("train", Plan.model_construct(noise=0.0).broadcast()),
+        ("train", Plan.model_construct(noise=torch.nan).broadcast()),
         ("train", Plan(noise=0.1).broadcast()),
         ("train", Plan(noise=10, steps=7).broadcast()),
         ("train", STEP | {SUM_TERMS: SumTerms(1000, 1, 1e-3).tensor()}),
         ("noisy-count", Plan(noise=1, rate=1e-9).broadcast()),
         ("evaluate", Plan(noise=0.1).broadcast()),
     ]
-    assert all(str(answer).startswith("privacy: ") for answer in ask(*tasks))
+    assert [answer[:9] for answer in ask(*tasks)] == ["privacy: "] * len(tasks)
     assert all(
         len(answer) < 20 for answer in ask(*[(kind, STEP) for kind in ("count", "train-loss", "validate")])
     )
@@ -117,7 +117,7 @@ def test_a_task_without_enough_noise_gets_nothing_and_costs_nothing(ask, tmp_pat
         ({"privacy": OPEN_ENDED | {"diagnostics": True, "secret": True}}, "always add secret noise"),
         ({"privacy": {"epsilon": 1}}, "demands privacy.unit"),
         ({"privacy": {"unit": "example", "epsilon": 2}}, "would bring that to 2"),
-        ({"algorithm": "fedlc"}, "client_start"),
+        ({"algorithm": "fedntd"}, "gradients of a loss"),
         ({"data": SCHEMA | {"split_seed": 1}}, "by position"),
     ],
 )

@@ -38,9 +38,10 @@ class NoisyAnswers:
     ) -> None:
         self._privacy, self._problem, self._train, self._test = privacy, problem, train, test
         check_examples(privacy, train)
-        if privacy.unit == "example" and train.people is not None:
+        people = None if train.people is None else train.people[train.order]
+        if privacy.unit == "example" and people is not None and len(np.unique(people)) < len(people):
             log.warning(
-                "privacy.unit=example protects each row, and a person here may have several. "
+                "privacy.unit=example protects each row, and some people here have several. "
                 "privacy.unit=group protects each person."
             )
         self._randomness, self._evaluator = randomness_for(privacy, problem.seed), Evaluator(problem)

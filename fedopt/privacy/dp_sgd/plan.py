@@ -24,14 +24,16 @@ class Plan(Settings):
     scale: PositiveFloat = 1  # from such a sum of gradients to what the optimizer gets
 
     def broadcast(self) -> Tensors:
-        return {PLAN: torch.tensor([value for _, value in self], dtype=torch.float64)}
+        """As the bits of float64, which not every device has."""
+        return {PLAN: torch.tensor([value for _, value in self], dtype=torch.float64).view(torch.int64)}
 
     @classmethod
     def of(cls, broadcast: Tensors) -> Self:
         """Raises ValueError if it is missing or malformed."""
-        if (tensor := broadcast.get(PLAN)) is None or tensor.shape != (len(cls.model_fields),):
+        tensor = broadcast.get(PLAN)
+        if tensor is None or (tensor.shape, tensor.dtype) != ((len(cls.model_fields),), torch.int64):
             raise ValueError("the task has no plan for its noise")
         try:
-            return cls(**dict(zip(cls.model_fields, tensor.tolist(), strict=True)))
+            return cls(**dict(zip(cls.model_fields, tensor.cpu().view(torch.float64).tolist(), strict=True)))
         except ValidationError:
             raise ValueError("the task's plan for its noise is malformed") from None

@@ -16,8 +16,8 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from fedopt.core import seeds
 from fedopt.core.errors import InputError, RunError
 from fedopt.core.files import write_text
-from fedopt.core.layout import Weights
 from fedopt.core.messages import Answer, Failure, Reply, Task, TaskKind, Tensors, is_finite
+from fedopt.core.run_files import MANIFEST
 from fedopt.core.text import printable
 from fedopt.privacy.accountant import epsilon_of
 from fedopt.privacy.dp_sgd.planning import Planner, Plans
@@ -25,13 +25,12 @@ from fedopt.privacy.ledger import sync_names
 
 log = logging.getLogger(__name__)
 
-LEDGER, ROUNDS = "ledger.json", "paid rounds"
+LEDGER, ROUNDS = "privacy-ledger.json", "paid rounds"
 MOST_COUNTED = 1000  # clients; of more, a sample is asked
 MOST_UNITS = 1e12  # that a site's count is taken for
-NO_WEIGHTS = Weights(torch.empty(0), torch.empty(0), torch.empty(0))
 
 
-class _Contents(BaseModel):
+class _Contents(BaseModel, extra="forbid"):
     format: Literal[1] = 1
     plans: Plans | None = None
     counts: NonNegativeInt = 0
@@ -46,6 +45,7 @@ class MeteredExecutor:
         self._planner, self._privacy, self._executor = planner, planner.privacy, planner.strategy.executor
         self._contents = _Contents()
         self._path: Path | None = None
+        self._tested: set[int] = set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executor, name)
@@ -53,20 +53,9 @@ class MeteredExecutor:
     @cached_property
     def plans(self) -> Plans:
         """The first call may ask the sites for their counts."""
-        contents, privacy = self._contents, self._privacy
-        if contents.plans is None:
-            population = self._planner.strategy.population
-            examples = privacy.examples / population if privacy.examples else self._typical_count()
-            contents.plans = self._planner.plans(examples, contents.counts)
-            self._write()
-            if privacy.delta * examples * population >= 1:
-                log.warning(
-                    "privacy.delta: %g would allow one of about %.2g examples to be exposed. Lower it.",
-                    privacy.delta,
-                    examples * population,
-                )
-        self._planner.require_affordable(contents.plans.training, contents.counts)
-        return contents.plans
+        plans = self._checked_plans()
+        self._write()
+        return plans
 
     def epsilon(self, rounds: int | None = None, more_tests: int = 0) -> float:
         """Of a site that has trained in so many rounds. None: of the one that has trained most."""
@@ -86,11 +75,9 @@ class MeteredExecutor:
     def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
         if task.kind == TaskKind.EVALUATE and not self._privacy.diagnostics:
             # The test examples' whole budget goes to one figure, at the end.
-            if task.round < self._planner.strategy.spec.rounds or not self._affordable(more_tests=1):
+            if task.round < self._planner.strategy.spec.rounds or not self._pay_for_test(clients):
                 return
             task = replace(task, broadcast=task.broadcast | self.plans.test.broadcast())
-            self._contents.tests += 1
-            self._write()
         # A simulated round that is cut short has shown nobody anything.
         if task.kind == TaskKind.TRAIN and not self._executor.simulated:
             self._record(clients)
@@ -99,13 +86,14 @@ class MeteredExecutor:
             self._record(clients)
 
     def use_folder(self, folder: Path) -> None:
-        self._path = path = folder / LEDGER
-        try:
-            self._contents = (
-                _Contents.model_validate_json(path.read_bytes()) if path.exists() else _Contents()
-            )
-        except (OSError, ValidationError):
-            raise InputError(f"{path} cannot be read, so what the run has spent is not known") from None
+        if (path := folder / LEDGER).exists() and (folder / MANIFEST).exists():
+            try:
+                self._contents = _Contents.model_validate_json(path.read_bytes())
+            except (OSError, ValidationError):
+                raise InputError(f"{path} cannot be read, so what the run has spent is not known") from None
+        if self._contents.plans or self._executor.simulated:  # settings are refused before a file changes
+            self._checked_plans()
+        self._path = path
         self._executor.use_folder(folder)
 
     def state(self) -> Tensors:
@@ -122,8 +110,28 @@ class MeteredExecutor:
             )
         self._executor.restore({name: tensor for name, tensor in state.items() if name != ROUNDS})
 
+    def _checked_plans(self) -> Plans:
+        contents, privacy, population = self._contents, self._privacy, self._planner.strategy.population
+        if contents.plans is None:
+            examples = privacy.examples / population if privacy.examples else self._typical_count()
+            contents.plans = self._planner.plans(examples, contents.counts)
+            if privacy.delta * (total := examples * population) >= 1:
+                log.warning("privacy.delta: it should be well below 1 / %.2g, the number of examples", total)
+        self._planner.require_affordable(contents.plans.training, contents.counts)
+        return contents.plans
+
     def _affordable(self, rounds: int | None = None, more_tests: int = 0) -> bool:
         return self._privacy.epsilon is None or self.epsilon(rounds, more_tests) <= self._privacy.epsilon
+
+    def _pay_for_test(self, clients: np.ndarray) -> bool:
+        """Seen and unseen clients are asked apart, which costs each of them one test."""
+        if not self._tested or not self._tested.isdisjoint(clients.tolist()):
+            if not self._affordable(more_tests=1):
+                return False
+            self._contents.tests += 1
+            self._write()
+        self._tested.update(clients.tolist())
+        return True
 
     def _record(self, clients: np.ndarray) -> None:
         for client in clients.tolist():
@@ -146,7 +154,8 @@ class MeteredExecutor:
             )
         self._contents.counts += 1
         self._write()
-        task, counts, reason = Task(0, NO_WEIGHTS, plan.broadcast(), TaskKind.NOISY_COUNT), [], ""
+        weights = strategy.problem.layout.read(strategy.problem.model, strategy.problem.device)
+        task, counts, reason = Task(0, weights, plan.broadcast(), TaskKind.NOISY_COUNT), [], ""
         for reply in self._executor.submit(task, clients):
             if isinstance(reply, Failure):
                 reason = f" (client {printable(self._executor.name(reply.client))}: {reply.reason})"

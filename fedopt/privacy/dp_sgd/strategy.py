@@ -105,11 +105,14 @@ class _Policy(ReportingPolicy):
 
     def disclose(self, record: RoundRecord) -> RoundRecord:
         row = record.row | {"epsilon": self._meter.epsilon() if record.row["round"] else 0.0}
+        clients = record.clients
         if self._privacy.secret and "seconds" in row:  # they grow with the sites' batches
             row["seconds"] = None
+        if self._privacy.secret and self._executor.simulated and "refused" in clients:  # errors quote data
+            clients = clients | {"refused": dict.fromkeys(clients["refused"], "it gave no usable update")}
         if not self._privacy.diagnostics:  # differences between sites would be mostly noise
             row = {name: value for name, value in row.items() if not name.endswith((WORST, SPREAD))}
-        return replace(record, row=row)
+        return replace(record, row=row, clients=clients)
 
     def summary(self) -> dict[str, str]:
         privacy, planner, plan = self._privacy, self._planner, self._meter.plans.training
