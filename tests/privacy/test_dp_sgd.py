@@ -236,7 +236,9 @@ def test_test_figures_are_the_exact_ones_with_the_planned_noise(tmp_path):
 
 def test_unseen_clients_are_tested_within_the_budget():
     partition = {"clients": 4, "unseen": 0.25, "local_test": 0.3}
-    (row,) = fedopt.simulate(model="linear", rounds=1, partition=partition, privacy={"unit": "example"}).history
+    (row,) = fedopt.simulate(
+        model="linear", rounds=1, partition=partition, privacy={"unit": "example"}
+    ).history
     assert {"unseen_accuracy", "local_test_accuracy"} < row.keys() and row["epsilon"] <= 8
 
 
@@ -257,7 +259,9 @@ def test_a_round_that_is_run_again_is_paid_for_again_and_the_budget_holds(tmp_pa
     settings |= {"rounds": 4, "privacy": {"unit": "example", "epsilon": 1}}
     with fedopt.Simulation(**settings) as simulation:
         next(simulation), simulation.result()
-        early = {name: (tmp_path / name).read_bytes() for name in ("checkpoint.safetensors", "privacy-ledger.json")}
+        early = {
+            name: (tmp_path / name).read_bytes() for name in ("checkpoint.safetensors", "privacy-ledger.json")
+        }
         shown = next(simulation)
     latest = (tmp_path / "privacy-ledger.json").read_bytes()
     (tmp_path / "privacy-ledger.json").write_bytes(early["privacy-ledger.json"])

@@ -44,7 +44,8 @@ def ask(tmp_path):
             yield from welcome({"data": SCHEMA, "privacy": privacy, **settings})
             description = json.dumps(validate(Source, SCHEMA).declared().dump())
             yield pb.Down(plan=pb.Plan(description=description))
-            yield
+            while not (yield).HasField("ready"):
+                pass
             weights = Weights(torch.zeros(6), torch.zeros(0), torch.zeros(0, dtype=torch.int64))
             for ticket, (kind, broadcast) in enumerate(tasks, 1):
                 header = pb.Task(ticket=ticket, round=1, kind=kind)
