@@ -82,9 +82,8 @@ def main() -> None:
     arguments, ratios = parser.parse_args(), []
     warnings.simplefilter("ignore")
     torch.set_num_threads(arguments.threads)
-    print(
-        f"| Milliseconds a step | fedopt | {' | '.join(MODES)} | Faster by |\n|---|{'--:|' * (len(MODES) + 2)}"
-    )
+    print(f"| Milliseconds a step | fedopt | {' | '.join(MODES)} | Faster by |")
+    print("|---|" + "--:|" * (len(MODES) + 2))
     for name in arguments.models:
         (build, steps), (x, y), theirs = MODELS[name], data(name), {}
         ours = with_fedopt(build, x, y, steps, arguments.threads)

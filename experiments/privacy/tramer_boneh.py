@@ -1,4 +1,4 @@
-"""Tramèr and Boneh's end-to-end network on Fashion-MNIST at epsilon 3, with their settings. They report 86.0%.
+"""Tramèr and Boneh's network on Fashion-MNIST at epsilon 3, with their settings. They report 86.0%.
 
 python experiments/privacy/tramer_boneh.py OUT [SEED ...]
 """

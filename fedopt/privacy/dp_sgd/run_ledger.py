@@ -16,6 +16,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from fedopt.core import seeds
 from fedopt.core.errors import InputError, RunError
 from fedopt.core.files import write_text
+from fedopt.core.layout import Weights
 from fedopt.core.messages import Answer, Failure, Reply, Task, TaskKind, Tensors, is_finite
 from fedopt.core.run_files import MANIFEST
 from fedopt.core.text import printable
@@ -154,7 +155,7 @@ class MeteredExecutor:
             )
         self._contents.counts += 1
         self._write()
-        weights = strategy.problem.layout.read(strategy.problem.model, strategy.problem.device)
+        weights = Weights(*map(torch.empty, (0, 0, 0)))
         task, counts, reason = Task(0, weights, plan.broadcast(), TaskKind.NOISY_COUNT), [], ""
         for reply in self._executor.submit(task, clients):
             if isinstance(reply, Failure):
