@@ -2,8 +2,8 @@
 
     python experiments/privacy/heart_disease.py FOLDER [SEEDS]
 
-FOLDER holds the UCI data set's four processed.*.data files. Each seed sets a third of the patients aside as the
-server's test data, so that the AUC is exact.
+FOLDER holds the UCI data set's four processed.*.data files. Each seed sets a third of the patients aside as
+the server's test data, so that the AUC is exact.
 """
 
 import sys
