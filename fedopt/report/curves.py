@@ -16,7 +16,7 @@ from fedopt.report.sources import column, traffic
 from fedopt.report.view import MOST_PANELS, View, quantity
 from fedopt.report.words import capitalized, setting
 from fedopt.sweeps.records import Trial
-from fedopt.sweeps.scores import Measure
+from fedopt.sweeps.scores import SIMULATED_SECONDS, Measure
 
 MOST_POINTS = 500
 MARKERS_A_LINE = 6
@@ -33,12 +33,17 @@ class Cost(NamedTuple):
 
 ROUNDS = Cost("rounds", "Round", lambda trial: np.ones(len(trial.history)))
 SECONDS = Cost("seconds", "Seconds", lambda trial: column(trial, "seconds"))
+SIMULATED = Cost(
+    "simulated-seconds",
+    "Simulated seconds",
+    lambda trial: np.diff(column(trial, SIMULATED_SECONDS), prepend=0),
+)
 BYTES = Cost("bytes", "Bytes sent and received", traffic)
 
 
 def curve_charts(view: View) -> Iterator[style.Chart]:
     plots: list[tuple[str, Cost, Measure | None]] = [
-        (cost.name, cost, None) for cost in (ROUNDS, SECONDS, BYTES)
+        (cost.name, cost, None) for cost in (ROUNDS, SECONDS, SIMULATED, BYTES)
     ]
     for name, measure in (("train-loss", TRAINING_LOSS), ("epsilon", EPSILON)):
         if measure != view.measure:
@@ -112,7 +117,7 @@ def _curves(
     style.label_edges(grid, cost.label, quantity(measure))
     style.add_legend(figure, view.variants)
     notes = _notes(view, [group for _, _, group, _ in lines], cost, tested)
-    sentences = [f"{quantity(measure)} against {cost.name}.", view.subject(other), *notes]
+    sentences = [f"{quantity(measure)} against {cost.name.replace('-', ' ')}.", view.subject(other), *notes]
     return style.Chart(name, Label(" ".join(filter(None, sentences))), figure)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from fedopt.metrics.names import SPREAD, WORST, is_accuracy, metric_behind, settings_of, split_of
 from fedopt.report.mathematics import Label
 from fedopt.report.table import Entry, ReportTable
 from fedopt.report.view import SPLIT_WORDS, View, mean_and_deviation, quantity
-from fedopt.report.words import capitalized, setting, words
+from fedopt.report.words import capitalized, heading, setting, words
 from fedopt.sweeps.records import Trial
 from fedopt.sweeps.scores import Measure, logged_in
 from fedopt.sweeps.study import label
@@ -27,8 +28,11 @@ def headline_tables(view: View) -> Iterator[ReportTable]:
         yield _grid(view, "scores", caption, view.quantity, lambda trials: _score(view, trials))
     if view.has_target:
         name = f"{SPLIT_WORDS.get(view.measure.split, view.measure.split)} {words(view.metric)}".strip()
-        caption = f"Rounds until the {name} first reaches {_target_text(view)}. {notes}"
-        yield _grid(view, "rounds-to-target", caption, "Rounds", lambda trials: _rounds(view, trials))
+        for clock in view.results.clocks.values():
+            unit = "Rounds" if clock == "round" else heading(clock)
+            caption = f"{unit} until the {name} first reaches {_target_text(view)}. {notes}"
+            file = f"{unit.lower()} to target".replace(" ", "-")
+            yield _grid(view, file, caption, unit, partial(_to_target, view, clock))
 
 
 def metric_tables(view: View) -> Iterator[ReportTable]:
@@ -173,19 +177,26 @@ def _score(view: View, trials: Sequence[Trial], measure: Measure | None = None) 
     return Entry(", ".join(others) or "not measured")
 
 
-def _rounds(view: View, trials: Sequence[Trial]) -> Entry:
+def _to_target(view: View, clock: str, trials: Sequence[Trial]) -> Entry:
     if trials[0].target is None:
         return Entry("no target")
-    rounds = [view.results.rounds_to_target(trial) for trial in trials]
+    rounds = [view.results.rounds_to_target(trial, clock) for trial in trials]
     missed = [trial for trial, own in zip(trials, rounds, strict=True) if math.isnan(own)]
     mean, deviation = mean_and_deviation(rounds)
-    text = _plus_minus(mean, deviation, ".0f")
+    form = ".0f" if clock == "round" or mean >= 1000 else ".4g"
+    text = _plus_minus(mean, deviation, form)
     if not missed:
-        return Entry(f"{text} ({SERVER_ONLY})") if view.stands_apart(trials[0]) else Entry(text, -round(mean))
+        return (
+            Entry(f"{text} ({SERVER_ONLY})")
+            if view.stands_apart(trials[0])
+            else Entry(text, -float(format(mean, form)))
+        )
     if len(missed) < len(trials):
         return Entry(f"{text} ({len(trials) - len(missed)} of {len(trials)} seeds)")
-    lengths = [len(trial.history) for trial in missed if trial.outcome.status == "done"]
-    return Entry(f"> {min(lengths)}" if lengths else missed[0].outcome.status)
+    ends = [trial.history[-1].get(clock) for trial in missed if trial.outcome.status == "done"]
+    if None in ends:
+        return Entry("not measured")
+    return Entry(f"> {min(ends):.0f}" if ends else missed[0].outcome.status)  # type: ignore[type-var]
 
 
 def _plus_minus(mean: float, deviation: float, form: str) -> str:

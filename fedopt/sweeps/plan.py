@@ -119,6 +119,10 @@ class StudyPlan:
         if done and not any(measure.judge(histories[folder]) for folder in done):
             with _naming_cell(cell):
                 raise SettingsError(f"tune: the runs log no validation_{measure.metric} to choose on")
+        timed = all(scores.SIMULATED_SECONDS in histories[folder][-1] for folder in done)
+        if self._study.choose_by == scores.SIMULATED_SECONDS and not timed:
+            with _naming_cell(cell):
+                raise SettingsError("choose_by: only runs with a `devices` section log simulated_seconds")
 
         def merit(group: list[Trial]) -> tuple[int, float, float]:
             own = [histories[trial.folder] for trial in group]

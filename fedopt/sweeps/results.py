@@ -81,9 +81,9 @@ class Results:
             runs = pd.DataFrame([self._row(trial, {}) for trial in trials])
             row = {**_label_columns(trials[0]), "seeds": len(runs)}
             row |= {status: int((runs["status"] == status).sum()) for status in ("done", "diverged")}
-            for name in (*(own.key for own in self._columns), "rounds_to_target"):
+            for name in (*(own.key for own in self._columns), *self.clocks):
                 # A mean over only the seeds that got there would flatter the variant.
-                partial = name == "rounds_to_target" and runs[name].isna().any()
+                partial = name in self.clocks and runs[name].isna().any()
                 row[name], row[f"{name}_std"] = (
                     (math.nan,) * 2 if partial else (runs[name].mean(), runs[name].std())
                 )
@@ -114,8 +114,15 @@ class Results:
         done = trial.outcome.status == "done"
         return (measure or self.measure_for(trial)).score(trial.history if done else [], self.scoring.score)
 
-    def rounds_to_target(self, trial: Trial) -> float:
-        return self.measure_for(trial).rounds_to(trial.history, trial.target)
+    def rounds_to_target(self, trial: Trial, clock: str = "round") -> float:
+        return self.measure_for(trial).rounds_to(trial.history, trial.target, clock)
+
+    @cached_property
+    def clocks(self) -> dict[str, str]:
+        """What the way to the target is counted in: the name of each column, and its key in the rows."""
+        timed = any(scores.SIMULATED_SECONDS in row for trial in self.trials for row in trial.history[-1:])
+        seconds = {"simulated_seconds_to_target": scores.SIMULATED_SECONDS} if timed else {}
+        return {"rounds_to_target": "round", **seconds}
 
     def save_index(self) -> None:
         trials = [{**asdict(trial), "folder": trial.folder.name} for trial in self.trials]
@@ -140,7 +147,7 @@ class Results:
             "chosen": trial.chosen,
             "status": trial.outcome.status,
             **{own.key: self.score(trial, own) for own in (*self._columns, self.measure.on("validation"))},
-            "rounds_to_target": self.rounds_to_target(trial),
+            **{name: self.rounds_to_target(trial, clock) for name, clock in self.clocks.items()},
             "rounds_run": len(trial.history),
             "seconds": sum(row["seconds"] or 0 for row in trial.history),
             **({"epsilon": last["epsilon"]} if "epsilon" in last else {}),

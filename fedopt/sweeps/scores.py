@@ -13,6 +13,7 @@ from fedopt.metrics.names import SPLITS, WORST, figure_name, is_accuracy, lower_
 from fedopt.sweeps.study import Scoring
 
 Row = Mapping[str, Any]
+SIMULATED_SECONDS = "simulated_seconds"  # the clock at a round's end, in runs with `devices`
 USUAL = ("accuracy", "c_index")  # what a study compares unless it says otherwise
 
 
@@ -76,11 +77,10 @@ class Measure:
     def reaches(self, row: Row, target: float) -> bool:
         return row.get(self.key) is not None and self.sign * (row[self.key] - target) >= 0
 
-    def rounds_to(self, rows: Sequence[Row], target: float | None) -> float:
-        """The first evaluated round at or past the target; NaN if there is none."""
-        return next(
-            (row["round"] for row in rows if target is not None and self.reaches(row, target)), math.nan
-        )
+    def rounds_to(self, rows: Sequence[Row], target: float | None, clock: str = "round") -> float:
+        """The `clock` of the first evaluated row at or past the target; NaN if there is none."""
+        reached = (row for row in rows if target is not None and self.reaches(row, target))
+        return next(reached, {}).get(clock, math.nan)
 
 
 def logged_in(rows: Sequence[Row]) -> set[str]:
@@ -124,7 +124,8 @@ def merit(
         return -math.inf, -math.inf
     mean = statistics.fmean(judge.score(rows, scoring.score) for rows in histories)
     rounds = 0.0
-    if scoring.choose_by == "rounds" or scoring.stop_at_target:
-        rounds = statistics.fmean(judge.rounds_to(rows, target) for rows in histories)
+    if scoring.choose_by != "score" or scoring.stop_at_target:
+        clock = SIMULATED_SECONDS if scoring.choose_by == SIMULATED_SECONDS else "round"
+        rounds = statistics.fmean(judge.rounds_to(rows, target, clock) for rows in histories)
     speed, quality = (-math.inf if math.isnan(x) else x for x in (-rounds, judge.sign * mean))
     return speed, quality

@@ -26,7 +26,7 @@ class Scoring(Settings):
 
     metric: str | None = None  # None: accuracy if the runs have one, else loss
     score: Literal["last", "best"] | PositiveInt = "last"  # a number: the mean of so many last evaluations
-    choose_by: Literal["score", "rounds"] = "score"
+    choose_by: Literal["score", "rounds", "simulated_seconds"] = "score"
     stop_at_target: bool = False
 
 
@@ -125,8 +125,8 @@ class StudySettings(Scoring):
                 raise SettingsError(f"tune.{key}: '{variant}' should have a list of values to try")
         if not isinstance(target, int | float | None):
             raise SettingsError(f"target: '{variant}' should have a number, such as 0.8")
-        if target is None and (self.stop_at_target or self.choose_by == "rounds"):
-            raise SettingsError(f"target: `stop_at_target` and `choose_by: rounds` need one for '{variant}'")
+        if target is None and (self.stop_at_target or self.choose_by != "score"):
+            raise SettingsError(f"target: `stop_at_target` and `choose_by` need one for '{variant}'")
         if math.prod(map(len, tune.values())) > room:
             raise SettingsError(f"the study has more than {MOST_RUNS:,} runs; split it")
         candidates = [dict(zip(tune, values, strict=True)) for values in itertools.product(*tune.values())]

@@ -25,6 +25,7 @@ from fedopt.report.page import write_report
 from fedopt.report.view import View
 from fedopt.sweeps.records import RunOutcome, Trial
 from fedopt.sweeps.results import Results
+from fedopt.sweeps.scores import merit
 from fedopt.sweeps.study import Scoring
 from tests.studies.conftest import QUICK
 from tests.support import fedopt_command
@@ -251,3 +252,20 @@ def test_a_regressions_report_has_its_coefficients(tmp_path):
     assert "{ratio:#.3g} ({ratio_lower:#.3g} to {ratio_upper:#.3g})".format_map(fit.loc["dose"]) in page
     assert "rounds)" not in page  # it has converged, so it is finished
     assert "Odds ratios with their 95% intervals" in page and "<b>" not in page
+
+
+def test_simulated_seconds_to_the_target_can_rank_otherwise_than_rounds():
+    trials = [trial("patient", [0.6, 0.7]), trial("hasty", [0.1, 0.6])]
+    for own, pace in zip(trials, (10, 1.5), strict=True):
+        for row in own.history:
+            row |= {"simulated_seconds": pace * row["round"], "validation_accuracy": row["test_accuracy"]}
+    results = Results("", Scoring(choose_by="simulated_seconds"), trials, None)
+    _, rounds, seconds = tables.headline_tables(View(results))
+    assert [[(row[1].text, row[1].best) for row in own.rows] for own in (rounds, seconds)] == [
+        [("1", True), ("2", False)],
+        [("10", False), ("3", True)],
+    ]
+    assert results.summary["simulated_seconds_to_target"].tolist() == [10, 3]
+    assert curves.band(trials[1:], curves.SIMULATED, "test_accuracy")[0].tolist() == [1.5, 3]
+    patient, hasty = (merit([own.history], results.measure, results.scoring, 0.5) for own in trials)
+    assert hasty > patient
