@@ -21,12 +21,14 @@ from fedopt.data.description import Description
 from fedopt.data.examples import Examples
 from fedopt.data.federation import Federation, federate
 from fedopt.data.source import DataSplits
+from fedopt.engine.buffered import BufferedStrategy
 from fedopt.engine.evaluation import Evaluation
 from fedopt.engine.rounds import Engine
 from fedopt.engine.server_model import ServerModel
 from fedopt.engine.spec import ServerSpec
 from fedopt.engine.strategy import RoundStrategy
 from fedopt.executors.base import Executor
+from fedopt.faults.devices import Devices
 from fedopt.losses.standard import default_loss
 from fedopt.metrics.metric_set import MetricSet
 from fedopt.models.copying import move
@@ -77,7 +79,8 @@ class Experiment:
             self.first_broadcast,
             self.server.transforms,
             config.stack,
-            expects_sums=bool(self.server.weighting and not (own_update or config.compression)),
+            expects_sums=bool(self.server.weighting)
+            and not (own_update or config.compression or config.buffering),
             screen_metrics=partial(MetricSet.without_small_counts, data=config.data) if at_sites else None,
             client_targets=algorithm.hook("client_targets"),
             client_weights=algorithm.hook("client_weights"),
@@ -111,6 +114,10 @@ class Experiment:
         strategy = RoundStrategy.of(problem, self.server, executor, cohort, resting)
         for extension in config.extensions:
             strategy = extension.wrap_strategy(strategy)
+        if config.buffering:
+            if executor.simulated and config.devices is None:
+                strategy = Devices(spread=0).for_clients(config.client).wrap_strategy(strategy)
+            strategy = BufferedStrategy.around(strategy, config.buffering)
         start = read_weights(config, problem) if config.server.warm_start else None
         validated = bool(validation or problem.description.validation)
         # An earlier model of the server's would not fit the weights that clients have now.
@@ -172,6 +179,8 @@ def build(config: Config, description: Description, examples: Examples | None = 
 
 
 def check_deployable(config: Config) -> None:
+    if config.devices is not None:
+        raise SettingsError("devices: they are for simulations. Remove the section to train with real sites.")
     if config.algorithm.hook("arrange"):
         raise SettingsError(
             f"algorithm: {config.algorithm.name} moves examples between clients, "

@@ -19,7 +19,7 @@ _EXCLUSIVE = {
     for key, other in (("epochs", "steps"), ("steps", "epochs"))
 }
 # By the end of the dotted path, because a study holds the same settings further in.
-_PATH_KEY = re.compile(r"(^|\.)((data|trackers)\.(\w+_)?(path|dir)|plugins|server\.warm_start)$")
+_PATH_KEY = re.compile(r"(^|\.)((data|devices|trackers)\.(\w+_)?(path|dir)|plugins|server\.warm_start)$")
 _CODE_KEY = re.compile(r"(^|\.)((model|loss)(\.name|\.function)?|metrics(\.[^.]+){0,2})$")
 _CODE = re.compile(r"(.+\.py)(:\w+)")
 

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedopt.algorithms.base import Algorithm
+from fedopt.algorithms.fedbuff import Buffering
 from fedopt.compression.base import Compression
 from fedopt.config.deployment import DeploymentSettings
 from fedopt.core.parts import Formerly, Incidental, Settings
@@ -15,6 +16,7 @@ from fedopt.data.source import Source
 from fedopt.engine.extension import Extension
 from fedopt.engine.settings import ServerSettings
 from fedopt.executors.base import ExecutorConfig
+from fedopt.faults.devices import Devices
 from fedopt.faults.settings import Faults
 from fedopt.losses.base import Loss
 from fedopt.metrics.base import MetricList
@@ -46,6 +48,7 @@ class Config(Settings):
     privacy: Privacy | None = None
     compression: Compression | None = None
     faults: Faults | None = None
+    devices: Annotated[Devices | None, Switch] = None
     secure_aggregation: Annotated[SecureAggregation | None, Switch] = None  # the outermost extension
     evaluate_every: Annotated[NonNegativeInt, Incidental(sent=True, in_sweep_key=True)] = 1
     # Beyond so many clients, a fixed sample of them is evaluated. None: all.
@@ -62,6 +65,11 @@ class Config(Settings):
     accept_changes: Annotated[tuple[Literal["data", "code"], ...], OneOrMore, Incidental()] = Field(
         (), exclude=True
     )
+
+    @property
+    def buffering(self) -> Buffering | None:
+        """Set if rounds are asynchronous."""
+        return self.algorithm if isinstance(self.algorithm, Buffering) else self.server.asynchronous
 
     @property
     def keeps_own(self) -> bool:

@@ -95,6 +95,7 @@ class Engine:
             "seconds": time.perf_counter() - started,
             "clients": len(collected.accepted),
             "train_loss": loss,
+            **collected.figures,
             **scores.figures,
         }
         if spec.transforms:  # what a wire would carry; an executor that has one reports its own count
@@ -141,6 +142,8 @@ class Engine:
         spec, converged = self.strategy.spec, self.model.converged
         last = converged or round == spec.rounds
         due = last or (spec.evaluate_every > 0 and round % spec.evaluate_every == 0)
+        if last:
+            self.executor.end_flights()
         validation = self._finite(self._validate(round)) if due else Scores()
         self.stopped_early = self._observe(trained | validation.figures, round) or converged
         if last and not converged and spec.algorithm.hook("converged"):
@@ -162,6 +165,7 @@ class Engine:
     def _settle(self, round: int, validation: Scores) -> Scores:
         """Choose and calibrate the final model, and return its `validation`."""
         model, outcome = self.model, dict[str, float]()
+        self.executor.end_flights()
         model.go_back()
         if model.went_back and model.selection.best_round >= 0:
             outcome["best_round"] = model.selection.best_round

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, field_valid
 from fedopt.aggregators.base import Aggregator
 from fedopt.aggregators.mean import Mean
 from fedopt.algorithms.base import Algorithm
+from fedopt.algorithms.fedbuff import Buffering
 from fedopt.core.errors import SettingsError
 from fedopt.core.parts import Formerly, Incidental
 from fedopt.engine.sampler import Sampler
@@ -33,6 +34,7 @@ class ServerSettings(Training):
     # These two do nothing without validation data.
     keep_best: bool = False  # end with the model that did best on it
     calibrate: bool = False  # end with the temperature that does best on it
+    asynchronous: Annotated[Buffering | None, Switch] = None  # as under fedbuff, with any method
     warm_start: Path | None = None  # a .safetensors file or a run folder
     deadline: Annotated[PositiveFloat, Incidental(in_sweep_key=True)] = 600
     quorum: Annotated[PositiveInt | None, Formerly(1), Incidental(sent=True, in_sweep_key=True)] = (

@@ -27,6 +27,7 @@ class Collected:
     loss: float | None = None  # the clients' training loss, if it may be known
     accepted: list[int] = field(default_factory=list)
     refused: dict[int, str] = field(default_factory=dict)
+    figures: dict[str, float] = field(default_factory=dict)  # for the round's row
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,11 @@ class RoundStrategy:
         """How many clients train."""
         return self.executor.population - len(self.unseen)
 
+    def draw(self, task: Task, available: Sequence[int], count: int) -> np.ndarray:
+        """Another number of clients than a cohort's, by the configured sampler."""
+        queries = ClientQueries(self.executor, task, self._sizes)
+        return self.spec.settings.sampler.cohort(task.round, available, count, self.problem.seed, queries)
+
     def collect(self, task: Task, on_updates: Callable[[Updates], None] | None = None) -> Collected:
         """Have a cohort train. `on_updates` is shown each client's accepted update."""
         if (aggregate := self.combiner.recall(task.round)) is not None:
@@ -99,9 +105,13 @@ class RoundStrategy:
         available = self.executor.available(round)
         if not len(self.unseen):
             return available
-        if available == range(self.executor.population):
+        if isinstance(available, range) and available == range(self.executor.population):
             return self._seen
         return np.setdiff1d(np.array(available, np.int64), self.unseen).tolist()
+
+    @cached_property
+    def _sizes(self) -> dict[int, int]:
+        return {}
 
     @cached_property
     def _seen(self) -> Sequence[int]:

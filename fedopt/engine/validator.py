@@ -19,6 +19,7 @@ class UpdateValidator:
     def __init__(self, problem: Problem, spec: ServerSpec, task: Task, cohort: Iterable[int]) -> None:
         self._problem, self._spec, self._task = problem, spec, task
         self._awaited = set(cohort)
+        self._rounds: dict[int, int] = {}  # of the clients whose task was an earlier one
         self.failures: list[Failure] = []
         self.accepted: list[int] = []
         # Plain numbers: a small tensor kept from each reply would stop the heap from reusing its memory.
@@ -33,6 +34,11 @@ class UpdateValidator:
     def faults(self) -> list[Failure]:
         """The failures that were not simulated drop-outs."""
         return [failure for failure in self.failures if failure.kind != FailureKind.DROPPED_OUT]
+
+    def expect(self, client: int, round: int) -> None:
+        """Await one more client, whose task was that of `round`."""
+        self._awaited.add(client)
+        self._rounds[client] = round
 
     def admit(self, reply: Reply) -> Updates | None:
         """The usable part of a reply, decoded and on the problem's device."""
@@ -91,7 +97,7 @@ class UpdateValidator:
 
     def _decode(self, updates: Updates) -> Updates:
         problem, count = self._problem, len(updates.clients)
-        if updates.round != self._task.round:
+        if updates.round != self._rounds.get(updates.clients[0], self._task.round):
             raise ValueError(f"its update is for round {updates.round}")
         if updates.summed and not self._task.weighting:
             raise ValueError("it sent a sum, and single updates are needed")

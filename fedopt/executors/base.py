@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import NonNegativeFloat
-from torch import nn
+from torch import Tensor, nn
 
 from fedopt.backends.problem import Problem
 from fedopt.core.messages import Reply, Task, Tensors
@@ -23,12 +23,22 @@ class RepeatRoundError(Exception):
     """From `submit`'s replies: the replies so far are void, and the task is to be submitted again."""
 
 
+class Arrival(NamedTuple):
+    """One client's reply to a task that was started in `round`, from a model with these `buffers`."""
+
+    client: int
+    round: int
+    buffers: Tensor
+    reply: Reply
+
+
 class Executor(ABC):
     """Clients are numbered from 0 to `population - 1`, and keep their number for the whole run."""
 
     population: int
     summary: str  # for the start-up summary: where and how clients train
     simulated = False  # the user holds all clients' data: the clients are trusted too
+    asynchronous = False  # whether it has `start`, `in_flight` and `next_reply`
     marks_memory = False  # whether it has `mark_memory`
 
     def name(self, client: int) -> str:
@@ -56,6 +66,24 @@ class Executor(ABC):
         The reader may keep each reply, so its tensors are not reused.
         """
 
+    def start(self, task: Task, clients: np.ndarray) -> None:
+        """Have idle clients train, without waiting for them."""
+        raise NotImplementedError
+
+    def in_flight(self) -> list[int]:
+        """The clients that were started, and whose reply `next_reply` has not given yet."""
+        return []
+
+    def next_reply(self) -> Arrival | None:
+        """Wait for the first of them. None if there is none."""
+        return None
+
+    def end_flights(self) -> None:  # noqa: B027
+        """No more updates are wanted, and every client is to be free for the last evaluation."""
+
+    def hold_memory(self) -> None:  # noqa: B027
+        """The memory that came with the last replies waits for a `commit` in any later round."""
+
     def commit(self, round: int, accepted: Collection[int]) -> None:  # noqa: B027
         """These clients' updates have counted, so they keep their new memory."""
 
@@ -72,7 +100,7 @@ class Executor(ABC):
         """
         return None
 
-    def traffic(self) -> dict[str, int]:
+    def traffic(self) -> Mapping[str, float]:
         """Entries for the round's row, such as `bytes_up`, counted since the last call."""
         return {}
 

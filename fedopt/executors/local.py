@@ -161,6 +161,9 @@ class LocalExecutor(Executor):
     def commit(self, round: int, accepted: Collection[int]) -> None:
         self._memory.commit(accepted)
 
+    def hold_memory(self) -> None:
+        self._memory.hold()
+
     def mark_memory(self) -> None:
         self._memory.mark()
 

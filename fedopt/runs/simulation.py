@@ -267,6 +267,7 @@ def _open(
             experiment.training(population, _is_folder_of_sites(config)),
             config.cohort_size(population),
         )
+        cohort = config.buffering.size(cohort) if config.buffering else cohort  # so many start together
         executor = stack.enter_context(
             closing(config.executor.open(problem, spec, placed, cohort, config.device))
         )

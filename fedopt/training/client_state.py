@@ -24,6 +24,8 @@ DEFAULT_MIB = 512
 # A checkpoint can be taken while the one before it is being written, and each is a copy of what is in RAM.
 CHECKPOINTS_ALIVE = 2
 
+HELD = 1 << 48  # added to a client's number, for a value that waits beyond its round
+
 Location = Tensor | int  # the value itself, or its slot in a file
 
 
@@ -79,9 +81,21 @@ class ClientStateStore:
                 self._drop(column, column.staged.pop(client, None))
                 column.staged[client] = self._put(column, row)
 
+    def hold(self) -> None:
+        """Keep the staged values, in checkpoints too, until their client is accepted or stages others."""
+        clients = {client for column in self._columns.values() for client in column.staged}
+        for column in self._columns.values():
+            for client in clients:
+                self._drop(column, column.committed.pop(HELD + client, None))
+            while column.staged:
+                client, location = column.staged.popitem()
+                column.committed[HELD + client] = location
+
     def commit(self, accepted: Collection[int]) -> None:
         for column in self._columns.values():
             for client in accepted:
+                if HELD + client in column.committed:
+                    column.staged[client] = column.committed.pop(HELD + client)
                 if client in column.staged:
                     self._replace(column, client)
                     column.committed[client] = column.staged.pop(client)

@@ -1,0 +1,119 @@
+"""Asynchronous rounds: a round is one step of the server, on the first updates to come."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedopt.algorithms.fedbuff import Buffering
+from fedopt.core.errors import SettingsError
+from fedopt.core.layout import UPLOADED
+from fedopt.core.messages import FailureKind, Task, Updates
+from fedopt.engine.policy import ReportingPolicy
+from fedopt.engine.strategy import Collected, RoundStrategy
+from fedopt.engine.validator import UpdateValidator
+from fedopt.executors.base import Arrival
+
+
+@dataclass(frozen=True)
+class BufferedStrategy(RoundStrategy):
+    """`cohort_size` clients train at once. Those who are done are replaced after the next step.
+
+    So new clients start together from one model, as a stack, and no client counts twice in a buffer.
+    """
+
+    buffering: Buffering
+
+    @classmethod
+    def around(cls, strategy: RoundStrategy, buffering: Buffering) -> BufferedStrategy:
+        _check(strategy)
+        size, executor = buffering.size(strategy.cohort_size), strategy.executor
+        strategy.spec.settings.aggregator.check_run(strategy.problem, size)
+        policy = _BufferPolicy(strategy, size)
+        parts = (strategy.problem, strategy.spec, executor, strategy.cohort_size, strategy.sample)
+        return cls(*parts, strategy.combiner, policy, strategy.unseen, buffering)
+
+    def collect(self, task: Task, on_updates: Callable[[Updates], None] | None = None) -> Collected:
+        self._start_clients(task)
+        replies, size = (
+            UpdateValidator(self.problem, self.spec, task, ()),
+            self.buffering.size(self.cohort_size),
+        )
+        buffer: dict[int, Updates] = {}
+        staleness = []
+        while len(buffer) < size and (arrival := self.executor.next_reply()):
+            replies.expect(arrival.client, arrival.round)
+            missed, most = task.round - arrival.round, self.buffering.max_staleness
+            if most is not None and missed > most:
+                replies.refuse(
+                    [arrival.client], f"its update is {missed} rounds old", FailureKind.DROPPED_OUT
+                )
+            elif (updates := replies.admit(arrival.reply)) is not None:
+                if on_updates:
+                    on_updates(updates)
+                buffer[arrival.client] = self._discounted(updates, arrival, task)
+                staleness.append(missed)
+        if not self.policy.counts(task.round, replies):
+            return Collected(None, refused=replies.refused)
+        aggregation = self.combiner.start(task, np.array(sorted(buffer)))
+        for client in sorted(buffer):
+            aggregation.add(buffer.pop(client))
+        aggregate, figures = aggregation.finish(), {"staleness": statistics.fmean(staleness)}
+        return Collected(
+            aggregate, self.policy.train_loss(replies), aggregate.clients, replies.refused, figures
+        )
+
+    def _start_clients(self, task: Task) -> None:
+        available, busy = self._available(task.round), np.array(self.executor.in_flight(), np.int64)
+        if len(busy):
+            everyone = np.arange(len(available)) if isinstance(available, range) else np.asarray(available)
+            available = everyone[~np.isin(everyone, busy)]  # type: ignore[assignment]
+        if len(available) and (wanted := self.cohort_size - len(busy)) > 0:
+            self.executor.start(task, self.draw(task, available, wanted))
+
+    def _discounted(self, updates: Updates, arrival: Arrival, task: Task) -> Updates:
+        if not (missed := task.round - arrival.round):
+            return updates
+        tensors = updates.tensors | {
+            "delta": updates.tensors["delta"] * (1 + missed) ** -self.buffering.staleness_power
+        }
+        if len(now := task.weights.buffers):
+            # By value: an old change on top of newer ones could turn a variance negative.
+            since = (now - arrival.buffers.to(now)).masked_fill_(now == arrival.buffers.to(now), 0)
+            whole = dict(zip(UPLOADED, task.weights._replace(buffers=since), strict=True))
+            tensors["buffers"] = tensors["buffers"] + self.problem.layout.shared_part(whole)["buffers"]
+        return replace(updates, tensors=tensors)
+
+
+class _BufferPolicy(ReportingPolicy):
+    """One update is enough for a step. The quorum is of the sites that are connected."""
+
+    def __init__(self, strategy: RoundStrategy, size: int) -> None:
+        super().__init__(strategy.spec.settings.model_copy(update={"quorum": None}), strategy.executor)
+        self._size = size
+
+    def summary(self) -> dict[str, str]:
+        return {"buffer": f"a round ends with its first {self._size:,} update(s); the other clients train on"}
+
+
+def _check(strategy: RoundStrategy) -> None:
+    spec, executor = strategy.spec, strategy.executor
+    if not executor.asynchronous:
+        raise SettingsError("asynchronous rounds run in a simulation or under `fedopt server`, and not here")
+    if others := [name for name, field in spec.fields.items() if field.reduction != "aggregator"]:
+        raise SettingsError(
+            f"server.asynchronous: {spec.algorithm.name}'s upload '{others[0]}' is of one round's clients, "
+            "who all start from the same model"
+        )
+    for key, rule in spec.settings.watchers(spec.client_schedule).items():
+        if (
+            rule.monitor != "train_loss"
+            and strategy.problem.description.validation
+            and not executor.simulated
+        ):
+            raise SettingsError(
+                f"{key}: in asynchronous rounds sites are busy, and validate only at the start and the end"
+            )

@@ -1,0 +1,141 @@
+"""A simulated clock around an executor. The server's own work and evaluations take no time on it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedopt.core.messages import (
+    Failure,
+    FailureKind,
+    Reply,
+    Task,
+    TaskKind,
+    Tensors,
+    Updates,
+    prefixed,
+    under,
+)
+from fedopt.engine.strategy import RoundStrategy
+from fedopt.executors.base import Arrival
+from fedopt.faults.fleet import Fleet
+from fedopt.training.settings import ClientSettings
+
+
+class ClockedExecutor:
+    """Clients train as soon as they are started, and their replies wait here until they are due."""
+
+    asynchronous = True
+
+    def __init__(self, strategy: RoundStrategy, fleet: Fleet, client: ClientSettings) -> None:
+        self._executor, self._unseen, self._fleet, self._client = (
+            strategy.executor,
+            strategy.unseen,
+            fleet,
+            client,
+        )
+        self._upload_bytes, self._deadline = strategy.spec.upload_bytes, strategy.spec.settings.deadline
+        self._now = 0.0
+        self._flights: list[tuple[float, int, int, Arrival]] = []  # a heap by time, round and client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executor, name)
+
+    def available(self, round: int) -> Sequence[int] | np.ndarray:
+        """If all are away and none is at work, time passes until one is back."""
+        if self._fleet.always_there:
+            return self._executor.available(round)
+        clients = np.delete(np.arange(self._executor.population), self._unseen.astype(np.int64))
+        back = self._fleet.back_at(clients, self._now)
+        self._now = self._now if self._flights else float(back.min())
+        return clients[back <= self._now]
+
+    def ends(self, task: Task, clients: np.ndarray) -> np.ndarray:
+        """When each client's update would arrive, if it got the task now."""
+        sizes, settings = self._executor.sizes(clients), self._client
+        assert sizes is not None
+        batch = sizes if settings.batch_size == "full" else np.minimum(sizes, settings.batch_size)
+        examples = sizes * settings.epochs if settings.epochs else batch * (settings.steps or 1)
+        size = sum(tensor.nbytes for tensor in (*task.weights, *task.broadcast.values())) + self._upload_bytes
+        return self._fleet.done_at(clients, self._now, self._fleet.seconds(clients, examples, size))
+
+    def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
+        if task.kind != TaskKind.TRAIN:
+            yield from self._executor.submit(task, clients)
+            return
+        ends = self.ends(task, clients)
+        yield from self._in_time(task, clients, ends)
+        self._now = min(float(ends.max(initial=self._now)), self._now + self._deadline)
+
+    def start(self, task: Task, clients: np.ndarray) -> None:
+        ends = self.ends(task, clients)
+        due = dict(zip(clients.tolist(), ends.clip(max=self._now + self._deadline).tolist(), strict=True))
+        for reply in list(self._in_time(task, clients, ends)):
+            assert isinstance(reply, Updates | Failure)
+            # Copies of the rows, so that a slow client does not keep its whole stack's updates alive.
+            singles = (
+                [reply]
+                if isinstance(reply, Failure)
+                else [reply.select([row]) for row in range(len(reply.clients))]
+            )
+            for own in singles:
+                client = own.client if isinstance(own, Failure) else own.clients[0]
+                arrival = Arrival(client, task.round, task.weights.buffers, own)
+                heapq.heappush(self._flights, (due[client], task.round, client, arrival))
+        self._executor.hold_memory()
+
+    def in_flight(self) -> list[int]:
+        return [client for _, _, client, _ in self._flights]
+
+    def next_reply(self) -> Arrival | None:
+        if not self._flights:
+            return None
+        self._now, _, _, arrival = heapq.heappop(self._flights)
+        return arrival
+
+    def traffic(self) -> dict[str, float]:
+        return {"simulated_seconds": self._now, **self._executor.traffic()}
+
+    def state(self) -> Tensors:
+        state = {"now": torch.tensor(self._now, dtype=torch.float64)}
+        for due, round, client, arrival in self._flights:
+            header = torch.tensor([due, round], dtype=torch.float64)
+            own = {"header": header, "start": arrival.buffers.clone(), **_dumped(arrival.reply)}
+            state |= prefixed(str(client), own)
+        return self._executor.state() | prefixed("clock", state)
+
+    def restore(self, state: Tensors) -> None:
+        self._executor.restore({name: own for name, own in state.items() if not name.startswith("clock/")})
+        by_client: dict[str, Tensors] = {}
+        for name, tensor in under("clock", state).items():
+            client, _, part = name.partition("/")
+            by_client.setdefault(client, {})[part] = tensor
+        self._now, self._flights = float(by_client.pop("now")[""]), []
+        for name, own in by_client.items():
+            client, due, round = int(name), float(own["header"][0]), int(own["header"][1])
+            arrival = Arrival(client, round, own["start"], _loaded(client, round, own))
+            heapq.heappush(self._flights, (due, round, client, arrival))
+
+    def _in_time(self, task: Task, clients: np.ndarray, ends: np.ndarray) -> Iterator[Reply]:
+        late = ends > self._now + self._deadline
+        reason = f"it missed the deadline of {self._deadline:g} s"
+        yield from (Failure(client, reason, FailureKind.DROPPED_OUT) for client in clients[late].tolist())
+        yield from self._executor.submit(task, clients[~late])
+
+
+def _dumped(reply: Reply) -> Tensors:
+    if isinstance(reply, Failure):
+        return {"failure": torch.tensor([reply.kind.value, *map(ord, reply.reason)])}
+    assert isinstance(reply, Updates)
+    return {"examples": reply.examples, **prefixed("upload", reply.tensors), **prefixed("stats", reply.stats)}
+
+
+def _loaded(client: int, round: int, own: Tensors) -> Reply:
+    if "failure" in own:
+        kind, *reason = own["failure"].tolist()
+        return Failure(client, "".join(map(chr, reason)), FailureKind(kind))
+    return Updates(round, [client], own["examples"], under("upload", own), under("stats", own))

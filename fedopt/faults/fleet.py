@@ -1,0 +1,122 @@
+"""Each simulated client's device: drawn from the seed when it is needed, or read from a file."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedopt.core import seeds
+from fedopt.core.errors import SettingsError, suggest
+from fedopt.executors.base import Executor
+
+COLUMNS = ("speed", "bandwidth", "away_from", "away_to")
+LARGEST_FILE = 256 << 20
+
+
+class Fleet:
+    def __init__(self, settings: Any, seed: int, executor: Executor) -> None:
+        """`settings` is the `devices` section."""
+        self._settings, self._seed = settings, seed
+        self._given = _read(settings.path, executor, settings.period) if settings.path else {}
+        self.always_there = not settings.away and "away_from" not in self._given
+
+    def seconds(self, clients: np.ndarray, examples: np.ndarray, size: int) -> np.ndarray:
+        """How long each takes for so many `examples`, and to receive and send `size` bytes in all."""
+        return np.asarray(
+            examples / self._rate("speed", clients) + size * 8e-6 / self._rate("bandwidth", clients)
+        )
+
+    def back_at(self, clients: np.ndarray, now: float) -> np.ndarray:
+        """When each is next there, which is `now` unless it is away."""
+        since, length = self._absence(clients, now)
+        return np.where(since < length, now + (length - since), now)
+
+    def done_at(self, clients: np.ndarray, now: float, seconds: np.ndarray) -> np.ndarray:
+        """When work that begins `now` ends. It pauses while a client is away."""
+        if self.always_there:
+            return np.asarray(now + seconds)
+        (since, length), period = self._absence(clients, now), self._settings.period
+        left = period - np.maximum(since, length)  # until it next leaves
+        pauses = np.ceil(np.maximum(seconds - left, 0) / (period - length))
+        return np.asarray(self.back_at(clients, now) + seconds + pauses * length)
+
+    def _absence(self, clients: np.ndarray, now: float) -> tuple[np.ndarray, np.ndarray]:
+        """The time since each last left, and how long it stays away."""
+        period = self._settings.period
+        drawn = self._uniform("away", clients) * period
+        start = self._or_given("away_from", clients, drawn)
+        end = self._or_given("away_to", clients, drawn + self._settings.away * period)
+        return (now - start) % period, (end - start) % period
+
+    def _rate(self, name: str, clients: np.ndarray) -> np.ndarray:
+        normal = torch.special.ndtri(torch.from_numpy(self._uniform(name, clients))).numpy()
+        return self._or_given(
+            name, clients, getattr(self._settings, name) * np.exp(self._settings.spread * normal)
+        )
+
+    def _uniform(self, name: str, clients: np.ndarray) -> np.ndarray:
+        draws = seeds.client_seeds(self._seed, f"device {name}", 0, clients)
+        return np.asarray(((draws >> np.uint64(12)) + 0.5) * 2.0**-52)
+
+    def _or_given(self, name: str, clients: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        if name not in self._given:
+            return drawn
+        return np.where(np.isnan(given := self._given[name][clients]), drawn, given)
+
+
+def _read(path: Path, executor: Executor, period: float) -> dict[str, np.ndarray]:
+    """For each of the file's columns a value for each client, NaN where it has none."""
+    import pandas as pd
+
+    def refusal(problem: str) -> SettingsError:
+        return SettingsError(f"devices.path: {path} {problem}")
+
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise refusal(f"is larger than {LARGEST_FILE >> 20} MiB")
+        table = pd.read_csv(path, dtype=str, keep_default_na=False, index_col=False)
+    except SettingsError:
+        raise
+    except (OSError, ValueError) as error:
+        raise refusal(f"cannot be read as UTF-8 text with commas ({error!s:.200})") from None
+    table = table.rename(columns=lambda name: name.strip().lower()).apply(
+        lambda cells: cells.fillna("").str.strip()
+    )
+    table = table.loc[
+        (table != "").any(axis=1), ~(table.columns.str.startswith("unnamed:") & (table == "").all())
+    ]
+    for name in table.columns:
+        if name not in ("client", *COLUMNS):
+            raise refusal(
+                f"has a column {name!r:.80}; commas must part them. {suggest(name, ('client', *COLUMNS))}"
+            )
+    if "client" not in table or table.columns.has_duplicates or table["client"].duplicated().any():
+        raise refusal("needs a column `client`, with each client and each column once")
+    places = pd.Index(executor.names(range(executor.population))).get_indexer(pd.Index(table["client"]))
+    if (places < 0).any():
+        raise refusal(f"names the client {table['client'].iloc[places.argmin()]!r:.80}, which the run lacks")
+    given = {}
+    for name in table.columns.drop("client"):
+        values = pd.to_numeric(table[name], errors="coerce").to_numpy(float)
+        fits = (
+            (values >= 0) & (values <= period)
+            if name.startswith("away")
+            else (values > 0) & (values < math.inf)
+        )
+        if (wrong := table[name][~fits & (table[name] != "")]).size:
+            wanted = (
+                f"seconds from 0 to devices.period ({period:g})"
+                if name.startswith("away")
+                else "a positive number"
+            )
+            raise refusal(f"has {wrong.iloc[0]!r:.80} under {name}, which takes {wanted}")
+        given[name] = np.full(executor.population, np.nan)
+        given[name][places] = values
+    start, end = (given.get(name, np.array(np.nan)) for name in COLUMNS[2:])
+    if (np.isnan(start) != np.isnan(end)).any() or (abs(end - start) == period).any():
+        raise refusal("needs away_from and away_to together, and less than a whole period apart")
+    return given

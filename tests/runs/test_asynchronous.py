@@ -1,0 +1,186 @@
+"""The simulated clock and buffered rounds, against plain event loops."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fedopt
+from fedopt.core.errors import SettingsError
+from fedopt.core.run_files import read_rows
+from tests.runs.test_personal import CLIENTS, SIZES, net, trained, without_time
+from tests.support import assert_same_state, random_clients
+
+SPEEDS = [1.1, 23, 3.7, 0.9, 41, 6.1, 2.3, 13, 0.53, 7.9, 29, 4.7]
+MODEL_BITS = 83 * 8 * 8
+
+
+@pytest.fixture
+def devices(tmp_path):
+    path = tmp_path / "devices.csv"
+    path.write_text(
+        "\n".join(["client,speed", *(f"{client},{speed}" for client, speed in enumerate(SPEEDS))])
+    )
+    return {"path": path, "spread": 0, "bandwidth": 0.1}
+
+
+def seconds(client):
+    return SIZES[client] / SPEEDS[client] + 2 * MODEL_BITS / 1e5
+
+
+def settings(**changes):
+    return {
+        "clients": CLIENTS,
+        "model": net(),
+        "algorithm": "fedavg",
+        "rounds": 4,
+        "device": "cpu",
+        "client": {"batch_size": 4, "shuffle": False, "optimizer": {"lr": 0.3}},
+        "server": {"clients_per_round": len(SIZES)},
+        **changes,
+    }
+
+
+def cohorts(folder):
+    return [sorted(map(int, row["clients"])) for row in read_rows(folder / "clients.jsonl")]
+
+
+@pytest.mark.parametrize(
+    ("server", "over_select", "counted"),
+    [({}, 0, 12), ({"deadline": 3}, 0, 9), ({"clients_per_round": 8}, 0.5, 8)],
+)
+def test_a_round_lasts_until_its_last_update_or_its_deadline(tmp_path, devices, server, over_select, counted):
+    own = {"server": {"clients_per_round": 12} | server, "devices": devices | {"over_select": over_select}}
+    result = fedopt.simulate(**settings(**own), out=tmp_path / "run")
+    fastest = sorted(range(12), key=seconds)[:counted]
+    assert cohorts(tmp_path / "run") == [sorted(fastest)] * 4
+    length = server.get("deadline", seconds(fastest[-1]))
+    assert [row["simulated_seconds"] for row in result.history] == pytest.approx(length * np.arange(1, 5))
+
+
+def test_a_smaller_upload_takes_less_time():
+    own = settings(devices={"spread": 0, "speed": 1e12, "bandwidth": 1}, rounds=1, compression="top-k")
+    (row,) = fedopt.simulate(**own).history
+    assert row["simulated_seconds"] == pytest.approx((MODEL_BITS + 8 * row["bytes_up"] / 12) / 1e6)
+
+
+def test_the_spread_is_the_deviation_of_the_log_of_speeds():
+    own = settings(
+        clients=random_clients([4] * 150), server={"sampler": "cyclic", "clients_per_round": 1}, rounds=150
+    )
+    history = fedopt.simulate(**own, devices={"spread": 0.7, "bandwidth": 1e9}).history
+    logs = np.log(np.diff([0, *(row["simulated_seconds"] for row in history)]))
+    assert logs.mean() == pytest.approx(math.log(4 / 100), abs=0.2) and logs.std() == pytest.approx(
+        0.7, abs=0.12
+    )
+
+
+def test_a_client_that_is_away_is_not_sampled_and_its_work_pauses(tmp_path):
+    (path := tmp_path / "away.csv").write_text("client,speed,away_from,away_to\n0,1,4,6\n1,1.2,0,7\n")
+    devices = {"path": path, "period": 10, "spread": 0, "bandwidth": 1e12}
+    own = settings(clients=CLIENTS[:2], server={}, devices=devices, rounds=2)
+    history = fedopt.simulate(**own, out=tmp_path / "run").history
+    # Client 0 works from 0 to 4 and from 6 to 7. Then client 1 needs 7.5 s, and has 3 in each period.
+    assert [row["simulated_seconds"] for row in history] == pytest.approx([7, 28.5])
+    assert cohorts(tmp_path / "run") == [[0], [0, 1]]
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "auto"])
+def test_a_buffer_as_large_as_the_cohort_gives_the_synchronous_run(algorithm):
+    own = settings(algorithm=algorithm, server={"clients_per_round": 5}, client={}, data={"validation": 0})
+    buffered = own | {"server": own["server"] | {"asynchronous": {"buffer": 5}}}
+    assert_same_state(fedopt.simulate(**buffered).model, fedopt.simulate(**own).model, 1e-9)
+
+
+def plain_fedbuff(rounds, buffer, max_staleness):
+    model, now, flights, clock = net(), 0, {}, []
+    for round in range(rounds):
+        for client in set(range(12)) - flights.keys():
+            flights[client] = (now + seconds(client), round, copy.deepcopy(model))
+        updates = []
+        while len(updates) < buffer:
+            client = min(flights, key=lambda each: flights[each][0])
+            now, started, start = flights.pop(client)
+            if round - started <= max_staleness:
+                end, weight = trained(start, CLIENTS[client]), (1 + round - started) ** -0.5
+                changes = [
+                    weight * (y - x) for x, y in zip(start.parameters(), end.parameters(), strict=True)
+                ]
+                updates.append((SIZES[client], changes))
+        with torch.no_grad():
+            for place, parameter in enumerate(model.parameters()):
+                parameter += sum(n * changes[place] for n, changes in updates) / sum(n for n, _ in updates)
+        clock.append(now)
+    return model, clock
+
+
+@pytest.mark.parametrize("max_staleness", [100, 2])
+def test_unequal_speeds_give_a_plain_event_loops_result(devices, max_staleness):
+    algorithm = {"name": "fedbuff", "buffer": 3, "max_staleness": max_staleness}
+    result = fedopt.simulate(**settings(algorithm=algorithm, devices=devices, rounds=25))
+    model, clock = plain_fedbuff(25, 3, max_staleness)
+    assert_same_state(result.model, model)
+    assert [row["simulated_seconds"] for row in result.history] == pytest.approx(clock)
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4, momentum=0.9), nn.Linear(4, 3)).double()
+
+
+@pytest.mark.parametrize("memory_mib", [512, 0])
+def test_a_run_with_work_in_flight_resumes_to_the_same_bits(tmp_path, memory_mib):
+    own = settings(
+        model=normalised,
+        algorithm={"name": "fedbuff", "buffer": 2},
+        server={"clients_per_round": 8},
+        client={},
+    )
+    own |= {"devices": {"away": 0.3, "period": 1}, "compression": "top-k", "personal": "2.*"}
+    own |= {"faults": {"dropout": 0.3}, "executor": {"memory_mib": memory_mib}, "local_test": CLIENTS}
+    for rounds in (3, 7, 14):
+        resumed = fedopt.simulate(**own | {"rounds": rounds}, out=tmp_path, resume=True)
+    whole = fedopt.simulate(**own | {"rounds": 14})
+    assert without_time(resumed.history) == without_time(whole.history)
+    assert max(row["staleness"] for row in whole.history) > 1
+    assert_same_state(resumed.client_model(0), whole.client_model(0), tolerance=0)
+
+
+def test_stale_updates_leave_a_running_variance_positive():
+    own = settings(model=normalised, clients=[(x / 100, y) for x, y in CLIENTS], rounds=12, client={})
+    result = fedopt.simulate(**own | {"algorithm": {"name": "fedbuff", "buffer": 2}, "devices": {}})
+    assert (result.model[1].running_var > 0).all() and (result.model[1].running_var < 0.01).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"algorithm": "fedbuff", "privacy": {}}, "privacy: .* accounting"),
+        ({"algorithm": "fedbuff", "secure_aggregation": True}, "masks"),
+        ({"algorithm": {"name": "fedbuff", "buffer": 13}}, "clients_per_round is 12"),
+        ({"algorithm": "fedbuff", "server": {"asynchronous": True}}, "algorithm.buffer"),
+        ({"algorithm": "scaffold", "server": {"asynchronous": True}}, "same model"),
+        ({"devices": {}, "privacy": {}}, "who took part"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_with_the_reason(changes, message):
+    with pytest.raises(SettingsError, match=message):
+        fedopt.simulate(**settings(**changes))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("client;speed\n0;1", "commas"),
+        ("client,speed\n12,1", "client '12'"),
+        ("client,speed\n0,1\n0,2", "each client"),
+        ("client,speed\n0,fast", "'fast' under speed"),
+        ("client,away_from\n0,5", "together"),
+    ],
+)
+def test_a_file_of_devices_that_makes_no_sense_is_refused(tmp_path, text, message):
+    (path := tmp_path / "devices.csv").write_text(text)
+    with pytest.raises(SettingsError, match=message):
+        fedopt.simulate(**settings(devices={"path": path}))
