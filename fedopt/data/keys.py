@@ -31,8 +31,12 @@ def people_in(keys: np.ndarray | None) -> np.ndarray | None:
 def input_bytes(examples: Examples) -> Iterator[np.ndarray]:
     for rows in torch.arange(len(examples)).split(256 if examples.uniform else 1):
         if len(rows):
-            inputs = (x.reshape(len(rows), -1) for x in tensors_in(Sample(examples.take(rows).inputs, None)))
-            yield from np.hstack([x.contiguous().view(torch.uint8).numpy() for x in inputs])
+            inputs = examples.take(rows).inputs
+            tensors = [x.reshape(len(rows), -1) for x in tensors_in(Sample(inputs, None)) if x.numel()]
+            if tensors:
+                yield from np.hstack([x.contiguous().view(torch.uint8).numpy() for x in tensors])
+            else:  # one example's text
+                yield np.frombuffer(repr(inputs).encode(), np.uint8)
 
 
 def content_keys(hashes: np.ndarray, owners: np.ndarray | None = None) -> np.ndarray:

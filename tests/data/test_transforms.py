@@ -93,6 +93,7 @@ def test_pictures_are_not_moved_away_from_their_masks():
     ("shape", "data", "message"),
     [
         ((6,), {"crop": 1}, r"data\.crop: it needs pictures"),
+        ((1, 8, 8), {"crop": 32}, "out of view"),
         ((8, 8, 3), {"flip": True}, r"\[channels, height, width\]"),
         ((1, 8, 8), {"normalize": "imagenet"}, "3 values of mean"),
         ((1, 8, 8), {"normalize": True}, "only the built-in picture sets"),

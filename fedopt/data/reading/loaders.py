@@ -18,6 +18,7 @@ from fedopt.data.sampling import Sampling
 from fedopt.data.structures import is_graph
 
 MOST_STREAMED_ITEMS, MOST_STREAMED_BYTES = 1_000_000, 4 << 30
+MEASURED_ITEMS = 1000  # later ones are taken to be as large, since measuring is slower than reading
 MOST_DRAWS, MOST_IDLE_DRAWS = 50, 10  # for each item, in the search for those that a sampler reaches
 
 
@@ -111,7 +112,7 @@ def _streamed(stream: Iterable[Any], party: str) -> list[Any]:
     with seeds.seeded(0):
         for item in stream:
             items.append(item)
-            size += _bytes_of(item)
+            size += _bytes_of(item) if len(items) <= MEASURED_ITEMS else size // (len(items) - 1)
             if len(items) > MOST_STREAMED_ITEMS or size > MOST_STREAMED_BYTES:
                 raise InputError(
                     f"{party}: a stream is read into memory, and this one goes on beyond the limit of "

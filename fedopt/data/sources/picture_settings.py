@@ -56,6 +56,10 @@ class PictureSettings(Source):
             raise SettingsError(
                 f"data.{(*used, 'normalize')[0]}: it needs pictures, as floats of [channels, height, width]"
             )
+        if self.crop > max(shape[-2:]):
+            raise SettingsError(
+                f"data.crop: {self.crop} pixels would shift pictures of {list(shape[-2:])} out of view"
+            )
         if (self.crop or self.flip) and not (isinstance(targets, torch.Tensor) and targets.ndim <= 2):
             raise SettingsError(
                 f"data.{used[0]}: it moves pictures and not their masks or boxes. Do it in your Dataset."
