@@ -109,6 +109,19 @@ def test_positions_whose_gradients_cancel_do_not_hide_a_norm():
         assert total.norm() <= 0.01001
 
 
+def test_a_module_cannot_carry_one_example_over_to_the_next():
+    class Remembering(nn.Linear):
+        first = None
+
+        def forward(self, x):
+            self.first = x if self.first is None else self.first
+            return super().forward(x + self.first)
+
+    model, ((x, y),), rows = Remembering(6, 3).double(), random_clients([5]), np.arange(5)[:, None]
+    alone = sum(one_by_one(copy.deepcopy(model), x, y, [row], 1) for row in rows)
+    torch.testing.assert_close(clipped_sum(model, x, y, rows, 1, traceable=False)[0], alone)
+
+
 def test_an_example_that_is_not_finite_adds_nothing():
     model, ((x, y),) = zoo.wide_mlp().double(), random_clients([9])
     x[4, 0], x[8, 1] = torch.nan, torch.inf

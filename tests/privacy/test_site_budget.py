@@ -174,3 +174,20 @@ def test_three_hospitals_share_noise_outlast_a_killed_server_and_keep_their_budg
     lab.server("study.yaml", "privacy.epsilon=0.5", out="second")
     for client in sites():
         client.says(r"It has spent (2|1\.9)")
+
+
+def test_a_standing_site_pays_for_training_and_for_each_evaluation(lab):
+    visits(900).drop(columns="patient").to_csv(lab.folder / "north.csv", index=False)
+    study = {"data": SCHEMA, "privacy": {"unit": "example", "epsilon": 1}, "rounds": 3}
+    (lab.folder / "study.yaml").write_text(yaml.safe_dump(study))
+    (lab.folder / "policy.yaml").write_text("privacy: {epsilon: 1.6}")
+    lab.client("north", "--data", "north.csv", "--policy", "policy.yaml", "--stay")
+    lab.server("study.yaml", "algorithm=scaffold", "deployment.clients=1").exits()
+    words = ["evaluate", "run", "deployment.clients=1", "--listen", lab.address, "--insecure", "--out"]
+    scoring = lab.start(*words, "first")
+    scoring.exits()
+    result = json.loads(scoring.says(r'\{"loss".*')[0])
+    assert (
+        result["accuracy"] == pytest.approx(lab.rows()[-1]["test_accuracy"], abs=0.12) and "auc" not in result
+    )
+    lab.start(*words, "second").says("It has spent 1.4")

@@ -78,18 +78,16 @@ class LoopedRows(RowBackend):
 
     def __init__(self, problem: Problem, draws: bool) -> None:
         super().__init__(problem, draws)
-        self._stack = AutogradStack(problem, Effects(), "both" if draws else "none")
+        self._stack = AutogradStack(problem, Effects(has_code=True), "both" if draws else "none")
 
     def backward(self, weights: Weights, batch: Batch) -> tuple[Tensor, dict[Slot, RowGradients]]:
         stack, layout, losses = self._stack, self._problem.layout, []
-        stack.load(weights, 1)
         stack.contexts = self.contexts
         rows = weights.parameters.new_empty(len(batch.sizes), layout.size)
         for place, row in enumerate(rows):
-            for own, start in zip(
-                stack.weights[1:], weights[1:], strict=True
-            ):  # no row sees another's buffers
-                own.copy_(start)
+            # What one row leaves in the module must not reach the next.
+            stack.load(weights, 1)
+            stack.load_module_state([None])
             losses.append(stack.backward(client_batch(batch, place)).loss)
             row.copy_(stack.gradients[0])
         return torch.cat(losses), {slot: Explicit(slot.view(rows)) for slot in layout.parameters}

@@ -84,7 +84,11 @@ class PayingSite:
 def _study_key(site: Site) -> str:
     """Training and test share a cost only while the same examples are held out."""
     config = site.config
-    settings = [config.seed, config.data.dump(), getattr(config.partition, "local_test", 0) or 0]
+    settings = [
+        config.seed,
+        config.data.dump() | {"path": None},
+        getattr(config.partition, "local_test", 0) or 0,
+    ]
     settings.append(site.description and site.description.dump())
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
     # The rest of `run` changes with `rounds`, and an evaluation by itself has none.
