@@ -135,7 +135,6 @@ class Clipper:
             with _trials, suppress(Exception), vmap_must_not_loop():  # whatever the reason, the loop is left
                 backend: Any = kind(problem, self._draws)
                 backend.torch_masks = True
-                _trial(backend, weights, sample)  # a module that keeps a row's tensor fails the second time
                 found = _trial(backend, weights, sample)
                 backend.torch_masks = False
                 same_draws = not self._draws or (kind is TracedRows and problem.device.type == "cpu")

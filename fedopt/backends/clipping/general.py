@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedopt.backends.autograd import AutogradStack, client_batch
 from fedopt.backends.clipping.base import RowBackend
 from fedopt.backends.clipping.gradients import Explicit, RowGradients
-from fedopt.backends.effects.state import Effects
+from fedopt.backends.effects.state import Effects, ModuleState
 from fedopt.backends.problem import Problem
 from fedopt.core import seeds
 from fedopt.core.layout import Slot, Weights
@@ -31,6 +31,7 @@ class MappedRows(RowBackend):
         for layer in self._forward.modules():
             if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
                 layer.register_forward_hook(_without_padding_gradient)
+        self._state = ModuleState(self._forward.model, problem)
 
     def backward(self, weights: Weights, batch: Batch) -> tuple[Tensor, dict[Slot, RowGradients]]:
         problem, count, slots = self._problem, len(batch.sizes), self._problem.layout.parameters
@@ -54,6 +55,7 @@ class MappedRows(RowBackend):
         with torch.enable_grad(), seeded:
             losses = self._losses(mapped(own, batch.inputs, batch.targets), batch)
             found = torch.autograd.grad(losses.sum(), list(own.values()), allow_unused=True)
+        self._state.load(None)  # what these rows left in the module must not reach the next
         pairs = zip(slots, found, strict=True)
         return losses.detach(), {slot: Explicit(rows) for slot, rows in pairs if rows is not None}
 
