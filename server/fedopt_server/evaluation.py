@@ -90,7 +90,10 @@ def _config(saved: SavedModel, given: Mapping[str, Any], deployed: bool, notes: 
     if extensions.hides_clients and not protecting:
         notes.append("These figures have no noise. The run's epsilon does not cover them.")
     if protecting:
-        notes.append("Sites add noise to these figures, as in the run. The intervals do not allow for it.")
+        notes.append(
+            "Sites add noise to these figures, as in the run, and the intervals do not allow for it. "
+            "They are a further release, beyond the run's epsilon."
+        )
     if personalised(saved) or protecting:
         settings |= {key: stored[key] for key in OWN_MODELS if key in stored} | protecting
     if personalised(saved):
