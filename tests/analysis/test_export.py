@@ -58,6 +58,7 @@ class TwoInputs(nn.Module):
         return self.head(self.words(tokens).mean(1) + extra)
 
 
+@pytest.mark.slow
 def test_several_inputs_need_an_example_and_a_refusal_writes_nothing(tmp_path, capfd):
     inputs = {"tokens": torch.randint(9, (8, 5)), "extra": torch.randn(8, 4)}
     result = fedopt.simulate(model=TwoInputs(), clients=[(inputs, torch.arange(8) % 2)], rounds=1)

@@ -58,6 +58,7 @@ def test_sites_are_described_and_score_their_own_models(lab):
     refused.exits(2, "a trained the model")
 
 
+@pytest.mark.slow
 def test_shares_of_a_built_in_set_are_described_and_scored(lab):
     settings = steered(2, "rounds=1", "partition.local_test=0.2")
     run = fedopt.simulate(
