@@ -98,7 +98,8 @@ class Newton(Algorithm, name="newton", replaceable=True):
         return {"coefficients": state["coefficients"]}
 
     def lazy_update(self, work: LocalWork) -> dict[str, Upload]:
-        population, coefficients, rows = work.population, work.task.broadcast["coefficients"], []
+        population, rows = work.population, []
+        coefficients = work.task.broadcast["coefficients"].to(work.problem.device)
         for client in work.clients.tolist():
             chunks = torch.from_numpy(population.share(client)).split(
                 max(256, CHUNK_NUMBERS // coefficients.numel())

@@ -19,13 +19,16 @@ class SumTerms(NamedTuple):
     step: float  # the coarsest that they may be rounded to
 
     def tensor(self) -> Tensor:
-        return torch.tensor(self, dtype=torch.float64)
+        """As the bits of float64 numbers, which not every device has."""
+        return torch.tensor(self, dtype=torch.float64).view(torch.int64)
 
     @classmethod
     def of(cls, broadcast: Tensors) -> SumTerms | None:
         """Raises ValueError if they are malformed."""
         if (tensor := broadcast.get(SUM_TERMS)) is None:
             return None
-        if tensor.shape != (3,) or not all(0 < value < math.inf for value in tensor.tolist()):
+        fits = tensor.shape == (3,) and tensor.dtype == torch.int64
+        values = tensor.cpu().view(torch.float64).tolist() if fits else [0]
+        if not all(0 < value < math.inf for value in values):
             raise ValueError("the terms of the sum are malformed")
-        return cls(*tensor.tolist())
+        return cls(*values)

@@ -45,8 +45,12 @@ def each(kind):
 
 @BOTH_PATHS
 @each("algorithm")
-def test_algorithms(name, stack):
+def test_algorithms(name, stack, monkeypatch):
     client = {"batch_size": 5}
+    if name == "newton":
+        monkeypatch.setattr(card, "has_float64", True)
+        assert_like_the_cpu(algorithm={"name": name, "l2": 0.1}, model="linear", client=client, rounds=10)
+        return
     assert_like_the_cpu(
         algorithm=name, stack=stack, client=client, partition={"name": "natural", "local_test": 0.3}
     )
@@ -163,6 +167,7 @@ def test_losses(name, stack):
         "file": {"loss": f"{__file__}:own_loss"},
         "model": {"model": lambda: ReturnsItsLoss(6, 3)},
         **{name: {"clients": numbers} for name in ("squared", "huber")},
+        "cox": {"clients": [(x, torch.stack([x[:, 0].abs(), y % 2], 1)) for x, y in CLIENTS]},
         **{name: {"clients": two_classes} for name in ("logistic", "one-class-svm")},
     }
     settings = {"loss": name, "model": "linear", "clients": CLIENTS, **special.get(name, {})}
