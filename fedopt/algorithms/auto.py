@@ -29,6 +29,7 @@ VALIDATION_EXAMPLES, LARGEST_VALIDATION_SHARE = 150, 0.2
 PENALISED_RATE = 0.2  # a step at a higher rate adds no more decay, or a flat loss would erase the model
 LARGEST_DECAY = 0.15  # in one round
 HARM, RECOVERY = 0.05, 1.05  # the rise of the loss that halves the steps, and their growth in other rounds
+LEAST_TRUST = 1 / 32  # so that the steps can recover
 
 
 class Auto(Algorithm, name="auto"):
@@ -40,18 +41,17 @@ class Auto(Algorithm, name="auto"):
     """
 
     shared_rate: bool = True  # turned off under privacy, and by any other client optimizer
-    penalty: NonNegativeFloat = 10  # the loss gains about penalty norm(x - start)^2 / (2 examples)
+    penalty: NonNegativeFloat = 0.12  # the loss gains penalty norm(x - start)^2 / (2 sqrt(examples))
     pretrained: bool | None = None  # None: as the weights look
-    recipe: Annotated[Literal[1, 2], Formerly(1)] = (
-        2  # 1 has none of these, and holds back no validation data
-    )
+    # Recipe 1 has no penalty, back-off, steps for a pretrained model or validation.
+    recipe: Annotated[Literal[1, 2], Formerly(1)] = 2
     _gain: float = PrivateAttr(default=0)  # how far the server goes in all for one update. 0: no penalty.
 
     def preset(self, given: Mapping[str, Any]) -> dict[str, Any]:
         client = {"optimizer": AdaGradNorm.name}
         if self.recipe == 1:
-            server = {"optimizer": "muon", "averaging": {}}
-            return {"client": {} if chooses_optimizer(given, "client") else client, "server": server}
+            client = {} if chooses_optimizer(given, "client") else client
+            return {"client": client, "server": {"optimizer": "muon", "averaging": {}}}
         server = {"optimizer": SERVER_OPTIMIZER, "averaging": {}, "keep_best": True, "calibrate": True}
         return {"client": {} if _gives_client_rate(given) else client, "server": server}
 
@@ -106,20 +106,17 @@ class Auto(Algorithm, name="auto"):
         else:
             state, rates = work.fresh_state(), torch.zeros_like(shares)  # none needed at the start itself
             if sent["typical"].all():
-                rates = optimizer.plan(
-                    state, sent["typical"].to(state["squares"]), len(shares), layout, trust
-                )
+                typical = sent["typical"].to(state["squares"])
+                rates = optimizer.plan(state, typical, len(shares), layout, trust)
                 rates = rates.clamp(max=PENALISED_RATE).cpu() * shares
             work.run_steps(state=state)
             square = state["squares"][:, 0] / steps.to(state["squares"])
         loss = work.stats["loss"]
         scale = [square, loss.abs()]
         if self.recipe > 1:
-            scale += [
-                loss,
-                work.first_losses,
-                (rates * (torch.arange(len(shares)) < steps[:, None])).sum(1).to(loss),
-            ]
+            assert work.first_losses is not None
+            taken = torch.arange(len(shares)) < steps[:, None]
+            scale += [loss, work.first_losses, (rates * taken).sum(1).to(loss)]
         return {"delta": work.delta, "scale": torch.stack(scale, 1)}
 
     def server_update(self, aggregate: Aggregate, state: Tensors, population: int) -> Tensors:
@@ -135,7 +132,7 @@ class Auto(Algorithm, name="auto"):
             _back_off(state, loss, first_loss)
             examples = population * float(aggregate.examples.double().mean())
             # A model with fewer weights than examples cannot memorise them, and needs less.
-            strength = self.penalty / examples * min(1, aggregate.tensors["delta"].numel() / examples)
+            strength = self.penalty * min(examples, aggregate.tensors["delta"].numel()) ** 0.5 / examples
             state["decay"] = scale.new_tensor(min(LARGEST_DECAY, strength * self._gain * max(0, rates)))
             if (trust := float(state["trust"])) < 1:
                 state["decay"] *= trust
@@ -155,7 +152,8 @@ def _back_off(state: Tensors, loss: float, first_loss: float) -> None:
     limit = float(state.get("limit", first_loss))
     if loss > limit + HARM * abs(limit):
         # The first clients may just have been easy ones, so the limit gives way.
-        state["trust"], limit = trust / 2, limit + min(loss - limit, abs(limit)) / 2
+        state["trust"] = (trust / 2).clamp_(min=LEAST_TRUST)
+        limit += min(loss - limit, abs(limit) or loss) / 2
     else:
         state["trust"] = (trust * RECOVERY).clamp_(max=1)
     state["limit"] = trust.new_tensor(limit)
