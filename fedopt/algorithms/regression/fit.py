@@ -84,7 +84,7 @@ class Fit:
             raise self._separation(state["trial"] - state["accepted"])
         step[free] = torch.cholesky_solve((gradient[free] * scale).unsqueeze(1), factor)[:, 0] * scale
         length, freedom = float(step @ gradient), self.degrees_of_freedom(state)
-        slow = not (first or self.l2) and SLOW * state["length"] < length < NEAR
+        slow = not (first or self.l2) and SLOW * float(state["length"]) < length < NEAR
         state["slow steps"] = (state["slow steps"] + 1) * slow
         if state["slow steps"] >= SLOW_STEPS:
             raise self._separation(step)
