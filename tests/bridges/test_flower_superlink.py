@@ -71,6 +71,7 @@ def test_a_config_runs_to_the_simulations_result(flwr_run, tmp_path):
         assert theirs["test_loss"] == pytest.approx(ours["test_loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_plain_client_app_with_batchnorm_trains_under_ida_and_adam(flwr_run, tmp_path):
     out = tmp_path / "model.safetensors"
     log = flwr_run("flower-strategy", f"rounds=2 out='{out}'")

@@ -16,7 +16,7 @@ def test_in_flower(app, algorithm):  # noqa: F811
 
 
 @pytest.mark.xdist_group("ray")
-@pytest.mark.parametrize("algorithm", ["centred", "own-loop"])
+@pytest.mark.parametrize("algorithm", ["centred", pytest.param("own-loop", marks=pytest.mark.slow)])
 def test_on_ray(executor, algorithm):  # noqa: F811
     remote = fedopt.simulate(algorithm=algorithm, executor=executor, **SETTINGS)
     assert_same_state(remote.model, fedopt.simulate(algorithm=algorithm, **SETTINGS).model)

@@ -172,6 +172,7 @@ def test_files_that_only_the_driver_has_reach_the_workers(executor, tmp_path):
     assert_same_run(remote, local)
 
 
+@pytest.mark.slow
 def test_a_sweep_on_ray_leaves_the_same_runs(executor, tmp_path):
     def sweep(name, executor):
         base = {"rounds": 3, "model": "linear", "algorithm": "fedavg", "executor": executor}
@@ -268,6 +269,7 @@ print(json.dumps({**seen, "losses": [run.history[-1]["test_loss"] for run in run
 """
 
 
+@pytest.mark.slow
 def test_without_an_address_a_private_cluster_starts_and_ends(tmp_path):
     (tmp_path / "script.py").write_text(PRIVATE)
     done = subprocess.run(

@@ -127,7 +127,7 @@ def test_a_study_that_names_a_denied_column_is_refused_with_the_reason(tmp_path,
         )
 
 
-@pytest.mark.parametrize("policy", [DENY, ALLOW])
+@pytest.mark.parametrize("policy", [DENY, pytest.param(ALLOW, marks=pytest.mark.slow)])
 def test_no_way_of_reading_the_file_renames_a_denied_column(tmp_path, policy):
     rng = random.Random(0)
     mixed = [rng.choice(RENAMING) | rng.choice(RENAMING + NAMING) for _ in range(8)]

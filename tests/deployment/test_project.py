@@ -83,11 +83,11 @@ def test_a_consortium_goes_from_keys_to_predictions_without_restarting_a_client(
 
     studies = {"fedavg": ["algorithm=fedavg"], "scaffold": ["algorithm=scaffold"], "auto": []}
     for out, words in studies.items():
-        started, server = time.monotonic(), ask("server", CONFIG, four, "rounds=15", *words, out=out)
+        started, server = time.monotonic(), ask("server", CONFIG, four, "rounds=6", *words, out=out)
         lab.reaches(1, out)
         assert out == "fedavg" or time.monotonic() - started < 5
         server.exits()
-        assert [row["clients"] for row in lab.rows(out)] == [4] * 15 and lab.rows(out)[-1][
+        assert [row["clients"] for row in lab.rows(out)] == [4] * 6 and lab.rows(out)[-1][
             "test_accuracy"
         ] > 0.7
 

@@ -52,7 +52,8 @@ def test_kills_change_no_bit_when_the_quorum_is_everyone(lab, kills, seed, check
     soak(lab, [*settings, f"checkpoint_seconds={checkpoints}"], 200, kills, seed)
     torch.testing.assert_close(lab.model(), lab.model("calm"), atol=0, rtol=0)
     assert [row["train_loss"] for row in lab.rows()] == [row["train_loss"] for row in lab.rows("calm")]
-    assert all(len(list(folder.iterdir())) <= 4 for folder in (lab.folder / "state").iterdir())
+    folders = [path for path in (lab.folder / "state").iterdir() if path.is_dir()]
+    assert folders and all(len(list(folder.glob("*.safetensors"))) <= 4 for folder in folders)
 
 
 @pytest.mark.parametrize(("kills", "seed"), [(8, 0), pytest.param(40, 1, marks=pytest.mark.slow)])

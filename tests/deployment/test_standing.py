@@ -57,6 +57,7 @@ def test_a_study_goes_on_without_a_site_that_refuses_or_fails_at_once_with_the_r
     assert all(party.process.is_alive() for party in sites)
 
 
+@pytest.mark.slow
 def test_standing_sites_keep_studies_apart_and_follow_each_through_a_resume(lab):
     settings = [*STUDY, "algorithm=scaffold", "rounds=2"]
     sites = [standing(lab, "north", "--save", "north.st"), standing(lab, "south")]
@@ -80,12 +81,14 @@ def test_standing_sites_keep_studies_apart_and_follow_each_through_a_resume(lab)
 
 
 def test_a_tightened_policy_takes_a_site_out_of_the_running_study(lab):
-    hold, north = lab.hold(0, 2), standing(lab, "north")
+    hold, last, north = lab.hold(0, 2), lab.hold(1, 3), standing(lab, "north")
     settings = [*STUDY, f"plugins={PLUGIN}", "algorithm=steered", "rounds=3", "server.quorum=1"]
     server, _ = lab.server(*settings, "deployment.grace=0"), standing(lab, "south")
     lab.holds(0, 2)
     (lab.folder / "north.yaml").write_text("columns: {deny: [weight]}")
-    server.exits(saying="north cannot take part: its policy does not allow the column 'weight'")
+    server.says("north cannot take part: its policy does not allow the column 'weight'")
+    last.unlink()
+    server.exits()
     assert [line["clients"] for line in lab.rows(name="clients")] == [
         ["north", "south"],
         ["south"],
@@ -94,6 +97,7 @@ def test_a_tightened_policy_takes_a_site_out_of_the_running_study(lab):
     assert hold.exists() and north.process.is_alive()
 
 
+@pytest.mark.slow
 def test_sites_that_demand_secure_aggregation_reveal_no_sum_of_fewer_clients(lab):
     lab.certify("north", "south", "west")
     for name in ("north", "south", "west"):
