@@ -22,7 +22,7 @@ from fedopt.executors.base import Arrival
 class BufferedStrategy(RoundStrategy):
     """`cohort_size` clients train at once. Those who are done are replaced after the next step.
 
-    So new clients start together from one model, as a stack, and no client counts twice in a buffer.
+    So simulated clients start together from one model, as a stack. No client counts twice in a buffer.
     """
 
     buffering: Buffering
@@ -56,6 +56,8 @@ class BufferedStrategy(RoundStrategy):
                     on_updates(updates)
                 buffer[arrival.client] = self._discounted(updates, arrival, task)
                 staleness.append(missed)
+                if missed and len(buffer) < size:  # there is a newer model than the one that it had
+                    self.executor.carry_on(task, arrival.client)
         if not self.policy.counts(task.round, replies):
             return Collected(None, refused=replies.refused)
         aggregation = self.combiner.start(task, np.array(sorted(buffer)))

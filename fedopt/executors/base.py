@@ -70,6 +70,9 @@ class Executor(ABC):
         """Have idle clients train, without waiting for them."""
         raise NotImplementedError
 
+    def carry_on(self, task: Task, client: int) -> None:  # noqa: B027
+        """A client whose update is sure to count may be started again. Its reply comes after the `commit`."""
+
     def in_flight(self) -> list[int]:
         """The clients that were started, and whose reply `next_reply` has not given yet."""
         return []

@@ -41,6 +41,7 @@ class ClockedExecutor:
         self._upload_bytes, self._deadline = strategy.spec.upload_bytes, strategy.spec.settings.deadline
         self._now = 0.0
         self._flights: list[tuple[float, int, int, Arrival]] = []  # a heap by time, round and client
+        self._settled = self._now, list(self._flights)  # a checkpoint may be asked for within the next round
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executor, name)
@@ -97,12 +98,17 @@ class ClockedExecutor:
         self._now, _, _, arrival = heapq.heappop(self._flights)
         return arrival
 
+    def finish_round(self) -> None:
+        self._executor.finish_round()
+        self._settled = self._now, list(self._flights)
+
     def traffic(self) -> dict[str, float]:
         return {"simulated_seconds": self._now, **self._executor.traffic()}
 
     def state(self) -> Tensors:
-        state = {"now": torch.tensor(self._now, dtype=torch.float64)}
-        for due, round, client, arrival in self._flights:
+        now, flights = self._settled
+        state = {"now": torch.tensor(now, dtype=torch.float64)}
+        for due, round, client, arrival in flights:
             header = torch.tensor([due, round], dtype=torch.float64)
             own = {"header": header, "start": arrival.buffers.clone(), **_dumped(arrival.reply)}
             state |= prefixed(str(client), own)
@@ -119,6 +125,7 @@ class ClockedExecutor:
             client, due, round = int(name), float(own["header"][0]), int(own["header"][1])
             arrival = Arrival(client, round, own["start"], _loaded(client, round, own))
             heapq.heappush(self._flights, (due, round, client, arrival))
+        self._settled = self._now, list(self._flights)
 
     def _in_time(self, task: Task, clients: np.ndarray, ends: np.ndarray) -> Iterator[Reply]:
         late = ends > self._now + self._deadline

@@ -71,7 +71,7 @@ class Connections:
         self._told_of_end: set[str] = set()
         self._changed = asyncio.Event()
         self.last_arrival = 0.0
-        self._deadline: asyncio.TimerHandle | None = None
+        self._deadlines: list[tuple[asyncio.TimerHandle, Sequence[Assignment]]] = []
 
     @property
     def patience(self) -> float:
@@ -219,8 +219,9 @@ class Connections:
         return sorted(c.number for c in clients if c.has_test and not c.late and c.name in numbers)
 
     def assign(self, assignments: Sequence[Assignment]) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
+        for timer, earlier in self._deadlines:
+            if all(assignment.reply is None for assignment in earlier):
+                timer.cancel()
         for assignment in assignments:
             if (client := self.clients.get(assignment.client)) is None or self.interruption:
                 assignment.close(LOST)
@@ -229,7 +230,8 @@ class Connections:
             if client.connection is not None:
                 client.connection.outbox.put_nowait(assignment)
         seconds = self.config.server.deadline
-        self._deadline = asyncio.get_running_loop().call_later(seconds, self._expire, assignments)
+        timer = asyncio.get_running_loop().call_later(seconds, self._expire, assignments)
+        self._deadlines = [*(own for own in self._deadlines if not own[0].cancelled()), (timer, assignments)]
 
     async def finish(self, end: RunEnd, absent: Collection[str], seconds: float) -> None:
         """Tell every client that the run is over, and wait for those that are on their way back."""

@@ -9,15 +9,16 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 import torch
 
 from fedopt.config.builder import Experiment
-from fedopt.core.messages import Failure, Reply, Task, TaskKind, Tensors
+from fedopt.core.messages import Failure, FailureKind, Reply, Task, TaskKind, Tensors
 from fedopt.core.threads import Workers, keep_freed_memory
-from fedopt.executors.base import Executor, RepeatRoundError
+from fedopt.executors.base import Arrival, Executor, RepeatRoundError
 from fedopt.transport import federation_pb2 as pb
 from fedopt.transport.audit import REPLIES
 from fedopt.transport.contents import (
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class DeployedExecutor(Executor):
-    marks_memory = True
+    asynchronous = marks_memory = True
 
     def __init__(
         self, experiment: Experiment, connections: Connections, network: GrpcServer, folder: Path
@@ -55,6 +56,11 @@ class DeployedExecutor(Executor):
         self._marked: dict[int, int] = {}  # the same, as of the best round
         self._checkpointed: deque[dict[int, int]] = deque(maxlen=4)  # both, in the last two checkpoints
         self._no_quorum_since: float | None = None
+        self._flights: dict[int, tuple[Task, Future[Tensors | NoReply]]] = {}  # until `next_reply` gives them
+        self._arrivals: SimpleQueue[int] = SimpleQueue()
+        self._replied_to: dict[int, int] = {}  # the round of the task behind each client's last `next_reply`
+        self._carrying_on: dict[int, bool] = {}  # until `commit`: whether each has replied again already
+        self._testing = True
 
     def name(self, client: int) -> str:
         return self._names[client]
@@ -70,7 +76,8 @@ class DeployedExecutor(Executor):
         return [client.number for client in clients]
 
     def testers(self) -> Sequence[int]:
-        return self._connections.testers()
+        # None between asynchronous rounds: the figures of whoever is idle would favour the fast sites.
+        return self._connections.testers() if self._testing else ()
 
     def submit(self, task: Task, clients: np.ndarray) -> Iterator[Reply]:
         received: dict[str, int] = {}
@@ -101,9 +108,65 @@ class DeployedExecutor(Executor):
                 log.warning("round %d lacks a quorum and starts again: %s", task.round, absent[0])
                 raise RepeatRoundError
 
+    def start(self, task: Task, clients: np.ndarray) -> None:
+        self._testing, assignments = False, self._assignments(task, clients.tolist())[0]
+        for assignment in assignments:
+            client, header, future = assignment.client, assignment.header, assignment.reply
+            assert future is not None
+            if client in self._carrying_on:  # from the state of its update in the buffer
+                header.keep.append(header.accepted)
+                header.accepted = self._replied_to[client]
+            self._flights[client] = task, future
+            assignment.buffered.set()
+            future.add_done_callback(lambda _, client=client: self._arrivals.put(client))  # type: ignore[misc]
+        self._network.post(self._connections.assign, assignments)
+
+    def carry_on(self, task: Task, client: int) -> None:
+        self._carrying_on[client] = False
+        self.start(task, np.array([client]))
+
+    def in_flight(self) -> list[int]:
+        return list(self._flights)
+
+    def next_reply(self) -> Arrival | None:
+        while self._flights.keys() - self._carrying_on.keys():
+            client = self._arrivals.get()
+            self._connections.raise_if_interrupted()
+            if client not in self._carrying_on:
+                return self._arrival(client)
+            self._carrying_on[client] = True
+        return None
+
+    def _arrival(self, client: int) -> Arrival:
+        (task, future), name = self._flights.pop(client), self.name(client)
+        sent, self._replied_to[client] = future.result(), task.round
+        received, missing = {}, {}
+        if isinstance(sent, NoReply):
+            missing[name] = sent.reason
+            reply: Reply = Failure(
+                client, sent.reason, FailureKind.DROPPED_OUT if sent.by_absence else FailureKind.ERROR
+            )
+        else:
+            received[name], reply = (
+                sum(tensor.nbytes for tensor in sent.values()),
+                read_reply(task, client, sent),
+            )
+        self._connections.audit.record(
+            "asked", what=REPLIES[task.kind], round=task.round, received=received, missing=missing
+        )
+        return Arrival(client, task.round, task.weights.buffers, reply)
+
+    def end_flights(self) -> None:
+        while self._connections.testers() and self.next_reply():
+            pass
+        self._testing = True
+
     def commit(self, round: int, accepted: Collection[int]) -> None:
         self._no_quorum_since = None
-        self.accepted_rounds.update(dict.fromkeys(accepted, round))
+        self.accepted_rounds.update({client: self._replied_to.get(client, round) for client in accepted})
+        for client in filter(self._carrying_on.get, self._carrying_on):
+            self._arrivals.put(client)
+        self._carrying_on.clear()
 
     def mark_memory(self) -> None:
         self._marked = dict(self.accepted_rounds)
@@ -144,8 +207,8 @@ class DeployedExecutor(Executor):
         waited = time.monotonic() - self._no_quorum_since if self._no_quorum_since else 0
         return self._connections.patience - waited
 
-    def _assign(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Tensors | NoReply]]:
-        """Send the task to all, and yield their replies in the order of `clients`."""
+    def _assignments(self, task: Task, clients: list[int]) -> tuple[list[Assignment], int]:
+        """One for each client, and how many of their replies may wait in memory."""
         config = self._config
         shared, trains = Payload(task_tensors(task)), task.kind == TaskKind.TRAIN
         largest = self._largest_update if trains else METRIC_SUMS_BYTES
@@ -169,6 +232,11 @@ class DeployedExecutor(Executor):
             )
             payload = Payload(task_tensors(task.for_client(client))) if client in task.addressed else shared
             assignments.append(Assignment(client, header, payload, largest, self._folder, due, Future()))
+        return assignments, in_memory
+
+    def _assign(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Tensors | NoReply]]:
+        """Send the task to all, and yield their replies in the order of `clients`."""
+        assignments, in_memory = self._assignments(task, clients)
         for assignment in assignments[:in_memory]:
             assignment.buffered.set()
         futures = deque(assignment.reply for assignment in assignments if assignment.reply is not None)

@@ -11,6 +11,7 @@ from torch import nn
 import fedopt
 from fedopt.core.errors import SettingsError
 from fedopt.core.run_files import read_rows
+from fedopt.faults.clock import ClockedExecutor
 from tests.runs.test_personal import CLIENTS, SIZES, net, trained, without_time
 from tests.support import assert_same_state, random_clients
 
@@ -146,6 +147,21 @@ def test_a_run_with_work_in_flight_resumes_to_the_same_bits(tmp_path, memory_mib
     assert without_time(resumed.history) == without_time(whole.history)
     assert max(row["staleness"] for row in whole.history) > 1
     assert_same_state(resumed.client_model(0), whole.client_model(0), tolerance=0)
+
+
+def test_a_run_that_is_interrupted_within_a_round_resumes_to_the_same_bits(tmp_path, monkeypatch):
+    own = settings(algorithm={"name": "fedbuff", "buffer": 3}, devices={}, compression="top-k", rounds=6)
+    whole, calls, next_reply = fedopt.simulate(**own), iter(range(99)), ClockedExecutor.next_reply
+
+    def interrupted(executor):
+        if next(calls) == 11:
+            raise KeyboardInterrupt
+        return next_reply(executor)
+
+    monkeypatch.setattr(ClockedExecutor, "next_reply", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fedopt.simulate(**own, out=tmp_path)
+    assert_same_state(fedopt.simulate(**own, out=tmp_path, resume=True).model, whole.model, tolerance=0)
 
 
 def test_stale_updates_leave_a_running_variance_positive():
