@@ -91,7 +91,8 @@ def assess(metrics: MetricSet, sums: Tensors) -> dict[str, Any]:
     extra = next((own for metric, own in by_metric if isinstance(metric, Assessment)), {})
     examples, classes = int(sums["examples"]), metrics.loss.description.classes
     labels = int(by_metric[0][1].get("hits", (0, examples))[1])
-    support, found = dict.fromkeys(figures, labels), {}
+    support = dict.fromkeys(figures, labels)
+    found: dict[str, Interval] = {}
     for metric, own in by_metric:
         if "mean" in own and metric.logged_as in figures:
             support[metric.logged_as] = int(own["mean"][0])

@@ -28,7 +28,7 @@ class CalibrationError(Metric, name="calibration-error"):
             raise UnsuitedError(
                 f"needs probabilities, and training with the {batch.loss.name} loss gives none"
             )
-        probabilities = np.nan_to_num(labelled.probabilities.numpy())
+        probabilities = labelled.probabilities.numpy()
         if labelled.classes == 2:
             predicted, true = probabilities[:, 1], labelled.truth > 0
         else:
@@ -65,4 +65,4 @@ class CalibrationError(Metric, name="calibration-error"):
         return {"counts": counts, "probabilities": probabilities}
 
     def _bin(self, probabilities: np.ndarray) -> np.ndarray:
-        return np.minimum((probabilities * self.bins).astype(np.int64), self.bins - 1)
+        return np.minimum((np.nan_to_num(probabilities) * self.bins).astype(np.int64), self.bins - 1)

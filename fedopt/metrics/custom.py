@@ -40,14 +40,12 @@ class UsersMetric(Metric):
     def figures(self, sums: Arrays, classes: Sequence[str]) -> Arrays:
         if not isinstance(self.code, Stateful):
             return super().figures(sums, classes)
-        figures = {}
+        figures: Arrays = {}
         for part, values in self.code.figures(sums).items():
-            if part:
-                figures |= {f"{self.logged_as}[{part}]": values[:, 0]} if values.shape[1] == 1 else {}
-            else:
-                figures |= (
-                    {self.logged_as: values[:, 0]} if values.shape[1] == 1 else self.by_class(values, classes)
-                )
+            if values.shape[1] == 1:
+                figures[f"{self.logged_as}[{part}]" if part else self.logged_as] = values[:, 0]
+            elif not part:
+                figures |= self.by_class(values, classes)
         return figures
 
     def shapes(self) -> Mapping[str, Shape]:

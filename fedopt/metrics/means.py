@@ -34,7 +34,7 @@ class TopK(Metric, name="top-k"):
         scores, labels = _of_two_or_more(labelled.scores), labelled.labels.unsqueeze(1)
         own = scores.gather(1, labels.clamp(max=labelled.classes - 1))
         earlier = torch.arange(labelled.classes, device=scores.device) < labels
-        ahead = ((scores > own) | ((scores == own) & earlier)).sum(1).cpu().numpy()
+        ahead = (~(scores <= own) | ((scores == own) & earlier)).sum(1).cpu().numpy()  # NaN is ahead
         hits = (ahead < self.k) & (labelled.truth < labelled.classes)
         return {"hits": np.stack([labelled.total(hits), labelled.total()], 1)}
 

@@ -98,7 +98,7 @@ class MetricSet:
 
         They are given for the loss, the accuracy and the named metrics among `summarize_clients`' `figures`.
         """
-        summary = {}
+        summary: dict[str, float] = {}
         for name in dict.fromkeys(["loss", "accuracy", *(metric.logged_as for metric in self.named)]):
             if name in figures and len(values := np.sort(figures[name][np.isfinite(figures[name])])) > 1:
                 tenth = math.ceil(len(values) / 10)

@@ -85,13 +85,14 @@ class Stateful:
         for row in range(clients):
             result = self._compute(of_client(sums, row), alone=clients == 1)
             for part, value in result.items() if isinstance(result, Mapping) else [("", result)]:
-                if not isinstance(value, Tensor | float | int) or (value := torch.as_tensor(value)).ndim > 1:
+                if not isinstance(value, Tensor | float | int) or np.ndim(value) > 1:
                     raise UnsuitedError(
                         "must compute a number, a number for each class, or a mapping of numbers"
                     )
-                values = figures.setdefault(str(part), np.full((clients, value.numel()), np.nan))
-                if values.shape[1] == value.numel():
-                    values[row] = on_host(value)
+                numbers = on_host(torch.as_tensor(value))
+                values = figures.setdefault(str(part), np.full((clients, numbers.size), np.nan))
+                if values.shape[1] == numbers.size:
+                    values[row] = numbers
         return figures
 
     def _compute(self, sums: Arrays, alone: bool) -> Any:

@@ -93,7 +93,9 @@ def _curves(
             look = style.line_style(place := view.variants.index(variant))
             mean, deviation = mean * scale, deviation * scale
             if group[0].outcome.status == "diverged":
-                axes.plot(x, mean, **look | {"marker": "x"}, linewidth=0.7, alpha=0.7, markevery=[-1])
+                axes.plot(
+                    x, mean, **style.line_style(place, marker="x"), linewidth=0.7, alpha=0.7, markevery=[-1]
+                )
                 continue
             stable.append(mean)
             # Each variant's markers start elsewhere, so that they do not hide each other.

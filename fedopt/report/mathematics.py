@@ -78,7 +78,7 @@ def mathml(formula: str) -> str | None:
 
 def _row(tokens: list[str]) -> str:
     """What stands before the next closing brace. `tokens` are reversed, and are used up."""
-    items = []
+    items: list[str] = []
     while not items or tokens[-1] != "}":
         item, scripts = _atom(tokens), {}
         while tokens[-1] in ("_", "^") and tokens[-1] not in scripts:

@@ -105,21 +105,23 @@ def _letters(text: str) -> int:
     return len(convert(text, str, lambda own: re.sub(r"\\\w+(?=\{)|[{}_^]|(?<=\\)[A-Za-z]+", "", own)))
 
 
-def line_style(variant: int) -> dict[str, Any]:
+def line_style(variant: int, **changes: Any) -> dict[str, Any]:
     """Keywords for `plot`, by which the variant with this index looks the same in every figure.
 
     Dashes and markers tell 32 variants apart without their colours.
     """
     repeat, place = divmod(variant, len(COLOURS))
     dashes = DASHES[(place + repeat) % len(DASHES)]
-    return {"color": COLOURS[place], "linestyle": dashes, "marker": MARKERS[place]}
+    return {"color": COLOURS[place], "linestyle": dashes, "marker": MARKERS[place], **changes}
 
 
 def add_legend(figure: Figure, variants: Sequence[str], lines: bool = True) -> None:
     """`lines`: whether the figure has any, or only markers."""
     if not 1 < len(variants) <= len(COLOURS) * len(DASHES):
         return
-    looks = [line_style(place) | ({} if lines else {"linestyle": ""}) for place in range(len(variants))]
+    looks = [
+        line_style(place) if lines else line_style(place, linestyle="") for place in range(len(variants))
+    ]
     longest = min(2 * LONGEST_LABEL, max(map(_letters, variants)))
     rows = math.ceil(len(variants) / max(1, int(figure.get_figwidth() / (0.75 + 0.066 * longest))))
     with matplotlib.rc_context({"text.parse_math": True}):

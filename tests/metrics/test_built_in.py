@@ -282,3 +282,9 @@ def test_dice_of_a_model_that_regresses_on_the_mask():
     outputs, y = normal(7, 1, 5, 6), labels(2, 7, 1, 5, 6).double()
     expected = oracle.f1_score(y.flatten(), outputs.flatten() > 0.5)
     assert pooled(make("squared"), "dice", outputs, y, [3, 4])["dice"] == pytest.approx(expected)
+
+
+def test_scores_that_are_not_numbers_earn_no_good_figure():
+    metrics = metric_set(make("cross-entropy", 3), ["top-2", "calibration-error"])
+    figures = metrics.summarize(metrics.sums(torch.full((4, 3), torch.nan), Sample(None, labels(3, 4)), 4))
+    assert figures["top_2"] == 0 and "calibration_error" not in figures
