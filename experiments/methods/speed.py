@@ -1,4 +1,4 @@
-"""Times each method on the benchmark's workload A, in fedopt and in a tuned plain loop.
+"""Times each method on the benchmark's workload A, in fedopt and in a tuned plain loop, into results.md.
 
     python experiments/methods/speed.py [METHOD ...] [--repeats N]
 
@@ -24,6 +24,14 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmark"))
 from workloads import workload
 
 WORK, CORES = workload("A"), torch.get_num_threads()
+RESULTS = Path(__file__).with_name("results.md")
+HEADER = """# The methods' speed
+
+Median milliseconds a round on workload A. [Studies](../../docs/studies.md#the-methods-speed) has the method.
+
+| Method | fedopt | Plain loop | Ratio |
+|---|--:|--:|--:|
+"""
 
 
 def in_fedopt(method: str) -> float:
@@ -70,15 +78,19 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # a fork cannot use a thread pool that its parent started
-    print(f"Milliseconds a round: {WORK.about}, of {len(WORK.shares)} clients.\n")
-    print("| Method | fedopt | Plain loop | Ratio |\n|---|---|---|---|")
+    assert WORK.shares  # read once, for all the forks
+    kept = RESULTS.read_text().splitlines(keepends=True) if RESULTS.exists() else []
+    rows = {line.split("`")[1]: line for line in kept if line.startswith("| `")}
+    print(HEADER, end="")
     for method in arguments.methods:
         pairs = [
             [in_a_process(contender, method) for contender in (in_fedopt, in_plain_loop)]
             for _ in range(arguments.repeats)
         ]
         ours, plain = map(statistics.median, zip(*pairs, strict=True))
-        print(f"| `{method}` | {1000 * ours:.0f} | {1000 * plain:.0f} | {plain / ours:.2f} |", flush=True)
+        rows[method] = f"| `{method}` | {1000 * ours:.0f} | {1000 * plain:.0f} | {plain / ours:.2f} |\n"
+        print(rows[method], end="", flush=True)
+        RESULTS.write_text(HEADER + "".join(rows[name] for name in LOOPS if name in rows))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class Targets:
             *map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts) if count > 1 else parts[0]
         )
         by_client = [
-            self._of_client(joined.map(lambda tensor, row=row: tensor[row]), context, int(first.seeds[row]))
+            self._of_client(joined.map(itemgetter(row)), context, int(first.seeds[row]))
             for row, context in enumerate(contexts[first.rows])
         ]
         if count == 1:
@@ -55,7 +56,7 @@ class Targets:
             lambda *rows: torch.stack([t.unflatten(0, (count, -1)) for t in rows], 1), *by_client
         )
         return [
-            replace(batch, targets=map_tensors(lambda tensor, step=step: tensor[step], by_step))
+            replace(batch, targets=map_tensors(itemgetter(step), by_step))
             for step, batch in enumerate(batches)
         ]
 

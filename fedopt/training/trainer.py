@@ -286,7 +286,8 @@ def _split_up(count: int, memory: Tensors) -> list[np.ndarray]:
     """The rows of a stack by the size of their context's state, or else in halves."""
     sizes = memory[CONTEXT_STATE][:, 0].cpu().numpy() if CONTEXT_STATE in memory else np.zeros(count)
     groups = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
-    return groups if len(groups) > 1 else np.array_split(np.arange(count), min(count, 2))
+    # The smaller half first: it is what the capacity has just been cut to.
+    return groups if len(groups) > 1 or count == 1 else np.split(np.arange(count), [count // 2])
 
 
 def _generators(device: torch.device) -> list[object]:

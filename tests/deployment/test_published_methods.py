@@ -6,8 +6,9 @@ from tests.deployment.lab import all_exit
 from tests.deployment.test_same_result import SKEWED, assert_like_simulation
 
 PARTIAL = [*SKEWED, "model.dtype=float64", "server.clients_per_round=2", "partition.local_test=0.2"]
-QUICK = ["algorithm=ditto server.sampler=power-of-choice", "algorithm=afl algorithm.lr=1"]
+QUICK = ["algorithm=ditto server.sampler=power-of-choice"]
 OTHERS = [
+    "algorithm=afl algorithm.lr=1",
     "algorithm=fedper algorithm.head=1.* server.sampler=by-size",
     "algorithm=afl algorithm.lr=1 algorithm.step=bregman server.sampler=cyclic",
     *(f"algorithm={name}" for name in ("fedrep", "fedbabu", "local", "feddyn", "moon")),

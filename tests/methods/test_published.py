@@ -66,7 +66,7 @@ def run(method, model, rounds=4, optimizer=None, client=None, clients=CLIENTS, *
     [
         (False, {}, {"executor": FORKED}),
         (True, WITH_MOMENTUM, {"executor": THREADS}),
-        (True, {}, {"executor": ONE_CORE, "stack": False}),
+        pytest.param(True, {}, {"executor": ONE_CORE, "stack": False}, marks=pytest.mark.slow),
     ],
     ids=["plain-sgd", "momentum", "autograd"],
 )
