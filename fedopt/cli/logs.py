@@ -52,7 +52,7 @@ def service_log(format: Format) -> Iterator[None]:
         for handler in logger.handlers:
             handler.setFormatter(formatter)
     try:
-        with redirect_stderr(_LinesToLog(sys.stderr)) if captured else nullcontext():  # type: ignore[type-var]
+        with redirect_stderr(_LinesToLog(sys.stderr)) if captured else nullcontext():
             yield
     except Exception as error:
         if not (isinstance(error, FedoptError | OSError) or is_users_failure(error)):
