@@ -101,7 +101,7 @@ class Engine:
         if spec.transforms:  # what a wire would carry; an executor that has one reports its own count
             row["bytes_up"] = spec.upload_bytes * len(collected.accepted)
         return self.strategy.policy.disclose(
-            RoundRecord(row | self.executor.traffic(), clients, scores.clients)
+            RoundRecord({**row, **self.executor.traffic()}, clients, scores.clients)
         )
 
     def state(self) -> Tensors:

@@ -118,8 +118,8 @@ class ClockedExecutor:
         self._executor.restore({name: own for name, own in state.items() if not name.startswith("clock/")})
         by_client: dict[str, Tensors] = {}
         for name, tensor in under("clock", state).items():
-            client, _, part = name.partition("/")
-            by_client.setdefault(client, {})[part] = tensor
+            owner, _, part = name.partition("/")
+            by_client.setdefault(owner, {})[part] = tensor
         self._now, self._flights = float(by_client.pop("now")[""]), []
         for name, own in by_client.items():
             client, due, round = int(name), float(own["header"][0]), int(own["header"][1])
