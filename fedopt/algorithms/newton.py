@@ -18,6 +18,7 @@ from fedopt.core.errors import SettingsError
 from fedopt.core.layout import Layout
 from fedopt.core.messages import Field, Tensors
 from fedopt.core.parts import Settings
+from fedopt.data.partition.pooled import IID
 from fedopt.data.sources.table.settings import TableSettings
 from fedopt.models.dense import LinearModel
 from fedopt.training.spec import Upload
@@ -52,12 +53,15 @@ class Newton(Algorithm, name="newton", replaceable=True):
 
     def configure(self, config: Any) -> Any:
         """Unless the settings say otherwise, it works in float64 and fits all of a table's rows."""
-        data, model = config.data, config.model
+        data, model, partition = config.data, config.model, config.partition
         if isinstance(data, TableSettings):
+            one_site = data.path is not None and data.path.is_file() and data.site_column is None
+            if data.event and one_site and partition is None:  # random clients would each be a stratum
+                partition = IID(clients=1)
             held = {} if data.split_column or data.split_seed is not None else {"test_fraction": 0}
             data = _unless_set(data, dtype="float64", **held)
         model = _unless_set(model, dtype="float64") if isinstance(model, LinearModel) else model
-        return config.model_copy(update={"data": data, "model": model})
+        return config.model_copy(update={"data": data, "model": model, "partition": partition})
 
     def check(self, config: Any) -> None:
         self.require_part("model", config.model, [LinearModel.name], "it fits a regression")

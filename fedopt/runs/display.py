@@ -35,6 +35,10 @@ def summary(config: Config, engine: Engine) -> str:
     }
     if config.algorithm.hook("client_train"):
         lines["client"] = f"the method's own loop, {length}, batch {client.batch_size}"
+    if not config.algorithm.takes_steps:
+        lines["client"] = "one pass over its examples, and no steps"
+    if config.algorithm.hook("converged"):
+        lines["server"] = "the method's own step, until it has converged"
     if config.compression:
         lines["upload"] = f"{config.compression.name}, {strategy.spec.upload_bytes:,} bytes a client"
     for extension in config.extensions:

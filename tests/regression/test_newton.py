@@ -157,3 +157,8 @@ def test_public_survival_data_in_sites_gives_the_stratified_fits_c_index(tmp_pat
     dotted = {"data.label": "survival", "data.features": ["age"], "data.split_column": "split"}
     row = fit(tmp_path, "cox", frame, **dotted).history[-1]
     assert row["test_c_index"] == pytest.approx((np.sign(pairs.risk_x - pairs.risk_y).mean() + 1) / 2)
+
+
+def test_one_file_is_one_stratum(tmp_path):
+    result = fit(tmp_path, "cox", **{"data.site_column": None})
+    assert_equals(result.coefficients, oracle(FRAME.assign(site=0), "cox"))

@@ -233,7 +233,7 @@ class Column:
                 raise self.error(
                     self._first_row(pa.array(either)),
                     "is an ambiguous date: either the day or the month may come first",
-                    "Write dates as 2024-01-31, or set data.dates to day-first or month-first",
+                    "Write dates as 2024-01-31, or train with data.dates=day-first or month-first",
                 )
         if (wrong := np.isnan(days := by_order[order]) & present).any():
             row = self._first_row(pa.array(wrong))
