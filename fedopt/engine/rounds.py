@@ -147,7 +147,12 @@ class Engine:
         validation = self._finite(self._validate(round)) if due else Scores()
         self.stopped_early = self._observe(trained | validation.figures, round) or converged
         if last and not converged and spec.algorithm.hook("converged"):
-            log.warning("%s has not converged after %d rounds", spec.algorithm.name, round)
+            log.warning(
+                "%s has not converged after %d rounds, so no table of coefficients is written. "
+                "Resume it with more `rounds`.",
+                spec.algorithm.name,
+                round,
+            )
         if last or self.stopped_early:
             validation = self._settle(round, validation)
         elif not due:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,10 @@ def _read(path: Path, executor: Executor, period: float) -> dict[str, np.ndarray
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise refusal(f"is larger than {LARGEST_FILE >> 20} MiB")
-        table = pd.read_csv(path, dtype=str, keep_default_na=False, index_col=False)
+        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            table = pd.read_csv(path, dtype=str, keep_default_na=False, index_col=False)
+    except pd.errors.ParserWarning:
+        raise refusal("has a row with more cells than its header, as a decimal comma would give") from None
     except SettingsError:
         raise
     except (OSError, ValueError) as error:

@@ -18,7 +18,10 @@ PERSONAL = "personal=3.* data.validation=0.2 partition.local_test=0.2 partition.
     [
         f"{PERSONAL} finetune.steps=2",
         f"{PERSONAL} server.keep_best=true rounds=8 client.epochs=3 client.optimizer.lr=1",  # round 6 is best
-        "partition.unseen=0.3 server.sampler=power-of-choice server.clients_per_round=1",
+        pytest.param(
+            "partition.unseen=0.3 server.sampler=power-of-choice server.clients_per_round=1",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_each_client_is_tested_and_left_with_its_simulated_model(lab, words):

@@ -190,6 +190,7 @@ def test_what_cannot_be_honoured_is_refused_with_the_reason(changes, message):
     ("text", "message"),
     [
         ("client;speed\n0;1", "commas"),
+        ("client,speed\n0,1,5", "decimal comma"),
         ("client,speed\n12,1", "client '12'"),
         ("client,speed\n0,1\n0,2", "each client"),
         ("client,speed\n0,fast", "'fast' under speed"),

@@ -19,6 +19,7 @@ MANY = {
     [
         {"server": {"keep_best": True, "calibrate": True}},
         {"personal": ["1.*", "3.*"], "finetune": True, "server": {"keep_best": True}},
+        {"algorithm": {"name": "fedbuff", "buffer": 3}, "devices": {}, "rounds": 4},
         {"algorithm": "ditto", "partition": {"unseen": 0.2}},
     ],
 )
