@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -27,6 +28,7 @@ SERVER_OPTIMIZER = {"name": "muon", "lr": 1.2, "momentum": 0.85, "block": 64}
 SMALL_DATA = range(50, 5000)  # training examples of all clients; with fewer, none can be spared
 VALIDATION_EXAMPLES, LARGEST_VALIDATION_SHARE = 150, 0.2
 PENALISED_RATE = 0.2  # a step at a higher rate adds no more decay, or a flat loss would erase the model
+FEW_EXAMPLES = 1000  # with fewer, the penalty grows faster
 LARGEST_DECAY = 0.15  # in one round
 HARM, RECOVERY = 0.05, 1.05  # the rise of the loss that halves the steps, and their growth in other rounds
 LEAST_TRUST = 1 / 32  # so that the steps can recover
@@ -131,13 +133,17 @@ class Auto(Algorithm, name="auto"):
             loss, first_loss, rates = scale[2:].tolist()
             _back_off(state, loss, first_loss)
             examples = population * float(aggregate.examples.double().mean())
-            # A model with fewer weights than examples cannot memorise them, and needs less.
-            strength = self.penalty * min(examples, aggregate.tensors["delta"].numel()) ** 0.5 / examples
+            strength = self._strength(examples, aggregate.tensors["delta"].numel())
             state["decay"] = scale.new_tensor(min(LARGEST_DECAY, strength * self._gain * max(0, rates)))
             if (trust := float(state["trust"])) < 1:
                 state["decay"] *= trust
                 return aggregate.tensors | {"delta": aggregate.tensors["delta"] * trust}
         return aggregate.tensors
+
+    def _strength(self, examples: float, weights: int) -> float:
+        """The penalty's. A model with fewer weights than examples cannot memorise them, and needs less."""
+        memorised = min(1, weights / examples)
+        return self.penalty * math.sqrt(memorised / examples) * max(1, memorised * FEW_EXAMPLES / examples)
 
     def server_prepare(self, parameters: Tensor, state: Tensors) -> None:
         if "decay" in state and self.penalty and self._gain:

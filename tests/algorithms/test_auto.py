@@ -118,7 +118,7 @@ def test_digits_are_learnt_under_every_defence(settings, least):
     assert result.history[-1]["test_accuracy"] > least
 
 
-@pytest.mark.parametrize("penalty", [0, 0.12])
+@pytest.mark.parametrize("penalty", [0, 0.001, 0.12])
 def test_the_recipe_follows_its_rule(penalty):
     torch.manual_seed(0)
     model, ((x, y),) = nn.Linear(6, 3).double(), random_clients([12])
@@ -162,7 +162,10 @@ def test_the_recipe_follows_its_rule(penalty):
         for _ in range(5):
             values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
         step[:18] = (left * values @ right).flatten() * length / values.norm()
-        server = server.lerp(start, trust * min(0.15, penalty / 12**0.5 * planned * 1.2 / 0.15)) - 1.2 * step
+        server = (
+            server.lerp(start, trust * min(0.15, penalty / 12**0.5 * 1000 / 12 * planned * 1.2 / 0.15))
+            - 1.2 * step
+        )
         vector_to_parameters(server.clone(), model.parameters())
     assert_same_state(result.model, model)
 
