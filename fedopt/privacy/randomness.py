@@ -54,12 +54,13 @@ class Secret:
         # The system's own bytes would take longer than a small model's training step.
         stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
         words = np.empty(min(NOISE_AT_ONCE, len(vector) + 1) + 2, np.uint64)
-        for part in vector.split(NOISE_AT_ONCE):
+        on_host = vector.cpu()
+        for part in np.split(on_host.numpy(), range(NOISE_AT_ONCE, len(vector), NOISE_AT_ONCE)):
             count = len(part) + len(part) % 2
             stream.update_into(memoryview(_ZEROS)[: 8 * count], words.view(np.uint8).data)
-            noise = _normal(words[:count], deviation)[: len(part)]
             # Added in float64 and then rounded, which in float32 leaves no gaps between possible results.
-            part.copy_(noise.add_(part.cpu()))
+            np.add(_normal(words[:count], deviation)[: len(part)], part, out=part)
+        vector.copy_(on_host)
 
     def words(self, round: int, purpose: str, count: int) -> np.ndarray:
         return np.frombuffer(bytearray(os.urandom(8 * count)), np.uint64)
@@ -73,7 +74,8 @@ def poisson_sample(randomness: Randomness, round: int, purpose: str, total: int,
     """The numbers below `total` that are drawn, each by itself at `rate`. It draws the gaps between them."""
     if rate == 1:
         return np.arange(total)
-    parts, last = [], -1.0
+    parts: list[np.ndarray] = []
+    last = -1.0
     while last < total:
         count = int(total * rate + 4 * math.sqrt(total * rate)) + 8
         uniform = _uniform(randomness.words(round, f"{purpose}, part {len(parts)}", count))
@@ -92,7 +94,7 @@ def _uniform(words: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def _normal(words: np.ndarray, deviation: float) -> Tensor:
+def _normal(words: np.ndarray, deviation: float) -> np.ndarray:
     """Box and Muller's transform, in the memory of an even number of `words`.
 
     The sine and cosine come from the tangent of half the angle, which takes a third of their time.
@@ -104,4 +106,4 @@ def _normal(words: np.ndarray, deviation: float) -> Tensor:
     scaled = 2 * radius / (1 + tangent * tangent)
     np.subtract(scaled, radius, out=first)
     np.multiply(scaled, tangent, out=second)
-    return torch.from_numpy(numbers)
+    return numbers

@@ -176,6 +176,7 @@ def test_three_hospitals_share_noise_outlast_a_killed_server_and_keep_their_budg
         client.says(r"It has spent (2|1\.9)")
 
 
+@pytest.mark.slow
 def test_a_standing_site_pays_for_training_and_for_each_evaluation(lab):
     visits(900).drop(columns="patient").to_csv(lab.folder / "north.csv", index=False)
     study = {"data": SCHEMA, "privacy": {"unit": "example", "epsilon": 1}, "rounds": 3}

@@ -140,7 +140,7 @@ class Clipper:
                 same_draws = not self._draws or (kind is TracedRows and problem.device.type == "cpu")
                 pairs = zip(found, expected, strict=True)
                 if not same_draws or all(close(*pair, TOLERANCE[layout.dtype][1]) for pair in pairs):
-                    return backend  # type: ignore[no-any-return]
+                    return backend
         return self._loop
 
 

@@ -106,4 +106,4 @@ class _Forward(nn.Module):
 
 def _without_padding_gradient(layer: nn.Embedding, inputs: tuple[Tensor], vectors: Tensor) -> Tensor:
     """Under vmap, torch spares the padding vector only in the first row."""
-    return vectors.where((inputs[0] != layer.padding_idx).unsqueeze(-1), vectors.detach())
+    return vectors.where(inputs[0].ne(layer.padding_idx or 0).unsqueeze(-1), vectors.detach())

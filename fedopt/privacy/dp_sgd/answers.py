@@ -30,6 +30,11 @@ LOSS_SHARE = 0.2  # of a test's cost; the rest is for the counts
 LEAST_LOSS_CLIP = 4.0
 
 
+def loss_clip(privacy: PrivacyTerms, problem: Problem) -> float:
+    guess = math.log(max(2, len(problem.description.classes), problem.description.outputs))
+    return privacy.loss_clip or max(LEAST_LOSS_CLIP, 2 * guess)
+
+
 class NoisyAnswers:
     """Any other kind of task gets an empty answer."""
 
@@ -45,8 +50,7 @@ class NoisyAnswers:
                 "privacy.unit=group protects each person."
             )
         self._randomness, self._evaluator = randomness_for(privacy, problem.seed), Evaluator(problem)
-        guess = math.log(max(2, len(problem.description.classes), problem.description.outputs))
-        self._loss_clip = privacy.loss_clip or max(LEAST_LOSS_CLIP, 2 * guess)
+        self._loss_clip = loss_clip(privacy, problem)
 
     def __call__(self, task: Task, client: int, memory: Tensors) -> Tensors:
         grouped = self._privacy.unit == "group"

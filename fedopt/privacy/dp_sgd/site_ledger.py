@@ -71,9 +71,12 @@ class SiteLedger:
             before = studies.get(self._study) or _Study(began=date.today())
             after = _Study(began=before.began, spent=before.spent.plus(split, plan))
             contents = _Contents(studies=studies | {self._study: after})
-            limits = {"the study's": (self._own, after.spent), "its policy's": (self._whole, contents)}
-            for whose, (budget, spent) in limits.items():
-                if budget is not None and not epsilon_of(spent.cost(), budget[1]) <= budget[0]:
+            limits = {
+                "the study's": (self._own, after.spent.cost),
+                "its policy's": (self._whole, contents.cost),
+            }
+            for whose, (budget, cost) in limits.items():
+                if budget is not None and not epsilon_of(cost(), budget[1]) <= budget[0]:
                     raise OverBudgetError(
                         f"{whose} privacy budget of epsilon {budget[0]:g} does not pay for more"
                     )

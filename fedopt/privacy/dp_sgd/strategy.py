@@ -8,14 +8,16 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
+from fedopt.core.errors import SettingsError
 from fedopt.core.messages import FailureKind, Task, Updates
 from fedopt.core.sum_terms import SUM_TERMS, SumTerms
 from fedopt.engine.policy import ReportingPolicy, RoundRecord
 from fedopt.engine.strategy import Collected, RoundStrategy
 from fedopt.engine.validator import UpdateValidator
+from fedopt.losses.survival import Cox
 from fedopt.metrics.names import SPREAD, WORST
 from fedopt.optim.schedules import PLATEAUS
-from fedopt.privacy.dp_sgd.answers import LOSS_SHARE
+from fedopt.privacy.dp_sgd.answers import LOSS_SHARE, loss_clip
 from fedopt.privacy.dp_sgd.checks import check_deployed
 from fedopt.privacy.dp_sgd.planning import Planner
 from fedopt.privacy.dp_sgd.run_ledger import MeteredExecutor
@@ -34,6 +36,8 @@ def with_dp_sgd(strategy: RoundStrategy, privacy: PrivacyTerms, sections: Sectio
         check_deployed(privacy)
     refuse_undeclared(privacy, strategy.problem.description)
     refuse_running_statistics(strategy.problem)
+    if isinstance(strategy.problem.loss, Cox):
+        raise SettingsError("loss: cox compares examples, and privacy takes the gradient of each by itself")
     secure = sections.secure_aggregation
     survivors = secure.least_survivors(strategy.cohort_size) if secure else 1
     planner = Planner(privacy, sections, strategy, 1 if sections.why_not_shared else survivors)
@@ -73,7 +77,7 @@ class _Strategy(RoundStrategy):
 
     def _available(self, round: int) -> Sequence[int]:
         available, exhausted = super()._available(round), self.meter.exhausted()
-        return np.setdiff1d(np.asarray(available), exhausted).tolist() if exhausted else available  # type: ignore[no-any-return]
+        return np.setdiff1d(np.asarray(available), exhausted).tolist() if exhausted else available
 
     def _client_rate(self, task: Task) -> float:
         client, plateaus = self.planner.sections.client, int(task.broadcast.get(PLATEAUS, 0))
@@ -128,8 +132,13 @@ class _Policy(ReportingPolicy):
             "noise": f"multiplier {plan.noise:.3g}, {source}; {added}",
         }
         if not privacy.diagnostics and len(self._meter.testers()):
-            noise = self._meter.plans.test.noise / (1 - LOSS_SHARE) ** 0.5
+            noise, problem = self._meter.plans.test.noise, planner.strategy.problem
+            on_counts = noise / (1 - LOSS_SHARE) ** 0.5
+            on_loss = noise * loss_clip(privacy, problem) / LOSS_SHARE**0.5
             lines["tests"] = (
-                f"at the sites, after the last round; each count has noise of deviation {noise:.2g}"
+                f"at the sites, after the last round, with noise of deviation {on_counts:.2g} "
+                f"on each count, and of {on_loss:.2g} / examples on a site's loss"
             )
+            if problem.named_metrics:
+                lines["tests"] += "; `metrics` are measured only on test data of the server's"
         return lines

@@ -116,7 +116,8 @@ class PrivateWork(LocalWork):
             steps = np.ceil(np.round(steps * effort[work.clients], 9)).astype(np.int64).clip(min=1)
         hidden = {"population": _Hidden(), "start_losses": lambda: _refuse("reads the clients' losses")}
         given: dict[str, Any] = {field.name: getattr(work, field.name) for field in fields(work)}
-        private = cls(**given | hidden | {"steps": steps})
+        given.update(hidden, steps=steps)
+        private = cls(**given)
         private.examples, private._gradients = work.examples, gradients
         return private
 
