@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedopt.config.files import names_a_file
 from fedopt.core.errors import InputError, SettingsError
+from fedopt.core.parts import Settings
 
 if TYPE_CHECKING:
     from fedopt.config.schema import Config
@@ -77,7 +78,7 @@ def _check_digests(folder: Path, manifest: dict[str, Any], config: Config, diges
 def _check_settings(
     folder: Path, settings: dict[str, Any], config: Config, digested: Collection[str]
 ) -> None:
-    chosen = {key for group in config.walk() for key in group.non_default_keys()}
+    chosen = set(_chosen(config))
     # Files may move where a digest of their content is compared.
     movable = {key.removeprefix("code/") for key in digested if key.startswith("code/")} - {"data"}
     movable |= {"data"} if "data/shares" in digested else set()
@@ -90,6 +91,14 @@ def _check_settings(
             )
 
 
+def _chosen(group: Settings, path: str = "") -> Iterator[str]:
+    """The dotted paths of the settings that differ from their defaults."""
+    yield from (path + key for key in group.non_default_keys())
+    for key, value in group:
+        if isinstance(value, Settings):
+            yield from _chosen(value, f"{path}{key}.")
+
+
 def _how_to_accept(kind: str) -> str:
     return f" If that is meant, set accept_changes={kind}; otherwise choose another --out."
 
@@ -100,8 +109,8 @@ def _differences(
     """Each dotted path that differs, with both values. A key that `before` lacks counts only if `chosen`."""
     if isinstance(before, dict) and isinstance(now, dict):
         for key in now | before:
-            if key in before or key in chosen:
-                inner = f"{path}.{key}" if path else str(key)
+            inner = f"{path}.{key}" if path else str(key)
+            if key in before or inner in chosen:
                 yield from _differences(before.get(key), now.get(key), chosen, inner)
     elif before != now:
         yield path, before, now

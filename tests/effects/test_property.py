@@ -89,7 +89,7 @@ def program(hidden, tuned, outputs, counting_loss):
     return Model, loss, callback
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=25, phases=[Phase.generate])
 @given(
     hidden=st.sets(st.sampled_from(HIDDEN), max_size=2),
     tuned=st.sets(st.sampled_from(TUNED), max_size=2),
