@@ -25,8 +25,8 @@ from fedopt.training.spec import Upload
 from fedopt.training.work import LocalWork
 
 SERVER_OPTIMIZER = {"name": "muon", "lr": 1.2, "momentum": 0.85, "block": 64}
-SMALL_DATA = range(50, 5000)  # training examples of all clients; with fewer, none can be spared
-VALIDATION_EXAMPLES, LARGEST_VALIDATION_SHARE = 150, 0.2
+SMALL_DATA = range(50, 20_000)  # training examples of all clients; with fewer, none can be spared
+VALIDATION_EXAMPLES, LEAST_SHARE, LARGEST_SHARE = 150, 0.03, 0.2
 PENALISED_RATE = 0.2  # a step at a higher rate adds no more decay, or a flat loss would erase the model
 FEW_EXAMPLES = 1000  # with fewer, the penalty grows faster
 LARGEST_DECAY = 0.15  # in one round
@@ -69,7 +69,7 @@ class Auto(Algorithm, name="auto"):
         unused = self.recipe == 1 or config.hides_clients
         if unused or examples not in SMALL_DATA or config.model.name == "linear":
             return 0
-        return round(min(LARGEST_VALIDATION_SHARE, VALIDATION_EXAMPLES / examples), 2)
+        return round(min(LARGEST_SHARE, max(LEAST_SHARE, VALIDATION_EXAMPLES / examples)), 2)
 
     def fields(self, layout: Layout) -> dict[str, Field]:
         scale = Field((2 if self.recipe == 1 else 5,), layout.dtype)
