@@ -2,25 +2,27 @@
 
 import hashlib
 import json
-import statistics
+import math
 import time
+import warnings
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
+import torch
 import yaml
+from sklearn.datasets import load_breast_cancer
+from sklearn.metrics import log_loss
+from sklearn.neural_network import MLPClassifier
 
-from fedopt.algorithms.auto import Auto
+from fedopt.config.files import anchor
 from fedopt.config.resolve import resolve
 from fedopt.core.errors import RunError
 from fedopt.data.federation import federate
 from fedopt.runs.simulation import run
 
 HERE = Path(__file__).parent
-BASELINES = {"fedavg": 1, "fedavgm": 0.3, "fedadam": 0.03, "fedyogi": 0.03}  # with their first server rate
-TUNED, UNTUNED = "auto, tuned", "auto"
-TUNING_SEED, SEEDS = 0, (1, 2, 3)
-TIMED_ROUNDS = 20
+TUNING_SEED = 0
+TUNING_SHARE = 0.15  # of the training data, held back to choose a baseline's rates
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,58 +30,60 @@ class Task:
     name: str
     settings: dict
     store: Path
-    rate: float
-    held_out: bool
-    convex: bool
+    baselines: dict
+    kind: str = "neural"  # or "pretrained", or "table"
+    held_out: bool = False
+    seeds: tuple = (1, 2, 3)
 
     def config(self, method, rates=()):
-        """`rates` are the client's, then the server's."""
-        settings = {**self.settings, "algorithm": method.partition(",")[0], "server": {}}
+        """`rates` are the client's, then the server's. `adamw` is FedAvg with that on the clients."""
+        settings = {**self.settings, "algorithm": "fedavg" if method == "adamw" else method}
         for side, lr in zip(("client", "server"), rates, strict=False):
-            settings[side] = {"optimizer": {"lr": lr}}
-        # Every method is judged by the same running average of its models: the one that `auto` brings.
-        if method in BASELINES:
-            settings["server"]["averaging"] = True
+            named = {"name": "adamw"} if method == "adamw" else {}
+            settings[side] = {**settings.get(side, {}), "optimizer": {**named, "lr": lr}}
+        if method != "auto":  # every method is judged by the running average of its models that `auto` brings
+            settings["server"] = {**settings.get("server", {}), "averaging": True}
         return settings
 
     def validate(self, method, rates):
-        """The last model's validation accuracy, with its loss to break ties. No test data is touched."""
+        """How good the last model is on validation data. No test data is touched."""
         settings = {**self.config(method, rates), "seed": TUNING_SEED, "evaluate_every": 0}
-        last = self._history(settings, test=None, local_test=None)[-1]
-        if "validation_loss" not in last:
-            return (0, -float("inf"))
-        return last["validation_accuracy"], -last["validation_loss"]
+        settings["data"] = {**settings["data"], "validation": TUNING_SHARE}
+        last = self.history(settings, tuning=True)[-1]
+        accuracy, loss = last.get("validation_accuracy", 0), last.get("validation_loss", math.inf)
+        return (-loss, accuracy) if self.kind == "pretrained" else (accuracy, -loss)
 
-    def curve(self, method, rates, seed):
-        """Test accuracy after each round. It is shorter than the run if that diverged."""
-        history = self._history({**self.config(method, rates), "seed": seed}, validation=None)
-        return [row["test_accuracy"] for row in history if "test_accuracy" in row]
+    def measure(self, method, rates, seed):
+        """A run on all the training data: its evaluated rows, from round 0.
 
-    def seconds_a_round(self, method, rates):
-        """One core's time, without evaluation or start-up."""
-        settings = {**self.config(method, rates), "seed": TUNING_SEED, "rounds": TIMED_ROUNDS + 2}
-        history = self._history(settings, validation=None, test=None, local_test=None)
-        return (history[-1]["cpu"] - history[1]["cpu"]) / TIMED_ROUNDS
+        Runs are known by their settings alone, so use a new store after changing the recipe.
+        """
+        settings = {**self.config(method, rates), "seed": seed, "metrics": ["calibration-error"]}
+        return [row for row in self.history(settings) if "test_loss" in row]
 
-    def examples_a_round(self):
-        """How many per-example gradients a round takes, on average."""
-        trains = [self.federation(seed).train for seed in SEEDS]
-        return statistics.mean(len(train.order) * min(1, 10 / len(train)) for train in trains)
+    def pooled_log_loss(self, seed):
+        """That of scikit-learn's MLP with nothing set, on all clients' rows together."""
+        config = resolve(anchor({**self.settings, "seed": seed}, HERE))
+        federation = federate(config.data, config.partition, seed)
+        train, test = federation.train, federation.local_test
+        train = train.examples.select(train.order)
+        test = federation.test or test.examples.select(test.order)
+        (x, y), (test_x, test_y) = (part.take(torch.arange(len(part)))[:2] for part in (train, test))
+        with warnings.catch_warnings(action="ignore"):  # it stops after 200 epochs, and says so
+            return log_loss(test_y, MLPClassifier(random_state=seed).fit(x, y).predict_proba(test_x))
 
-    @cache  # noqa: B019
-    def federation(self, seed):
-        config = resolve(self.settings)
-        return federate(config.data, config.partition, seed)
-
-    def _history(self, settings, **left_out):
-        recipe = Auto().preset(settings) if settings["algorithm"] == "auto" else None
-        key = json.dumps([settings, recipe], sort_keys=True).encode()
-        path = self.store / f"{hashlib.sha256(key).hexdigest()[:16]}.json"
+    def history(self, settings, tuning=False):
+        """A run's rows. There are fewer than its rounds if it diverged."""
+        path = self.store / f"{hashlib.sha256(_identity(settings)).hexdigest()[:16]}.json"
         if not path.exists():
-            federation, history = replace(self.federation(settings["seed"]), **left_out), []
+            config, history, federation = resolve(anchor(settings, HERE)), [], None
+            if tuning:
+                federation = federate(config.data, config.partition, config.seed)
+                federation = replace(federation, test=None, local_test=None)
             callbacks = [lambda row: history.append({**row, "cpu": time.process_time()})]
             try:
-                run(resolve(settings), callbacks=callbacks, federation=federation)
+                result = run(config, callbacks=callbacks, federation=federation)
+                history.insert(0, result.initial or {})
             except RunError as error:
                 history.append({"failed": str(error)})
             path.with_suffix(".partial").write_text(json.dumps(history))
@@ -87,16 +91,25 @@ class Task:
         return json.loads(path.read_text())
 
 
-def read_tasks(store, paths):
-    """`paths` gives the file or folder of each kind of data that needs one."""
+def _identity(settings):
+    """The same wherever the data lies."""
+    return json.dumps({**settings, "data": {**settings["data"], "path": None}}, sort_keys=True).encode()
+
+
+def read_tasks(store, shakespeare, heart_disease):
     store.mkdir(parents=True, exist_ok=True)
+    load_breast_cancer(as_frame=True).frame.to_csv(cancer := store / "breast-cancer.csv", index=False)
     tasks = []
     for name, settings in yaml.safe_load((HERE / "tasks.yaml").read_text()).items():
         if "config" in settings:
-            base = yaml.safe_load((HERE / settings.pop("config")).read_text())
-            settings = {**base, **settings, "data": {**base["data"], **settings["data"]}}
-        if settings["data"]["name"] in paths:
-            settings["data"]["path"] = str(paths[settings["data"]["name"]])
-        facts = [settings.pop(key, False) for key in ("rate", "held_out", "convex")]
-        tasks.append(Task(name, {**settings, "device": "cpu"}, store, *facts))
+            settings = {**yaml.safe_load((HERE / settings.pop("config")).read_text()), **settings}
+        table = heart_disease if name == "Heart disease" else cancer
+        if path := {"speakers": shakespeare, "passages": shakespeare, "table": table}.get(
+            settings["data"]["name"]
+        ):
+            settings["data"]["path"] = str(path.resolve())
+        facts = {
+            key: settings.pop(key) for key in ("baselines", "kind", "held_out", "seeds") if key in settings
+        }
+        tasks.append(Task(name, {**settings, "device": "cpu", "plugins": ["parts.py"]}, store, **facts))
     return tasks

@@ -1,53 +1,62 @@
-# Every task trains as with nothing set: at most 10 clients a round, one epoch, batches of 32.
-# `rate` is the client rate on which its grids are first centred. `held_out` tasks had no part in the
-# choice of the recipe.
+# Every task trains as with nothing set, unless it says otherwise: at most 10 clients a round, one epoch,
+# batches of 32. `baselines` has each one's first rates (the client's, the server's), around which its grid grows.
+# `held_out` tasks had no part in the choice of the recipe.
 MLP:
-  rate: 0.1
+  seeds: [1]
+  baselines: {fedavgm: [0.1, 0.3], fedadam: [0.1, 0.01]}
+  rounds: 500
+  evaluate_every: 2
+  data: {name: fashion-mnist, test_examples: 5000}
+  partition: {name: dirichlet, clients: 100, alpha: 0.3}
+  model: {name: mlp, hidden: [64, 64]}
+Five silos:
+  baselines: {fedavg: [0.1, 1], fedavgm: [0.1, 0.3], fedadam: [0.1, 0.01]}
   rounds: 100
-  data: {name: fashion-mnist, train_examples: 33000, validation: 0.09, test_examples: 2000}
-  partition: {name: shards, clients: 100}
-  model: {name: mlp, hidden: [100, 100]}
-LeNet:
-  rate: 0.1
-  rounds: 50
-  data: {name: fashion-mnist, train_examples: 12500, validation: 0.2, test_examples: 2000}
-  partition: {name: dirichlet, clients: 100, alpha: 0.1}
-  model: lenet
-Text LSTM:
-  rate: 3
-  rounds: 50
-  data: {name: speakers, length: 12, train_examples: 14000, validation: 0.08, test_examples: 1000}
-  model: {name: lstm, hidden: 64, layers: 1}
+  data: {name: fashion-mnist, train_examples: 12000, test_examples: 5000}
+  partition: {name: dirichlet, clients: 5, alpha: 0.5}
+  model: {name: mlp, hidden: [64, 64]}
 Digits:
-  rate: 0.3
-  rounds: 50
-  data: {name: digits, validation: 0.2}
+  baselines: {fedavg: [0.3, 1], fedavgm: [0.3, 1], fedadam: [0.3, 0.01]}
+  rounds: 200
+  data: {name: digits}
   partition: {name: dirichlet, clients: 20, alpha: 0.3}
-  model: mlp
+  model: {name: mlp, hidden: [100, 100]}
+LoRA:
+  seeds: [1]
+  kind: pretrained
+  baselines: {adamw: [0.003]}
+  rounds: 6
+  evaluate_every: 2
+  data: {name: passages, tokenizer: distilbert/distilgpt2, predict: token, train: 16, test: 12}
+  model: {name: parts.py:language_model, pretrained: distilbert/distilgpt2, rank: 8}
+  client: {batch_size: 8}
 Heart disease:
-  rate: 0.1
-  rounds: 50
-  convex: true
+  kind: table
+  baselines: {fedavg: [0.03, 1], fedavgm: [0.03, 0.3], fedadam: [0.03, 0.003]}
   config: ../../examples/heart_disease/config.yaml
-  data: {validation: 0.2}
-BatchNorm CNN:
-  held_out: true
-  rate: 0.1
-  rounds: 50
-  data: {name: fashion-mnist, train_examples: 9000, validation: 0.28, test_examples: 2000}
-  partition: {name: classes, clients: 70, per_client: 3}
-  model: {name: lenet, norm: batch, width: 0.7}
-Image LSTM:  # reads a picture row by row
-  held_out: true
-  rate: 0.3
-  rounds: 50
-  data: {name: fashion-mnist, train_examples: 12000, validation: 0.2, test_examples: 2000}
-  partition: {name: dirichlet, clients: 100, alpha: 0.5}
-  model: {name: lstm, hidden: 32, layers: 1}
-Synthetic:
-  held_out: true
-  rate: 0.1
   rounds: 100
-  convex: true
-  data: {name: synthetic, clients: 50, size: 200, validation: 0.2}
-  model: linear
+  model: mlp
+CNN:
+  held_out: true
+  baselines: {fedavgm: [0.1, 0.3], fedadam: [0.1, 0.01]}
+  rounds: 500
+  evaluate_every: 5
+  data: {name: fashion-mnist, train_examples: 12000, test_examples: 3000}
+  partition: {name: dirichlet, clients: 200, alpha: 0.3}
+  model: {name: lenet, width: 0.7}
+Five epochs:
+  held_out: true
+  baselines: {fedavg: [0.1, 1], fedavgm: [0.03, 0.3], fedadam: [0.03, 0.01]}
+  rounds: 300
+  evaluate_every: 2
+  data: {name: fashion-mnist, train_examples: 20000, test_examples: 5000}
+  partition: {name: classes, clients: 200, per_client: 3}
+  model: {name: mlp, hidden: [80]}
+  client: {epochs: 5}
+Breast cancer:
+  kind: table
+  baselines: {fedavg: [0.03, 1], fedavgm: [0.03, 0.3], fedadam: [0.03, 0.003]}
+  rounds: 100
+  data: {name: table, label: target}
+  partition: {name: iid, clients: 4}
+  model: mlp

@@ -2,21 +2,18 @@
 
 import math
 
-from runs import BASELINES, TUNED
-
 # A client rate and a server rate trade against each other, so the two diagonal neighbours are on that ridge.
 NEIGHBOURS = {1: [(-1,), (1,)], 2: [(-1, 0), (1, 0), (0, -1), (0, 1), (-1, 1), (1, -1)]}
 
 
 def tune(task, method):
-    """The best rates on the grid ... 0.1, 0.3, 1, 3 ..., and the validation scores of all that were tried."""
-    centre = [task.rate] if method == TUNED else [task.rate, BASELINES[method]]
-    best, scores = tuple(round(2 * math.log10(rate)) for rate in centre), {}
+    """The validation scores of the rates that were tried, on the grid ... 0.1, 0.3, 1, 3 ..."""
+    best, scores = tuple(round(2 * math.log10(rate)) for rate in task.baselines[method]), {}
     while True:
         around = [tuple(map(sum, zip(best, move, strict=True))) for move in NEIGHBOURS[len(best)]]
         untried = [point for point in (best, *around) if point not in scores]
         if not untried:
-            return _rates(best), {_rates(point): score for point, score in scores.items()}
+            return {_rates(point): score for point, score in scores.items()}
         scores |= {point: task.validate(method, _rates(point)) for point in untried}
         best = max(scores, key=scores.get)
 
