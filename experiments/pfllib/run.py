@@ -19,13 +19,13 @@ PARTITIONS = {"2 classes each": "pfllib-pathological", "Dirichlet 0.1": "pfllib-
 TUNED = "FedAvg, fine-tuned"
 # Each method's settings, and its rounds on each partition. Fine-tuned models are scored at the end only.
 METHODS = {
-    "FedPer": ({"algorithm": "fedper"}, (6, 15)),
+    "FedPer": ({"algorithm": "fedper"}, (5, 14)),
     "FedRep": ({"algorithm": "fedrep"}, (4, 15)),
     "Ditto": ({"algorithm": "ditto"}, (4, 15)),
-    "FedBABU": ({"algorithm": "fedbabu", "finetune": {"epochs": 10}, "evaluate_every": 0}, (2, 5)),
-    "Local": ({"algorithm": "local"}, (4, 15)),
-    TUNED: ({"algorithm": "fedavg", "finetune": {"epochs": 1}, "evaluate_every": 0}, (4, 15)),
-    "Pooled": ({"algorithm": "pooled"}, (4, 4)),
+    "FedBABU": ({"algorithm": "fedbabu", "finetune": {"epochs": 10}, "evaluate_every": 0}, (1, 5)),
+    "Local": ({"algorithm": "local"}, (2, 3)),
+    TUNED: ({"algorithm": "fedavg", "finetune": {"epochs": 1}, "evaluate_every": 0}, (2, 3)),
+    "Pooled": ({"algorithm": "pooled"}, (1, 1)),
 }
 # The best of 2,000 rounds.
 PUBLISHED = {
