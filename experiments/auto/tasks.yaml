@@ -2,7 +2,6 @@
 # batches of 32. `baselines` has each one's first rates (the client's, the server's), around which its grid grows.
 # `held_out` tasks had no part in the choice of the recipe.
 MLP:
-  seeds: [1]
   baselines: {fedavgm: [0.1, 0.3], fedadam: [0.1, 0.01]}
   rounds: 500
   evaluate_every: 2
@@ -21,6 +20,13 @@ Digits:
   data: {name: digits}
   partition: {name: dirichlet, clients: 20, alpha: 0.3}
   model: {name: mlp, hidden: [100, 100]}
+Transformer:
+  seeds: [1]
+  baselines: {fedavgm: [1, 1], fedadam: [1, 0.03], adamw: [0.01]}
+  rounds: 400
+  evaluate_every: 4
+  data: {name: speakers, length: 12, train_examples: 8000, test_examples: 2000}
+  model: {name: parts.py:Transformer, length: 12, width: 32}
 LoRA:
   seeds: [1]
   kind: pretrained
@@ -53,6 +59,17 @@ Five epochs:
   partition: {name: classes, clients: 200, per_client: 3}
   model: {name: mlp, hidden: [80]}
   client: {epochs: 5}
+Whole text encoder:
+  seeds: [1]
+  held_out: true
+  kind: pretrained
+  baselines: {adamw: [0.0001]}
+  rounds: 8
+  evaluate_every: 2
+  data: {name: passages, tokenizer: sentence-transformers/all-MiniLM-L6-v2, predict: speaker, train: 48, test: 48}
+  partition: {name: iid, clients: 3}
+  model: {name: parts.py:classifier, pretrained: sentence-transformers/all-MiniLM-L6-v2}
+  client: {batch_size: 16}
 Breast cancer:
   kind: table
   baselines: {fedavg: [0.03, 1], fedavgm: [0.03, 0.3], fedadam: [0.03, 0.003]}
