@@ -9,6 +9,7 @@ import pickle
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -81,13 +82,14 @@ class _Packer(pickle.Pickler):
         super().__init__(stream)
         self._arena = arena
 
-    def persistent_id(self, item: object) -> object:
+    def reducer_override(self, item: object) -> Any:
+        """Unlike `persistent_id`, it is not called for each number in a list."""
         if not isinstance(item, Tensor):
-            return None
+            return NotImplemented
         block = self._arena.allocate(item.nbytes) if item.nbytes else None
         if block is not None:
             self._arena.tensor(block, item.shape, item.dtype).copy_(item)
-        return block, item.shape, item.dtype
+        return _load, (block, tuple(item.shape), item.dtype)
 
 
 class _Unpacker(pickle.Unpickler):
@@ -95,8 +97,21 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(stream)
         self._arena, self._on_drop = arena, on_drop
 
-    def persistent_load(self, place: Any) -> Tensor:
-        block, shape, dtype = place
-        if block is None:
-            return torch.empty(shape, dtype=dtype)
-        return self._arena.tensor(block, shape, dtype, self._on_drop)
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _load.__name__):
+            return partial(_load, self._arena, self._on_drop)
+        return super().find_class(module, name)
+
+
+def _load(
+    arena: Arena,
+    on_drop: Callable[[Block], object] | None,
+    block: Block | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+) -> Tensor:
+    return (
+        torch.empty(shape, dtype=dtype)
+        if block is None
+        else arena.tensor(block, torch.Size(shape), dtype, on_drop)
+    )
