@@ -267,3 +267,10 @@ def test_a_global_that_only_shares_an_attributes_name_is_not_watched():
     watched = Snapshot({"model": Plain()})
     b.write("a log line")
     assert not watched.changed()
+
+
+def test_a_print_that_a_library_has_replaced_is_seen_too(monkeypatch):
+    library = {"__name__": "torch", "original": print}
+    monkeypatch.setattr("builtins.print", eval("lambda *a, **k: original(*a, **k)", library))
+    _, summary = simulate(with_forward(lambda m, x: print(end="") or m.b(x))())
+    assert "because it calls print" in summary

@@ -268,7 +268,8 @@ def test_a_stored_run_resumes_with_its_own_split(stored, name, monkeypatch):
 
 
 def test_a_warm_start_from_a_stored_run_keeps_its_split_or_is_refused(stored):
-    settings = {"data": table(stored / "sites"), "server": {"warm_start": stored / "table"}, **FROZEN}
+    server = {"warm_start": stored / "table", "calibrate": False}  # so that the model stays as it was
+    settings = {"data": table(stored / "sites"), "server": server, **FROZEN}
     with pytest.raises(fedopt.InputError, match="both training and test rows"):
         fedopt.simulate(**settings)
     settings["data"]["group"] = False

@@ -1,5 +1,6 @@
 """Sees the calls by which code reaches beyond its arguments: clocks, files, entropy, the terminal."""
 
+import builtins
 import re
 import sys
 from collections.abc import Iterator
@@ -22,11 +23,15 @@ IMPURE = frozenset({"print", "open", "input"})
 def outside_calls() -> Iterator[list[str]]:
     """Collects the names of such calls as this thread makes them."""
     found: list[str] = []
+    # A library may put a function of its own in a built-in's place, as Ray does for print.
+    replaced = {getattr(getattr(builtins, name), "__code__", None): name for name in IMPURE}
 
     def see(frame: FrameType, event: str, function: Any) -> None:
         caller: FrameType | None = frame
         if event == "c_call":
             name, module = function.__name__, _home(function)
+        elif event == "call" and frame.f_code in replaced:
+            name, module, caller = replaced[frame.f_code], "builtins", frame.f_back
         elif event == "call":
             name, module, caller = frame.f_code.co_name, frame.f_globals.get("__name__", ""), frame.f_back
         else:
