@@ -46,6 +46,12 @@ def global_state(device: torch.device) -> list[object]:
     ]
 
 
+def unseeded_state(device: torch.device) -> list[object]:
+    """`global_state` at a moment when no other thread has the generators seeded."""
+    with _global_generators:
+        return global_state(device)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Run users' code that draws from the global generators, one thread at a time, and put them back."""

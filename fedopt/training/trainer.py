@@ -146,13 +146,13 @@ class Trainer:
                 return self._isolating(task, clients, memory)
         if not self.backend.effects.has_code:
             return self._isolating(task, clients, memory)
-        generators = _generators(device)
+        generators = seeds.unseeded_state(device)
         outcomes = self._isolating(task, clients, memory)
         if self.shared.changed():
             raise UnexpectedEffectError(
                 "it changes frozen weights", shared_changes(self.problem, self.shared)
             )
-        if _generators(device) != generators:
+        if seeds.unseeded_state(device) != generators:
             raise UnexpectedEffectError("it draws random numbers")
         return outcomes
 
@@ -288,8 +288,3 @@ def _split_up(count: int, memory: Tensors) -> list[np.ndarray]:
     groups = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
     # The smaller half first: it is what the capacity has just been cut to.
     return groups if len(groups) > 1 or count == 1 else np.split(np.arange(count), [count // 2])
-
-
-def _generators(device: torch.device) -> list[object]:
-    with seeds.fork_rng(device):  # so that no other thread has them seeded meanwhile
-        return seeds.global_state(device)
