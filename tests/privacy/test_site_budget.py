@@ -42,6 +42,7 @@ def ask(tmp_path):
 
         def script():
             yield from welcome({"data": SCHEMA, "privacy": privacy, **settings})
+            yield  # as a server does: a plan sent sooner could end the call before a refusal is read
             description = json.dumps(validate(Source, SCHEMA).declared().dump())
             yield pb.Down(plan=pb.Plan(description=description))
             while not (yield).HasField("ready"):
